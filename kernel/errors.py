@@ -1,0 +1,51 @@
+"""
+SnaffleError            anything whose message is written for the user
+├── ConfigError         a patch, a row or a plugin's config is wrong
+├── PluginError         a plugin is malformed, or misuses the kernel
+├── NotReady            a plugin waits for what cannot come, or a policy is down
+├── Unloaded            the plugin went away before or during the call
+└── Stuck               something did not end by its deadline
+"""
+
+from collections.abc import Iterable
+
+
+class SnaffleError(Exception):
+    pass
+
+
+class ConfigError(SnaffleError):
+    pass
+
+
+class PluginError(SnaffleError):
+    pass
+
+
+class NotReady(SnaffleError):
+    pass
+
+
+class Unloaded(SnaffleError):
+    pass
+
+
+class Stuck(SnaffleError):
+    pass
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """Return a sentence, with a leading space, that points to the choice that was probably meant."""
+    import difflib
+
+    choices = list(choices)
+    if close := difflib.get_close_matches(str(word), choices, n=1):
+        return f' Did you mean "{close[0]}"?'
+    return f" Expected one of: {', '.join(choices)}." if 0 < len(choices) <= 40 else ""
+
+
+def ungroup(error: BaseException) -> BaseException:
+    """Return the one exception that happened, without the groups that nurseries put around it."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error

@@ -1,0 +1,1 @@
+"""Providers and features. Each uses only what a third-party plugin could."""

@@ -1,0 +1,60 @@
+"""The blocks that messages and tool results are made of."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+
+class _Block(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="type"):
+    pass
+
+
+class Text(_Block, frozen=True, tag="text"):
+    text: str
+
+
+class Image(_Block, frozen=True, tag="image"):
+    media_type: str
+    data: bytes
+
+
+class Reasoning(_Block, frozen=True, tag="reasoning"):
+    """A model's thinking. `opaque` is JSON that its adapter sends back to the model that made it."""
+
+    text: str
+    opaque: Any = None
+
+
+class ToolCall(_Block, frozen=True, tag="tool_call"):
+    """A model's request to run a tool.
+
+    `arguments` is always the text of a JSON object, so that later requests are valid whatever the
+    model wrote. A call that must not run (broken JSON, cut by the token limit) has `{}` there, and
+    `fault` tells the model why.
+    """
+
+    call_id: str
+    name: str
+    arguments: str = "{}"
+    fault: str | None = None
+    opaque: Any = None
+
+
+Content = Text | Image
+"""What users and tools say."""
+
+Block = Text | Image | Reasoning | ToolCall
+"""What models say."""
+
+
+def text_of(blocks: Iterable[Block]) -> str:
+    """Join the text blocks, leaving out the others."""
+    return "".join([block.text for block in blocks if type(block) is Text])
+
+
+def well_formed(text: str) -> str:
+    """Join surrogate pairs and turn lone surrogates, which UTF-8 cannot hold, into U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

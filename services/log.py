@@ -1,0 +1,211 @@
+"""The events of a session log, format 1. The log is the only record of a conversation."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from snaffle.services.cards import Card
+from snaffle.services.content import Block, Content
+
+FORMAT = 1
+
+
+class _Value(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Usage(_Value, frozen=True):
+    """Token counts. `input` includes the tokens that were read from or written to the cache."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input + other.input,
+            self.output + other.output,
+            self.cache_read + other.cache_read,
+            self.cache_write + other.cache_write,
+        )
+
+
+class Section(_Value, frozen=True):
+    """One part of the system prompt, and the plugin that it came from."""
+
+    name: str
+    text: str
+    owner: str = ""
+
+
+class ToolSchema(_Value, frozen=True):
+    """A tool as the model sees it, and the plugin that it came from."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    owner: str = ""
+
+
+class Decision(_Value, frozen=True):
+    """What one plugin decided about a tool call."""
+
+    stage: Literal["pre-execute", "approval", "guard", "post-execute"]
+    by: str
+    verdict: Literal["allow", "ask", "deny", "replace"]
+    reason: str = ""
+
+
+class _Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+    """`Session.append` fills in `session`, `seq` (from 1) and `time` (seconds since the epoch)."""
+
+    session: str = ""
+    seq: int = 0
+    time: float = 0.0
+    source: str = ""
+    """Who wrote it: `user`, `model`, `tool`, `agent`, `session`, or a plugin's id."""
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class SessionStart(_Event, frozen=True, tag="session/start"):
+    """The header: always first."""
+
+    format: int
+    workspace: str
+    parent: str | None = None
+    """The session whose agent started this one as a subagent."""
+    forked_from: str | None = None
+
+
+class SessionTitle(_Event, frozen=True, tag="session/title"):
+    title: str
+
+
+class TurnStart(_Event, frozen=True, tag="turn/start"):
+    turn: int
+    key: str | None = None
+    """The caller's name for this turn. Running it again under the same key resumes it."""
+
+
+class UserMessage(_Event, frozen=True, tag="user/message"):
+    """Input for the model: from the user, or context from the plugin named in `source`."""
+
+    content: tuple[Content, ...]
+
+
+class PromptSnapshot(_Event, frozen=True, tag="prompt/snapshot"):
+    """The model, system prompt and tools of every step from here on. Logged when they change."""
+
+    model: str
+    sections: tuple[Section, ...]
+    tools: tuple[ToolSchema, ...]
+
+
+class StepStart(_Event, frozen=True, tag="step/start"):
+    """A request goes to the model. Steps count from 1 through the whole session."""
+
+    step: int
+
+
+FinishReason = Literal["stop", "length", "refusal", "stopped"]
+
+
+class AssistantMessage(_Event, frozen=True, tag="assistant/message"):
+    content: tuple[Block, ...]
+    model: str = ""
+    finish: FinishReason = "stop"
+    usage: Usage = Usage()
+    seconds: float = 0.0
+
+
+class ToolCalled(_Event, frozen=True, tag="tool/call"):
+    call_id: str
+    name: str
+    arguments: dict[str, Any]
+    owner: str = ""
+    card: Card | None = None
+
+
+class ToolResult(_Event, frozen=True, tag="tool/result"):
+    call_id: str
+    name: str
+    is_error: bool
+    content: tuple[Content, ...]
+    value: Any = None
+    """What the tool returned, when that is small and is not just the text of `content`."""
+    card: Card | None = None
+    decisions: tuple[Decision, ...] = ()
+    timings: dict[str, float] = {}
+    """Seconds, by stage."""
+
+
+Message = UserMessage | AssistantMessage | ToolResult
+"""The events that the model sees."""
+
+
+class RequestRewrite(_Event, frozen=True, tag="llm/rewrite"):
+    """What `llm/stream` middleware changed in this step's request. Fields left as None are unchanged.
+
+    The messages sent were the first `keep` of the previous rewrite's (or, if `base` is `history`, of the
+    history), followed by `messages`.
+    """
+
+    base: Literal["history", "previous"]
+    keep: int
+    messages: tuple[Message, ...]
+    model: str | None = None
+    system: str | None = None
+    tools: tuple[ToolSchema, ...] | None = None
+
+
+class RequestRetry(_Event, frozen=True, tag="llm/retry"):
+    attempt: int
+    delay: float
+    reason: str
+
+
+class Compaction(_Event, frozen=True, tag="history/compact"):
+    """Shortens the history that the model sees, up to and including the message at seq `through`.
+
+    With a `summary`, that stands for those messages. Without, their tool output is left out.
+    """
+
+    through: int
+    summary: str | None = None
+
+
+class PluginEvent(_Event, frozen=True, tag="plugin/event"):
+    """A plugin's own record. It stays readable when the plugin is gone."""
+
+    name: str
+    data: Any = None
+
+
+EndReason = Literal["completed", "stopped", "step-limit", "token-limit", "refusal", "error", "interrupted"]
+
+
+class TurnEnd(_Event, frozen=True, tag="turn/end"):
+    reason: EndReason
+    detail: str = ""
+
+
+SessionEvent = (
+    SessionStart
+    | SessionTitle
+    | TurnStart
+    | UserMessage
+    | PromptSnapshot
+    | StepStart
+    | RequestRewrite
+    | RequestRetry
+    | AssistantMessage
+    | ToolCalled
+    | ToolResult
+    | Compaction
+    | PluginEvent
+    | TurnEnd
+)
