@@ -1,0 +1,52 @@
+"""A typed event bus, services, and plugins that can always be unloaded. It knows nothing of models.
+
+Read it in this order: `events`, `context`, `plugin`, `lifecycle`, `bus`.
+"""
+
+from snaffle.kernel.context import Context, Failure
+from snaffle.kernel.errors import (
+    ConfigError,
+    NotReady,
+    PluginError,
+    SnaffleError,
+    Stuck,
+    Unloaded,
+    suggest,
+    ungroup,
+)
+from snaffle.kernel.events import Emit, Event, Next, Parallel, Serial, Waterfall
+from snaffle.kernel.handles import Effect, Handle
+from snaffle.kernel.kernel import Kernel, open_kernel
+from snaffle.kernel.manifest import Target
+from snaffle.kernel.plugin import Plugin, State, StateChanged
+from snaffle.kernel.services import Service
+from snaffle.kernel.work import Task
+
+__all__ = [
+    "ConfigError",
+    "Context",
+    "Effect",
+    "Emit",
+    "Event",
+    "Failure",
+    "Handle",
+    "Kernel",
+    "Next",
+    "NotReady",
+    "Parallel",
+    "Plugin",
+    "PluginError",
+    "Serial",
+    "Service",
+    "SnaffleError",
+    "State",
+    "StateChanged",
+    "Stuck",
+    "Target",
+    "Task",
+    "Unloaded",
+    "Waterfall",
+    "open_kernel",
+    "suggest",
+    "ungroup",
+]

@@ -1,0 +1,193 @@
+"""Listeners, and the ways to dispatch an event to them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import trio
+
+from snaffle.kernel.errors import PluginError, Unloaded
+from snaffle.kernel.events import Emit, Event, Parallel, Serial, Waterfall
+from snaffle.kernel.handles import Registration, name_of
+from snaffle.kernel.readiness import pass_gate
+from snaffle.kernel.work import Call, Work
+
+if TYPE_CHECKING:
+    from snaffle.kernel.context import Context
+    from snaffle.kernel.lifecycle import Lifecycle
+
+R = TypeVar("R")
+
+
+def _gone(event: Event) -> None:
+    """Stands in for a listener that was removed while a dispatch had it in hand."""
+
+
+class Listener(Registration):
+    __slots__ = ("event", "fn")
+
+    def __init__(self, ctx: Context, event: type[Event], fn: Callable[..., Any]) -> None:
+        if not (isinstance(event, type) and issubclass(event, Event)):
+            raise PluginError(f"{ctx.name}: ctx.on() takes an event class, not {event!r}.")
+        if issubclass(event, Emit) and inspect.iscoroutinefunction(fn):
+            raise PluginError(
+                f"{ctx.name}: {name_of(fn)} is async, but observers of {event.event_name} are not awaited."
+                " Make it a plain def, which can call ctx.spawn()."
+            )
+        super().__init__(ctx, "listener", event.event_name, Listener._remove)
+        self.event = event
+        self.fn = fn
+        ctx._listeners.add(self)
+
+    def _remove(self) -> None:
+        self.fn = _gone
+        self._ctx._listeners.discard(self)
+
+
+class Listeners(dict[type[Event], tuple[Listener, ...]]):
+    """Each event's listeners, sorted when first asked for after a change.
+
+    The order is that of the plugins in the tree, so a reloaded plugin gets its place back.
+    """
+
+    __slots__ = ("by_event",)
+
+    def __init__(self) -> None:
+        self.by_event: dict[type[Event], dict[Listener, None]] = {}
+
+    def __missing__(self, event: type[Event]) -> tuple[Listener, ...]:
+        if event not in self.by_event:
+            return ()
+        self[event] = tuple(sorted(self.by_event[event], key=lambda listener: listener._ctx._plugin._place()))
+        return self[event]
+
+    def add(self, listener: Listener) -> None:
+        self.by_event.setdefault(listener.event, {})[listener] = None
+        self.pop(listener.event, None)
+
+    def discard(self, listener: Listener) -> None:
+        peers = self.by_event[listener.event]
+        del peers[listener]
+        if not peers:
+            del self.by_event[listener.event]
+        self.pop(listener.event, None)
+
+
+class _Flight(Work):
+    """One run of a waterfall. It has one cancel scope, so no middleware can outlive the loss of another."""
+
+    __slots__ = ("lost",)
+    lost: str
+
+    def _interrupt(self, by: Context) -> None:
+        self.lost = by.name
+        self.scope.cancel()
+
+
+class Dispatcher:
+    """The sending half of a `Context`."""
+
+    __slots__ = ("_life", "_listeners")
+    _life: Lifecycle
+    _listeners: Listeners
+
+    def listening(self, event: type[Event]) -> bool:
+        """Say whether anyone listens, for senders whose events are costly to make."""
+        return bool(self._listeners[event])
+
+    def emit(self, event: Emit) -> None:
+        for listener in self._listeners[type(event)]:
+            try:
+                observe = listener.fn
+                observe(event)
+            except Exception as error:
+                listener._ctx.report(error, f"listener for {event.event_name}")
+
+    async def parallel(self, event: Parallel) -> None:
+        """Raises `Unloaded`, once the others have finished, if a listener was unloaded in mid-call."""
+        lost: list[Unloaded] = []
+
+        async def tell(listener: Listener) -> None:
+            try:
+                await _ask(listener, event)
+            except Exception as error:
+                if isinstance(error, Unloaded) and not listener._ctx._open:
+                    lost.append(error)
+                else:
+                    listener._ctx.report(error, f"listener for {event.event_name}")
+
+        if listeners := await self._admitted(event):
+            async with trio.open_nursery() as nursery:
+                for listener in listeners:
+                    nursery.start_soon(tell, listener)
+        if lost:
+            raise lost[0]
+
+    async def serial(self, event: Serial[R]) -> R | None:
+        """Return the first answer. An exception from a listener goes to the caller."""
+        for listener in await self._admitted(event):
+            answer: R | None = await _ask(listener, event)
+            if answer is not None:
+                return answer
+        return None
+
+    async def poll(self, event: Serial[R]) -> list[tuple[str, R | Exception]]:
+        """Ask every listener, and return each answer or exception with the name of its plugin."""
+        answers: list[tuple[str, R | Exception]] = []
+        for listener in await self._admitted(event):
+            try:
+                answer = await _ask(listener, event)
+            except Exception as error:
+                answer = error
+            if answer is not None:
+                answers.append((listener._ctx.name, answer))
+        return answers
+
+    async def waterfall(self, event: Waterfall[R], last: Callable[[Any], Awaitable[R]]) -> R:
+        """Pass `event` through the middleware to `last`. Raises `Unloaded` if one is lost on the way."""
+        if event.gate and self._life.unsteady():
+            await pass_gate(self._life, event.gate)
+        listeners = self._listeners[type(event)]
+        if not listeners:
+            return await last(event)
+        flight = _Flight(event.event_name, trio.CancelScope(), trio.lowlevel.current_task())
+        end = len(listeners) - 1
+
+        async def enter(index: int, event: Waterfall[R]) -> R:
+            listener = listeners[index]
+            ctx, middleware = listener._ctx, listener.fn
+            if middleware is _gone:
+                flight._interrupt(ctx)
+                await trio.lowlevel.checkpoint()
+                raise Unloaded(f"{ctx.name} was unloaded during {event.event_name}.")
+            rest = partial(enter, index + 1) if index < end else partial(last)
+            ctx._work[rest] = flight
+            try:
+                return await middleware(event, rest)  # type: ignore[no-any-return]
+            finally:
+                ctx._leave(rest)
+
+        with flight.scope:
+            result = await enter(0, event)
+        if flight.scope.cancel_called:
+            raise Unloaded(f"{flight.lost} was unloaded during {event.event_name}.")
+        return result
+
+    async def _admitted(self, event: Event) -> tuple[Listener, ...]:
+        if event.gate and self._life.unsteady():
+            await pass_gate(self._life, event.gate)
+        return self._listeners[type(event)]
+
+
+async def _ask(listener: Listener, event: Event) -> Any:
+    ctx = listener._ctx
+    if listener.fn is _gone and event.gate and not ctx._open:
+        raise Unloaded(f"{ctx.name} was unloaded during {event.event_name}.")
+    answer = listener.fn(event)
+    if answer is None or not inspect.isawaitable(answer):
+        return answer
+    with Call(ctx, f"listener for {event.event_name}"):
+        return await answer

@@ -1,0 +1,103 @@
+"""Reads what a plugin needs off the signature of its `apply`."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from snaffle.kernel.errors import PluginError
+
+Target = Callable[..., object] | types.ModuleType
+"""A module with `apply`, or that function."""
+
+Key = Callable[..., Any]
+"""A service's type. Not `type[T]`, which type checkers refuse for protocols and abstract classes."""
+
+
+@attrs.frozen
+class Need:
+    parameter: str
+    key: Key
+    optional: bool
+
+
+@attrs.frozen
+class Manifest:
+    name: str
+    needs: tuple[Need, ...]
+    contexts: tuple[str, ...]
+    """The parameters that get the plugin's context."""
+    config_type: Any
+    """None if the plugin takes no config."""
+
+
+def key_name(key: object) -> str:
+    return getattr(key, "__name__", None) or repr(key)
+
+
+def entry_point(target: Target) -> Callable[..., object]:
+    apply = target if callable(target) else getattr(target, "apply", None)
+    if not callable(apply):
+        where = getattr(target, "__file__", None) or repr(target)
+        raise PluginError(f"{where} is not a plugin: it needs a function named apply.")
+    return apply
+
+
+def read_manifest(target: Target, context_type: type) -> Manifest:
+    apply = entry_point(target)
+    name = _name(target, apply)
+    if inspect.isgeneratorfunction(apply) or inspect.isasyncgenfunction(apply):
+        raise PluginError(f"{name}: apply cannot yield. Clean up with ctx.defer() or ctx.effect().")
+    try:
+        parameters = inspect.signature(apply, eval_str=True).parameters.values()
+    except (NameError, AttributeError) as error:
+        raise PluginError(
+            f"{name}: cannot read the types of apply's parameters: {error}."
+            " Import them at the top of the module, outside `if TYPE_CHECKING`."
+        ) from None
+
+    needs, contexts, config_type = [], [], None
+    for parameter in parameters:
+        hint = parameter.annotation
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise PluginError(f'{name}: apply\'s parameter "{parameter}" must be one that takes a keyword.')
+        if parameter.name == "config":
+            config_type = dict[str, Any] if hint is parameter.empty else hint
+        elif hint is context_type:
+            contexts.append(parameter.name)
+        elif hint is not parameter.empty:
+            needs.append(_need(name, parameter.name, hint))
+        elif parameter.default is parameter.empty:
+            raise PluginError(
+                f'{name}: apply\'s parameter "{parameter.name}" has no type, and its type says what it is'
+                " given. Write, for example, ctx: Context or tools: Tools."
+            )
+    return Manifest(name, tuple(needs), tuple(contexts), config_type)
+
+
+def may_provide(target: Target, key: Key) -> bool:
+    """Guess whether a plugin that has not run would provide `key`. Only error messages rely on it."""
+    code = getattr(entry_point(target), "__code__", None)
+    return code is not None and {"provide", key_name(key)} <= {*code.co_names, *code.co_freevars}
+
+
+def _name(target: Target, apply: Callable[..., object]) -> str:
+    own = getattr(apply, "__name__", type(apply).__name__)
+    is_module_level = getattr(apply, "__qualname__", "") == "apply"
+    module = getattr(apply, "__globals__", {}) if is_module_level else {}
+    if isinstance(target, types.ModuleType):
+        module = vars(target)
+    declared = module.get("name")
+    return declared if isinstance(declared, str) else str(module.get("__name__", own)).rpartition(".")[2]
+
+
+def _need(plugin: str, parameter: str, hint: Any) -> Need:
+    if typing.get_origin(hint) not in (typing.Union, types.UnionType):
+        return Need(parameter, hint, optional=False)
+    keys = [key for key in typing.get_args(hint) if key is not types.NoneType]
+    if len(keys) != 1:
+        raise PluginError(f'{plugin}: "{parameter}" must name one service, as X or X | None, not {hint}.')
+    return Need(parameter, keys[0], optional=True)

@@ -1,0 +1,118 @@
+"""Waiting for plugins, and knowing when there is no point."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import trio
+
+from snaffle.kernel.errors import NotReady, Unloaded
+from snaffle.kernel.manifest import Key, key_name, may_provide
+from snaffle.kernel.work import lineage
+
+if TYPE_CHECKING:
+    from snaffle.kernel.context import Context
+    from snaffle.kernel.lifecycle import Lifecycle
+    from snaffle.kernel.plugin import Plugin
+
+GATE_PATIENCE = 60.0
+"""Seconds that a gated event waits for plugins to start."""
+
+
+def with_dependents(ctx: Context) -> set[Context]:
+    """Return `ctx` and every context that has to end before it can."""
+    found, stack = {ctx}, [ctx]
+    while stack:
+        ctx = stack.pop()
+        fresh = {*ctx._users, *(child._ctx for child in ctx._children if child._ctx)} - found
+        found |= fresh
+        stack += fresh
+    return found
+
+
+def inside(life: Lifecycle, contexts: Iterable[Context | None]) -> set[Plugin]:
+    """Return the plugins, of those whose contexts these are, that the current task is working in."""
+    tasks = lineage()
+    owners = {life.tasks[task]._ctx for task in tasks if task in life.tasks}
+    return {
+        ctx._plugin
+        for ctx in contexts
+        if ctx and (ctx in owners or any(work.task in tasks for work in ctx._work.values()))
+    }
+
+
+def moving_elsewhere(life: Lifecycle) -> set[Plugin]:
+    """Return the plugins in transition, but for those that are waiting for the current task."""
+    life.advance()
+    return life.moving.keys() - inside(life, [plugin._ctx for plugin in life.moving])
+
+
+async def wait_ready(plugin: Plugin) -> None:
+    life, token = plugin._life, object()
+    life.advance()
+    if not _decided(plugin):
+        life.awaited[token] = plugin, inside(life, [mover._ctx for mover in life.moving])
+        life.notify()
+        try:
+            while not _decided(plugin):
+                blocked = [held for goal, held in life.awaited.values() if not _decided(goal)]
+                if not life.moving.keys() - set().union(*blocked):
+                    raise NotReady(explain(plugin))
+                await life.change()
+                life.advance()
+        finally:
+            del life.awaited[token]
+    if plugin.error:
+        raise plugin.error
+    if not plugin.active:
+        raise Unloaded(f"{plugin.name} was unloaded before it was ready.")
+    await trio.lowlevel.checkpoint()
+
+
+def _decided(plugin: Plugin) -> bool:
+    return plugin.state in ("active", "failed", "removed")
+
+
+def explain(plugin: Plugin) -> str:
+    """Say why a plugin waits, following the chain of likely providers to its end or into a cycle."""
+    chain, steps = [plugin], []
+    while missing := plugin.missing():
+        steps.append(f"{plugin.name} waits for {', '.join(map(key_name, missing))}")
+        if not (source := _likely_provider(plugin, missing[0])):
+            others = [other for other in plugin._life.down if other not in chain and other.missing()]
+            also = "; ".join(f"{other.name} for {key_name(other.missing()[0])}" for other in others[:5])
+            hint = f" Also waiting, perhaps in a cycle: {also}." if others else ""
+            return f"{'; '.join(steps)}, which no active plugin provides.{hint}"
+        if source in chain:
+            cycle = " -> ".join(link.name for link in [*chain[chain.index(source) :], source])
+            return f"{'; '.join(steps)}. This is a dependency cycle: {cycle}."
+        chain.append(plugin := source)
+    why = f"has failed: {plugin.error}" if plugin.error else "is waiting in its setup, in a cycle."
+    return "; ".join([*steps, f"{plugin.name} {why}"])
+
+
+def _likely_provider(plugin: Plugin, key: Key) -> Plugin | None:
+    life, slot = plugin._life, plugin._slot(key)
+    if starting := life.registry.provisions.get(slot):
+        return starting._ctx._plugin
+    candidates = [other for other in life.down if other._slot(key) == slot and may_provide(other.target, key)]
+    return next((other for other in candidates if key not in other.missing()), None)
+
+
+async def pass_gate(life: Lifecycle, gate: str) -> None:
+    """Return when every plugin that keeps `gate` is active, and none that might is still starting."""
+    with trio.move_on_after(GATE_PATIENCE):
+        while True:
+            moving = moving_elsewhere(life)
+            absent = [plugin for plugin in (*life.down, *life.moving) if gate in plugin._gates]
+            starting = [plugin for plugin in moving if plugin.state == "starting"]
+            if not (absent or starting or life.holds):
+                return
+            if not (moving or life.holds):
+                keeper = absent[0]
+                why = f"has failed ({keeper.error})" if keeper.error else f"is {keeper.state}"
+                raise NotReady(f"The policy plugin {keeper.name} {why}. Reload it, or remove it.")
+            await life.change()
+    late = ", ".join(plugin.name for plugin in [*absent, *starting]) or "a config change"
+    raise NotReady(f"Still waiting after {GATE_PATIENCE:g} s for {late}, which may set policy.")

@@ -1,0 +1,161 @@
+"""What runs on a plugin's behalf: calls in their caller's task, and tasks of its own.
+
+Unloading cancels all of it and waits for it. Together, a plugin's tasks are its nursery. They are
+shielded system tasks and not children of a `trio.Nursery`, because trio cancels a nursery's children
+all at once and waits for them forever, while plugins must stop in order and by a deadline.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import math
+from collections.abc import Awaitable, Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import outcome
+import trio
+
+from snaffle.kernel.errors import Unloaded, ungroup
+
+if TYPE_CHECKING:
+    from snaffle.kernel.context import Context
+
+T = TypeVar("T")
+
+
+class Work:
+    __slots__ = ("label", "overdue", "scope", "task")
+
+    def __init__(self, label: str, scope: trio.CancelScope, task: trio.lowlevel.Task) -> None:
+        self.label = label
+        self.scope = scope
+        self.task = task
+        self.overdue = False
+        """It has already outstayed one deadline, so an unload need not wait for it again."""
+
+    def _interrupt(self, by: Context) -> None:
+        self.scope.cancel()
+
+    def _abandon(self) -> None:
+        self.scope.cancel()
+
+
+class Call(Work):
+    """A stretch of the caller's task that is spent inside a plugin."""
+
+    __slots__ = ("_ctx",)
+
+    def __init__(self, ctx: Context, label: str) -> None:
+        super().__init__(label, trio.CancelScope(), trio.lowlevel.current_task())
+        self._ctx = ctx
+
+    @trio.lowlevel.enable_ki_protection
+    def __enter__(self) -> None:
+        self._ctx._admit(self.label)
+        self._ctx._work[self] = self
+        self.scope.__enter__()
+
+    @trio.lowlevel.enable_ki_protection
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._ctx._leave(self)
+        if self.scope.__exit__(kind, error, traceback):
+            raise Unloaded(f"{self._ctx.name} was unloaded during its {self.label}.") from None
+
+
+class Task(Work, Generic[T]):
+    """A handle on one of a plugin's tasks."""
+
+    __slots__ = ("_ctx", "_done", "_outcome", "_patient")
+
+    def __init__(
+        self,
+        ctx: Context,
+        label: str,
+        run: Callable[[], Awaitable[T]],
+        on_end: Callable[[BaseException | None], None] | None = None,
+        *,
+        patient: bool = False,
+        deadline: float = math.inf,
+    ) -> None:
+        """A `patient` task is waited for but not cancelled: a cleanup, or the wait for a thread."""
+        self._ctx = ctx
+        self._patient = patient
+        self._done = trio.Event()
+        self._outcome: outcome.Outcome[T] | None = None
+        task = trio.lowlevel.spawn_system_task(
+            self._main, run, on_end, name=f"{ctx.name}: {label}", context=contextvars.copy_context()
+        )
+        super().__init__(label, trio.CancelScope(deadline=deadline, shield=True), task)
+        ctx._work[self] = ctx._life.tasks[task] = self
+
+    def undo(self) -> None:
+        """Cancel the task."""
+        if not self._patient:
+            self.scope.cancel()
+
+    async def aclose(self) -> None:
+        """Cancel the task, and wait until it has ended."""
+        self.undo()
+        await self._done.wait()
+
+    async def stop(self, grace: float) -> bool:
+        """Cancel the task and say whether it ended within `grace` seconds. Works in a cancelled scope."""
+        with trio.move_on_after(grace, shield=True) as waiting:
+            await self.aclose()
+        self.overdue = waiting.cancelled_caught
+        return not self.overdue
+
+    async def result(self) -> T:
+        """Wait for the task's value or exception. Raises `Unloaded` if it was cancelled."""
+        await self._done.wait()
+        ended, self._outcome = self._outcome, None
+        if ended is None:
+            raise Unloaded(f"{self._ctx.name} was unloaded during its {self.label}.")
+        return ended.unwrap()
+
+    def _interrupt(self, by: Context) -> None:
+        self.undo()
+
+    def _abandon(self) -> None:
+        self.scope.cancel()
+        self._done.set()
+
+    async def _main(
+        self, run: Callable[[], Awaitable[T]], on_end: Callable[[BaseException | None], None] | None
+    ) -> None:
+        life, error = self._ctx._life, None
+        try:
+            with self.scope:
+                self._outcome = outcome.Value(await _interruptible(run))
+        except BaseException as raised:
+            error = life.contain(ungroup(raised))
+            self._outcome = outcome.Error(error)
+        del life.tasks[self.task]
+        self._ctx._work.pop(self, None)
+        self._done.set()
+        if on_end:
+            on_end(error)
+        if not self._ctx._open:
+            life.advance(self._ctx._plugin)
+
+
+@trio.lowlevel.disable_ki_protection
+async def _interruptible(run: Callable[[], Awaitable[T]]) -> T:
+    return await run()
+
+
+@trio.lowlevel.disable_ki_protection
+def call_interruptibly(fn: Callable[..., T], arguments: dict[str, Any]) -> T:
+    """Let Ctrl-C reach a plugin's code, although the kernel's code around it is protected."""
+    return fn(**arguments)
+
+
+def lineage() -> set[trio.lowlevel.Task]:
+    """Return the current task and the tasks whose nurseries it runs in."""
+    tasks = {task := trio.lowlevel.current_task()}
+    while task.parent_nursery:
+        tasks.add(task := task.parent_nursery.parent_task)
+    return tasks
