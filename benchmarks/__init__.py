@@ -1,0 +1,1 @@
+"""Snaffle measured beside its peers. docs/performance.md has the method."""

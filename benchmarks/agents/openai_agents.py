@@ -1,0 +1,27 @@
+import asyncio
+
+from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
+from openai import AsyncOpenAI
+from openai.types.responses import ResponseTextDeltaEvent
+
+from benchmarks.agents import FUNCTIONS, OnText, base_url, measure
+from benchmarks.workloads import INSTRUCTIONS, MAX_STEPS
+
+set_tracing_disabled(True)
+agent = Agent(
+    name="agent",
+    model=OpenAIChatCompletionsModel("x", AsyncOpenAI(base_url=base_url(), api_key="none")),
+    tools=[function_tool(function) for function in FUNCTIONS],
+    instructions=INSTRUCTIONS,
+)
+
+
+async def turn(prompt: str, on_text: OnText) -> str:
+    result = Runner.run_streamed(agent, prompt, max_turns=MAX_STEPS)
+    async for event in result.stream_events():
+        if event.type == "raw_response_event" and isinstance(event.data, ResponseTextDeltaEvent):
+            on_text(event.data.delta)
+    return result.final_output
+
+
+asyncio.run(measure(turn))

@@ -1,0 +1,116 @@
+"""One run: one peer does one workload in a new process, and its work is checked."""
+
+import contextlib
+import http.client
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.peers import ROOT, Peer, home
+from benchmarks.workloads import AGENT, COLD_START, KERNEL, SCRIPTS, WARM_UP, prompt
+
+Cost = dict[str, float]
+"""Seconds of `cpu` and `wall`, and bytes of peak `rss` and, for a kernel, of `heap`."""
+
+_NO_TELEMETRY = {
+    "AGNO_TELEMETRY": "false",
+    "DO_NOT_TRACK": "1",
+    "LANGSMITH_TRACING": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "PYDANTIC_AI_NO_BANNER": "1",
+}
+
+
+class RunFailed(Exception):
+    """A peer crashed, or did other work than the rest."""
+
+
+@contextlib.contextmanager
+def open_server() -> Iterator[str]:
+    """Start the scripted server in a process of its own, and give its URL."""
+    command = [sys.executable, "-m", "benchmarks.server"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            yield server.stdout.readline().strip()
+        finally:
+            server.terminate()
+
+
+def _requests_since_last_asked(url: str) -> int:
+    with contextlib.closing(http.client.HTTPConnection(urllib.parse.urlsplit(url).netloc)) as connection:
+        connection.request("GET", "/")
+        return int(connection.getresponse().read())
+
+
+def _command(peer: Peer, workload: str, folder: Path, url: str) -> list[str]:
+    if peer.node:
+        size = KERNEL[workload]
+        driver = ROOT / f"benchmarks/kernels/{peer.driver}.mjs"
+        return ["node", "--expose-gc", str(driver), workload, str(size.per), str(size.width)]
+    if peer.driver == "snaffle" and workload == COLD_START:
+        options = ["--profile", "minimal", "--patch", str(ROOT / "benchmarks/agents/patch.yml")]
+        options += ["--model", "compatible/x", "--base-url", url]
+        return [str(folder / "bin/snaffle"), "run", *options, prompt(workload)]
+    module = f"benchmarks.{'agents' if workload in AGENT else 'kernels'}.{peer.driver}"
+    return [str(folder / "bin/python"), "-m", module, workload, url]
+
+
+def execute(command: list[str], folder: Path) -> tuple[str, Cost]:
+    """Run a command in `folder`, and return its output and the cost of its whole process."""
+    # Beside the environment, and not in /tmp, where a session log might never reach a disk.
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as state,
+        tempfile.TemporaryFile("w+") as output,
+        tempfile.TemporaryFile("w+") as errors,
+    ):
+        # Built from nothing, so that no key, proxy or base URL of the user's gets through.
+        env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), "HOME": state, "SNAFFLE_HOME": state}
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env=env | _NO_TELEMETRY,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=errors,
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        wall = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise RunFailed(f"it exited with status {process.returncode}:\n{errors.read()[-3000:]}")
+        rss = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return output.read().strip(), {"cpu": usage.ru_utime + usage.ru_stime, "wall": wall, "rss": rss}
+
+
+def _expect(what: str, found: object, expected: object) -> None:
+    if found != expected:
+        raise RunFailed(f"{what} was {found!r}, not {expected!r}.")
+
+
+def run(peer: Peer, workload: str, cache: Path, url: str) -> Cost:
+    """Return what the workload cost the peer. Raises `RunFailed`."""
+    folder = home(peer, cache)
+    _requests_since_last_asked(url)
+    output, cost = execute(_command(peer, workload, folder, url), folder)
+    if workload == COLD_START:
+        _expect("the answer", output, "".join(AGENT[workload].pieces()))
+    else:
+        cost |= json.loads(output.splitlines()[-1])
+    if workload in KERNEL:
+        _expect("the number of calls", cost.pop("hits"), KERNEL[workload].per * KERNEL[workload].hits)
+    else:
+        played = [SCRIPTS[name] for name in ([workload] if workload == COLD_START else [WARM_UP, workload])]
+        requests = sum((script.calls + 1) * script.sessions * script.turns for script in played)
+        _expect("the number of requests", _requests_since_last_asked(url), requests)
+    return cost

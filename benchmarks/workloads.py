@@ -1,0 +1,106 @@
+"""The work that every peer does, and the goals that Snaffle is held to.
+
+Each peer's environment imports this, so it uses only the standard library, and little of that.
+"""
+
+from typing import NamedTuple
+
+TOOLS = 20
+TOOL_SUMMARY = "Look up a record in one table."
+TOOL_RESULT = "<" + "record " * 146 + ">"  # 1,024 bytes, none of which JSON escapes
+INSTRUCTIONS = "You are a careful assistant. Use the tools."
+MAX_STEPS = 1000
+
+
+class AgentWorkload(NamedTuple):
+    """`turns` turns in a row, each in `sessions` new sessions at once."""
+
+    title: str
+    calls: int
+    """Tool calls in a turn, one a step. The answer follows."""
+    chunks: int = 10
+    """Pieces that the answer comes in."""
+    gap: float = 0.0
+    """Seconds between chunks."""
+    hold: float = 0.0
+    """Seconds before each reply."""
+    sessions: int = 1
+    turns: int = 1
+    unit: str = "s"
+    per: int = 1
+    """What the run's time is divided by."""
+
+    def pieces(self) -> list[str]:
+        return [f"w{index} " for index in range(self.chunks - 1)] + ["done."]
+
+
+class KernelWorkload(NamedTuple):
+    title: str
+    per: int
+    """Operations in a run."""
+    hits: int
+    """Calls of listeners, setups and cleanups that one operation must make."""
+    width: int = 1
+    """Listeners or dependents."""
+    unit: str = "µs"
+
+
+WARM_UP = "warm-up"
+COLD_START = "cold-start"
+
+AGENT = {
+    "steps-20": AgentWorkload("20-step turn, a step", calls=20, turns=5, unit="ms", per=100),
+    "steps-200": AgentWorkload("200-step turn, a step", calls=200, unit="ms", per=200),
+    "burst": AgentWorkload("20,000 chunks at once, each", calls=0, chunks=20_000, unit="µs", per=20_000),
+    "paced": AgentWorkload(
+        "1,000 chunks 2 ms apart, each", calls=0, chunks=1000, gap=0.002, unit="µs", per=1000
+    ),
+    "sessions": AgentWorkload("200 sessions of 5 steps", calls=5, hold=0.05, sessions=200),
+    COLD_START: AgentWorkload("Process start to first answer", calls=1),
+}
+SCRIPTS = AGENT | {WARM_UP: AgentWorkload("Before the clock starts", calls=2)}
+
+KERNEL = {
+    "emit": KernelWorkload("Emit to 10 listeners", per=50_000, hits=10, width=10),
+    "waterfall": KernelWorkload("Async waterfall of 5", per=10_000, hits=6, width=5),
+    "load": KernelWorkload("Load and unload a plugin", per=2000, hits=2),
+    "swap": KernelWorkload("Swap a service under 1,000 dependents", per=3, hits=2000, width=1000, unit="ms"),
+    "memory": KernelWorkload("Memory a plugin", per=1000, hits=2, unit="KB"),
+}
+
+WORKLOADS: dict[str, AgentWorkload | KernelWorkload] = {**AGENT, **KERNEL}
+
+
+class Goal(NamedTuple):
+    """The best of `rivals` (by default, of all peers) costs at least `factor` times what `subject` does."""
+
+    workload: str
+    factor: float
+    metric: str = "cpu"
+    rivals: tuple[str, ...] = ()
+    subject: str = "snaffle"
+    note: str = ""
+
+
+GOALS = (
+    Goal("steps-20", 3),
+    Goal("steps-200", 7),
+    Goal("burst", 5),
+    Goal("paced", 2),
+    Goal("sessions", 3),
+    Goal("sessions", 2, "rss", note="peak memory"),
+    Goal(COLD_START, 2.5),
+    Goal("steps-20", 0.8, rivals=("snaffle",), subject="snaffle-aio", note="snaffle.aio"),
+    Goal("emit", 2),
+    Goal("waterfall", 1, rivals=("cordis",), note="against Node"),
+    Goal("waterfall", 3, rivals=("deepseek-cordis",), note="against Python"),
+    Goal("load", 2),
+    Goal("swap", 2),
+    Goal("memory", 2, "heap"),
+)
+INSTALLED_MB_GOAL = 60
+
+
+def prompt(script: str) -> str:
+    """Return the user's message, which tells the server what to play."""
+    return f"Follow the script [{script}]."
