@@ -1,0 +1,82 @@
+"""What config can say of a provider, and the providers that are built in."""
+
+import re
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+import attrs
+
+
+def url_fault(url: str) -> str | None:
+    """Say what is wrong with a base URL, without quoting it: it may hold a password."""
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return None
+    except ValueError:
+        pass
+    return "must start with http:// or https:// and name a host, as in http://localhost:8080/v1"
+
+
+def _url(settings: object, field: "attrs.Attribute[Any]", url: str | None) -> None:
+    if url is not None and (fault := url_fault(url)):
+        raise ValueError(f"the base URL {fault}")
+
+
+def _headers(settings: object, field: "attrs.Attribute[Any]", headers: dict[str, str]) -> None:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            raise ValueError("a header's name is one word, such as X-Title")
+        if not re.fullmatch(r"[ -~]*", value.strip()):
+            raise ValueError(f'the header "{name}" must be one line of ASCII text')
+
+
+_positive = attrs.validators.gt(0)
+
+
+@attrs.frozen
+class Settings:
+    """A field left as None keeps the built-in provider's value."""
+
+    api: Literal["chat", "responses", "messages"] | None = None
+    base_url: str | None = attrs.field(default=None, validator=_url, repr=False)
+    api_key_env: str | None = None
+    """Naming the variable makes the key required. Otherwise `NAME_API_KEY` is sent if it is set."""
+    default_model: str | None = None
+    context_window: int | None = attrs.field(default=None, validator=attrs.validators.optional(_positive))
+    headers: dict[str, str] = attrs.field(factory=dict, validator=_headers, repr=False)
+    body: dict[str, Any] = attrs.field(factory=dict)
+    needs_reasoning: bool | None = None
+    connect_timeout: float = attrs.field(default=15, validator=_positive)
+    idle_timeout: float = attrs.field(default=300, validator=_positive)
+
+    def over(self, base: "Settings") -> "Settings":
+        fields = attrs.asdict(self, recurse=False)
+        return attrs.evolve(base, **{name: value for name, value in fields.items() if value is not None})
+
+
+BUILT_IN = {
+    "deepseek": Settings(
+        base_url="https://api.deepseek.com",
+        api_key_env="DEEPSEEK_API_KEY",
+        default_model="deepseek-flash",
+        context_window=1_048_576,
+        needs_reasoning=True,
+    ),
+    "openai": Settings(
+        api="responses",
+        base_url="https://api.openai.com/v1",
+        api_key_env="OPENAI_API_KEY",
+        default_model="gpt-6.2-sol",
+        context_window=272_000,
+    ),
+    "anthropic": Settings(
+        api="messages",
+        base_url="https://api.anthropic.com",
+        api_key_env="ANTHROPIC_API_KEY",
+        default_model="claude-sonnet-5-6",
+        context_window=200_000,
+    ),
+    "ollama": Settings(base_url="http://localhost:11434/v1"),
+    "compatible": Settings(),
+}

@@ -1,0 +1,88 @@
+"""Turns what a server says of a failure into a `ModelError` of the right kind."""
+
+import re
+from typing import Any, Literal
+
+import msgspec
+
+from snaffle.services.llm import ContextOverflow, ModelError
+
+Refusable = Literal["reasoning", "images"]
+
+
+class HistoryRefused(ModelError):
+    """The server will not take a kind of block in the history. The request may succeed without them."""
+
+    def __init__(self, message: str, blocks: Refusable) -> None:
+        super().__init__(message)
+        self.blocks = blocks
+
+
+_OVERFLOW = (
+    r"context[ _](length|window|size)|prompt is too long|input is too long|too large for model"
+    r"|maximum (prompt|model) length|exceeds? the (maximum number of tokens|context limit)|request_too_large"
+)
+_NO_BALANCE = r"insufficient[ _](balance|quota|credits|funds)|credit balance"
+_WRONG_KEY = r"api[ _-]?key (is )?not valid|(invalid|incorrect)[ _]api[ _-]?key"
+_NO_MODEL = (
+    r"model_not_found|(unknown|invalid|no such) model|not a valid model|not_found_error model:"
+    r"|model\b.{0,200}(not found|not exist)|supported api model names"
+)
+_REASONING = r"(signature|thinking).{0,80}(thinking|block)|encrypted[ _]content|required following item"
+_IMAGES = r"\bimages?\b|image_url|input_image|multi-?modal"
+_TRANSIENT = r"overloaded|rate[ _]limit|server_error|api_error|timeout|unavailable|try again"
+
+
+def failure(said: Any, status: int | None = None, *, key_step: str = "") -> ModelError:
+    """Explain an error body, or an error inside a stream, which has no `status` of its own."""
+    message, code, inner_status = _read(said)
+    status = status or inner_status
+    text = f"{code} {message[:2000]}".lower()
+    detail = " ".join(filter(None, [f"HTTP {status}:" if status else "", message or "no reason given"]))
+    transient = status in (408, 409, 429) or status >= 500 if status else bool(re.search(_TRANSIENT, text))
+
+    if status == 402 or re.search(_NO_BALANCE, text):
+        return ModelError(f"the account has no balance left. Add credit, or use another model. ({detail})")
+    if status == 401 or re.search(_WRONG_KEY, text):
+        return ModelError(f"the API key is missing or wrong. {key_step}({detail})")
+    if status == 413 or (status != 429 and re.search(_OVERFLOW, text)):
+        return ContextOverflow(f"the conversation is too long for the model. ({detail})")
+    if not transient and re.search(_NO_MODEL, text):
+        return ModelError(f"the server does not know this model. Check its name. ({detail})")
+    if not transient and re.search(_REASONING, text):
+        return HistoryRefused(f"the server refused earlier reasoning. ({detail})", "reasoning")
+    # llama.cpp answers 500 to an image for a model that takes none.
+    if (not transient or "not supported" in text) and re.search(_IMAGES, text):
+        return HistoryRefused(f"the server refused an image. ({detail})", "images")
+    if status in (404, 405):
+        return WrongUrl(detail)
+    return ModelError(detail, retryable=transient)
+
+
+class WrongUrl(ModelError):
+    """Whatever answered is not a model's API. The endpoint, which knows the URL, adds it to the message."""
+
+
+def cut_short() -> ModelError:
+    return ModelError("the reply ended before it was complete.", retryable=True)
+
+
+def _read(said: Any) -> tuple[str, str, int | None]:
+    """Find the message, the code and the status, wherever this server keeps them."""
+    if isinstance(said, bytes):
+        try:
+            said = msgspec.json.decode(said)
+        except (ValueError, RecursionError):
+            return said.decode(errors="replace").strip(), "", None
+    if isinstance(said, list) and said:  # Gemini
+        said = said[0]
+    if isinstance(said, dict) and isinstance(said.get("error"), dict):
+        said = said["error"]
+    if not isinstance(said, dict):
+        return str(said), "", None
+    message = str(said.get("message") or said.get("detail") or said.get("error") or said)
+    if isinstance(metadata := said.get("metadata"), dict) and metadata.get("raw"):  # OpenRouter's upstream
+        message = f"{message}: {metadata['raw']}"
+    marks = [said.get(key) for key in ("status_code", "code", "status", "type")]
+    status = next((mark for mark in marks if type(mark) is int and 400 <= mark < 600), None)
+    return message, " ".join(mark for mark in marks if type(mark) is str), status
