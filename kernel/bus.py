@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
-from snaffle.kernel.errors import PluginError, Unloaded
+from snaffle.kernel.errors import PluginError, Unloaded, ungroup
 from snaffle.kernel.events import Emit, Event, Parallel, Serial, Waterfall
 from snaffle.kernel.handles import Registration, name_of
 from snaffle.kernel.readiness import pass_gate
@@ -32,6 +32,8 @@ class Listener(Registration):
     def __init__(self, ctx: Context, event: type[Event], fn: Callable[..., Any]) -> None:
         if not (isinstance(event, type) and issubclass(event, Event)):
             raise PluginError(f"{ctx.name}: ctx.on() takes an event class, not {event!r}.")
+        if not callable(fn):
+            raise PluginError(f"{ctx.name}: write ctx.on({event.__name__}, fn), with a function, not {fn!r}.")
         if issubclass(event, Emit) and inspect.iscoroutinefunction(fn):
             raise PluginError(
                 f"{ctx.name}: {name_of(fn)} is async, but observers of {event.event_name} are not awaited."
@@ -80,7 +82,7 @@ class _Flight(Work):
     """One run of a waterfall. It has one cancel scope, so no middleware can outlive the loss of another."""
 
     __slots__ = ("lost",)
-    lost: str
+    lost: str | None
 
     def _interrupt(self, by: Context) -> None:
         self.lost = by.name
@@ -103,8 +105,8 @@ class Dispatcher:
             try:
                 observe = listener.fn
                 observe(event)
-            except Exception as error:
-                listener._ctx.report(error, f"listener for {event.event_name}")
+            except BaseException as error:
+                listener._ctx.report(self._life.contain(error), f"listener for {event.event_name}")
 
     async def parallel(self, event: Parallel) -> None:
         """Raises `Unloaded`, once the others have finished, if a listener was unloaded in mid-call."""
@@ -113,7 +115,8 @@ class Dispatcher:
         async def tell(listener: Listener) -> None:
             try:
                 await _ask(listener, event)
-            except Exception as error:
+            except (Exception, SystemExit, KeyboardInterrupt) as raised:
+                error = self._life.contain(ungroup(raised))
                 if isinstance(error, Unloaded) and not listener._ctx._open:
                     lost.append(error)
                 else:
@@ -146,6 +149,16 @@ class Dispatcher:
                 answers.append((listener._ctx.name, answer))
         return answers
 
+    async def fold(self, event: Serial[R], revise: Callable[[str, R | Exception], Serial[R]]) -> None:
+        """Ask every listener, last first. `revise` turns each answer into the event for the next."""
+        for listener in reversed(await self._admitted(event)):
+            try:
+                answer = await _ask(listener, event)
+            except Exception as error:
+                answer = error
+            if answer is not None:
+                event = revise(listener._ctx.name, answer)
+
     async def waterfall(self, event: Waterfall[R], last: Callable[[Any], Awaitable[R]]) -> R:
         """Pass `event` through the middleware to `last`. Raises `Unloaded` if one is lost on the way."""
         if event.gate and self._life.unsteady():
@@ -154,16 +167,18 @@ class Dispatcher:
         if not listeners:
             return await last(event)
         flight = _Flight(event.event_name, trio.CancelScope(), trio.lowlevel.current_task())
-        end = len(listeners) - 1
+        flight.lost, end = None, len(listeners)
 
         async def enter(index: int, event: Waterfall[R]) -> R:
-            listener = listeners[index]
-            ctx, middleware = listener._ctx, listener.fn
-            if middleware is _gone:
-                flight._interrupt(ctx)
+            if index < end and listeners[index].fn is _gone:
+                flight._interrupt(listeners[index]._ctx)
+            if flight.lost:  # Cancellation alone would let the rest run as far as its first await.
                 await trio.lowlevel.checkpoint()
-                raise Unloaded(f"{ctx.name} was unloaded during {event.event_name}.")
-            rest = partial(enter, index + 1) if index < end else partial(last)
+                raise Unloaded(f"{flight.lost} was unloaded during {event.event_name}.")
+            if index == end:
+                return await last(event)
+            listener, rest = listeners[index], partial(enter, index + 1)
+            ctx, middleware = listener._ctx, listener.fn
             ctx._work[rest] = flight
             try:
                 return await middleware(event, rest)  # type: ignore[no-any-return]
@@ -172,7 +187,7 @@ class Dispatcher:
 
         with flight.scope:
             result = await enter(0, event)
-        if flight.scope.cancel_called:
+        if flight.lost:
             raise Unloaded(f"{flight.lost} was unloaded during {event.event_name}.")
         return result
 

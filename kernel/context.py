@@ -18,7 +18,7 @@ from snaffle.kernel.handles import Cleanup, Effect, Handle, Registration, name_o
 from snaffle.kernel.manifest import Key, Target
 from snaffle.kernel.plugin import Plugin, State
 from snaffle.kernel.services import Provision
-from snaffle.kernel.work import Call, Task, Work
+from snaffle.kernel.work import Call, Task, Work, lineage
 
 if TYPE_CHECKING:
     from snaffle.kernel.kernel import Kernel
@@ -123,9 +123,11 @@ class Context(Dispatcher):
 
     def defer(self, cleanup: Callable[[], object]) -> Handle:
         """Call a sync or async function on unload. Cleanups run last first."""
-        self._admit("cleanup")
         if not callable(cleanup):
             raise PluginError(f"{self.name}: write ctx.defer(fn), not ctx.defer(fn()).")
+        if not self._open and self._setting_up():
+            Cleanup(self, cleanup)
+        self._admit("cleanup")
         return Cleanup(self, cleanup)
 
     def plugin(
@@ -171,6 +173,10 @@ class Context(Dispatcher):
     def _admit(self, what: str, *, while_draining: bool = True) -> None:
         if not self._open or (not while_draining and self._plugin.state is State.DRAINING):
             raise Unloaded(f"{self.name} is unloaded or unloading, so it takes no new {what}.")
+
+    def _setting_up(self) -> bool:
+        """Say whether the caller is the setup. A cancelled one may have just acquired what needs undoing."""
+        return self._setup is not None and self._setup in self._work and self._setup.task in lineage()
 
     def _leave(self, token: object) -> None:
         self._work.pop(token, None)

@@ -47,8 +47,8 @@ class Registration:
             del self._ctx._registrations[self]
             try:
                 self._withdraw(self)
-            except Exception as error:
-                self._ctx.report(error, f"withdrawal of {self.kind} {self.label}")
+            except BaseException as error:
+                self._ctx.report(self._ctx._life.contain(error), f"withdrawal of {self.kind} {self.label}")
 
     async def aclose(self) -> None:
         self.undo()
@@ -122,7 +122,8 @@ class Effect(Generic[T]):
         await (self._cleanup.aclose() if self._cleanup else trio.lowlevel.checkpoint())
 
     async def _enter(self, ctx: Context, manager: Any) -> T:
-        ctx._admit("effect")
+        if not ctx._setting_up():
+            ctx._admit("effect")
         value: T
         if hasattr(manager, "__aenter__"):
             value, self._cleanup = await _hold(ctx, manager)
@@ -131,27 +132,32 @@ class Effect(Generic[T]):
             self._cleanup = Cleanup(ctx, functools.partial(manager.__exit__, None, None, None))
         else:
             raise PluginError(f"{ctx.name}: ctx.effect() takes a context manager, not {manager!r}.")
+        ctx._admit("effect")
         return value
 
 
 async def _hold(ctx: Context, manager: AbstractAsyncContextManager[T]) -> tuple[T, Cleanup]:
     """Enter and leave `manager` in one task of its own, as any nursery or cancel scope in it requires."""
-    settled, released = trio.Event(), trio.Event()
+    settled, released, held = trio.Event(), trio.Event(), trio.CancelScope()
     entered: list[tuple[T, Cleanup]] = []
     label = f"effect {name_of(getattr(manager, 'func', type(manager)))}"
 
     async def hold() -> None:
-        async with manager as value:
-            if not holder.scope.cancel_called:
-                # From here it is a cleanup and not a task: unloading leaves it in its turn.
-                del ctx._work[holder]
-                entered.append((value, Cleanup(ctx, leave)))
-                settled.set()
-                await released.wait()
+        with held:
+            async with manager as value:
+                if ctx._work.pop(holder, None):
+                    # From here it is a cleanup and not a task, and is left in good order even if a
+                    # cancellation came too late to stop it being entered.
+                    held.shield = True
+                    entered.append((value, cleanup := Cleanup(ctx, leave)))
+                    if holder.scope.cancel_called:
+                        cleanup.undo()
+                    settled.set()
+                    await released.wait()
 
     async def leave() -> None:
         released.set()
-        holder.scope.deadline = trio.current_effective_deadline()
+        held.deadline = trio.current_effective_deadline()
         with trio.CancelScope(shield=True):
             await holder._done.wait()
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -170,6 +176,7 @@ async def _hold(ctx: Context, manager: AbstractAsyncContextManager[T]) -> tuple[
         raise
     if not entered:
         await holder.result()
+    if not entered or holder.scope.cancel_called:
         raise Unloaded(f"{ctx.name} was unloaded while it entered its {label}.")
     return entered[0]
 

@@ -116,7 +116,7 @@ async def open_kernel(*, timeout: float = 5.0) -> AsyncIterator[Kernel]:
     root = Plugin(life, None, lambda: None, None, "host", ())
     life.kernel = root._ctx = kernel = Kernel(root, ())
     root.state = State.ACTIVE
-    trio.lowlevel.spawn_system_task(life.drive, root, name="snaffle kernel")
+    trio.lowlevel.spawn_system_task(life.drive, root, name="snaffle kernel", context=root._variables)
     try:
         with life.host_scope:
             yield kernel
@@ -127,5 +127,5 @@ async def open_kernel(*, timeout: float = 5.0) -> AsyncIterator[Kernel]:
             while root.state is not State.REMOVED:
                 await root._change()
             await trio.lowlevel.checkpoint()  # The driver sees the root gone, and ends.
-    if life.host_error:
-        raise life.host_error
+        if life.host_error:  # Whatever the block raised came of being interrupted.
+            raise life.host_error

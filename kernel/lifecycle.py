@@ -12,8 +12,9 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-import weakref
 from collections import deque
+from collections.abc import Awaitable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -22,7 +23,7 @@ from snaffle.kernel.bus import Listener, Listeners
 from snaffle.kernel.config import structure_config
 from snaffle.kernel.context import Context, Failure
 from snaffle.kernel.errors import PluginError, Stuck
-from snaffle.kernel.manifest import Manifest, Target, entry_point, read_manifest
+from snaffle.kernel.manifest import Manifest, Target, entry_point, manifest_of
 from snaffle.kernel.plugin import Plugin, State, StateChanged, Wish
 from snaffle.kernel.readiness import with_dependents
 from snaffle.kernel.services import Provision, Registry
@@ -55,8 +56,8 @@ class Lifecycle:
         self.holds = 0
         self.host_scope = trio.CancelScope()
         self.host_error: BaseException | None = None
-        self._manifests: weakref.WeakKeyDictionary[Target, Manifest] = weakref.WeakKeyDictionary()
-        self._queue: deque[Plugin] = deque()
+        self._stops: list[Plugin] = []
+        self._starts: deque[Plugin] = deque()
         self._stepping = False
         self._deadlines: dict[Context, float] = {}
         self._alarm = trio.CancelScope()
@@ -64,11 +65,7 @@ class Lifecycle:
 
     def prepare(self, target: Target, config: object, name: str | None) -> tuple[Manifest, object]:
         """Check a plugin and its config, without running it."""
-        cacheable = inspect.isfunction(target)
-        if not (manifest := self._manifests.get(target) if cacheable else None):
-            manifest = read_manifest(target, Context)
-            if cacheable:
-                self._manifests[target] = manifest
+        manifest = manifest_of(target, Context)
         return manifest, structure_config(name or manifest.name, manifest.config_type, config)
 
     def attach(self, plugin: Plugin) -> None:
@@ -80,7 +77,7 @@ class Lifecycle:
 
     def request(self, plugin: Plugin, *, urgent: bool = False) -> None:
         """Have `plugin` looked at soon. Stops are urgent, so that nothing starts on top of what is going."""
-        (self._queue.appendleft if urgent else self._queue.append)(plugin)
+        (self._stops if urgent else self._starts).append(plugin)
         if not self._stepping:
             self._alarm.cancel()
 
@@ -92,13 +89,13 @@ class Lifecycle:
     def advance(self, plugin: Plugin | None = None) -> None:
         """Take every step that can be taken now. This runs plugins' code, so only async callers do it."""
         if plugin:
-            self._queue.appendleft(plugin)
-        if self._stepping or not self._queue:
+            self._stops.append(plugin)
+        if self._stepping or not (self._stops or self._starts):
             return
         self._stepping = True
         try:
-            while self._queue:
-                self._step(self._queue.popleft())
+            while self._stops or self._starts:
+                self._step(self._stops.pop() if self._stops else self._starts.popleft())
         finally:
             self._stepping = False
         self.notify()
@@ -109,7 +106,7 @@ class Lifecycle:
             self._alarm = trio.CancelScope(
                 deadline=min(self._deadlines.values(), default=math.inf), shield=True
             )
-            if not self._queue:
+            if not (self._stops or self._starts):
                 with self._alarm:
                     await trio.sleep_forever()
             now = trio.current_time()
@@ -118,7 +115,7 @@ class Lifecycle:
             self.advance()
 
     def unsteady(self) -> bool:
-        return bool(self.moving or self.down or self._queue or self.holds)
+        return bool(self.moving or self.down or self._stops or self._starts or self.holds)
 
     async def change(self) -> None:
         if self._changed is None:
@@ -185,13 +182,17 @@ class Lifecycle:
             return True
         if plugin.state is FAILED:
             return False
+        if self._stops:  # What it needs may be about to go.
+            self._starts.append(plugin)
+            return False
         uses = []
         for need in plugin._manifest.needs:
             provision = self.registry.visible(plugin._slot(need.key))
             if not provision and not need.optional:
                 return False
             uses.append(provision)
-        self._start(Context(plugin, tuple(uses)))
+        # Whichever task happens to take this step, the plugin sees the variables of the one that mounted it.
+        plugin._variables.copy().run(self._start, Context(plugin, tuple(uses)))
         return True
 
     def _start(self, ctx: Context) -> None:
@@ -213,7 +214,15 @@ class Lifecycle:
             ctx.fail(self.contain(error), "setup")
             return
         if pending is not None and inspect.isawaitable(pending):
-            ctx._setup = Task(ctx, "setup", lambda: pending, lambda error: self._end_setup(ctx, error))
+            set_up = partial(self._set_up, plugin, pending)
+            ctx._setup = Task(ctx, "setup", set_up, partial(self._end_setup, ctx))
+
+    @trio.lowlevel.disable_ki_protection
+    async def _set_up(self, plugin: Plugin, pending: Awaitable[object]) -> None:
+        if plugin.state is not STARTING and inspect.iscoroutine(pending):
+            pending.close()  # It was stopped before its task had a turn.
+        else:
+            await pending
 
     def _end_setup(self, ctx: Context, error: BaseException | None) -> None:
         ctx._setup = None
@@ -249,11 +258,15 @@ class Lifecycle:
             ctx._setup.undo()
         for entry in [entry for entry in ctx._registrations if isinstance(entry, Provision)]:
             entry.undo()
-        self._queue.extendleft(ctx._children)
+        self._stops += ctx._children
 
     def _close(self, ctx: Context) -> None:
         ctx._open = False
-        for entry in [*reversed(ctx._registrations)]:
+        entries = [*reversed(ctx._registrations)]
+        for entry in entries:
+            if isinstance(entry, Listener):  # First, as withdrawing anything else may emit an event.
+                entry.undo()
+        for entry in entries:
             entry.undo()
         for work in [*ctx._work.values()]:
             work._interrupt(ctx)
@@ -271,7 +284,7 @@ class Lifecycle:
     def _abandon(self, ctx: Context) -> None:
         self._deadlines.pop(ctx, None)
         left, ctx._work = list(ctx._work.values()), {}
-        self._queue.appendleft(ctx._plugin)
+        self._stops.append(ctx._plugin)
         if left:
             names = ", ".join(work.label for work in left)
             message = f"{ctx.name} left behind what did not end when cancelled: {names}."
@@ -299,7 +312,7 @@ class Lifecycle:
     def _release(self, ended: Context, support: Context) -> None:
         if support._plugin.state is DRAINING:
             support._stuck = tuple(dict.fromkeys(support._stuck + ended._stuck))
-            self._queue.append(support._plugin)
+            self._stops.append(support._plugin)
 
     def _remove(self, plugin: Plugin) -> None:
         self.registry.unwatch(plugin)
@@ -308,7 +321,7 @@ class Lifecycle:
             if parent._plugin.state is DRAINING:
                 # The child was not removed on purpose, so the parent keeps its gates shut.
                 parent._plugin._gates |= plugin._gates
-                self._queue.append(parent._plugin)
+                self._stops.append(parent._plugin)
         else:
             self._alarm.cancel()
         self._move(plugin, REMOVED)

@@ -1,5 +1,6 @@
 """Reads what a plugin needs off the signature of its `apply`."""
 
+import functools
 import inspect
 import types
 import typing
@@ -46,13 +47,25 @@ def entry_point(target: Target) -> Callable[..., object]:
     return apply
 
 
-def read_manifest(target: Target, context_type: type) -> Manifest:
+def manifest_of(target: Target, context_type: type) -> Manifest:
+    if not inspect.isfunction(target):
+        return _read(target, context_type)
+    # Kept on the function. A table, even a weak one, would keep alive every module that was hot-reloaded,
+    # as a manifest's types refer to their module. `functools.wraps` copies attributes, hence the owner.
+    owner, manifest = target.__dict__.get("_manifest", (None, None))
+    if owner is not target:
+        manifest = _read(target, context_type)
+        target.__dict__["_manifest"] = target, manifest
+    return typing.cast(Manifest, manifest)
+
+
+def _read(target: Target, context_type: type) -> Manifest:
     apply = entry_point(target)
     name = _name(target, apply)
     if inspect.isgeneratorfunction(apply) or inspect.isasyncgenfunction(apply):
         raise PluginError(f"{name}: apply cannot yield. Clean up with ctx.defer() or ctx.effect().")
     try:
-        parameters = inspect.signature(apply, eval_str=True).parameters.values()
+        parameters = _parameters(apply)
     except (NameError, AttributeError) as error:
         raise PluginError(
             f"{name}: cannot read the types of apply's parameters: {error}."
@@ -84,7 +97,18 @@ def may_provide(target: Target, key: Key) -> bool:
     return code is not None and {"provide", key_name(key)} <= {*code.co_names, *code.co_freevars}
 
 
+def _parameters(apply: Callable[..., object]) -> list[inspect.Parameter]:
+    """Return the parameters that the kernel must fill, with quoted names resolved at any depth."""
+    bound = apply.keywords if isinstance(apply, functools.partial) else {}
+    found = [p for p in inspect.signature(apply, eval_str=True).parameters.values() if p.name not in bound]
+    nested = {p.name: p.annotation for p in found if not isinstance(p.annotation, type)}
+    scope = getattr(inspect.unwrap(apply), "__globals__", {})
+    hints = nested and typing.get_type_hints(types.SimpleNamespace(__annotations__=nested), scope, None, True)
+    return [p.replace(annotation=hints[p.name]) if p.name in hints else p for p in found]
+
+
 def _name(target: Target, apply: Callable[..., object]) -> str:
+    apply = apply.func if isinstance(apply, functools.partial) else apply
     own = getattr(apply, "__name__", type(apply).__name__)
     is_module_level = getattr(apply, "__qualname__", "") == "apply"
     module = getattr(apply, "__globals__", {}) if is_module_level else {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import enum
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -62,7 +63,9 @@ class Plugin:
         "_manifest",
         "_parent",
         "_rank",
+        "_raw_config",
         "_realms",
+        "_variables",
         "_wish",
         "config",
         "error",
@@ -83,6 +86,8 @@ class Plugin:
         self._life = life
         self._parent = parent
         self._manifest, self.config = life.prepare(target, config, name)
+        self._raw_config = config
+        self._variables = contextvars.copy_context()
         self.target = target
         self.name = name or self._manifest.name
         self.state = State.REMOVED
@@ -178,12 +183,13 @@ class Plugin:
         Those are checked first, and nothing changes if they are wrong. Raises if the new setup fails.
         """
         life, ctx = self._life, self._ctx
-        target = target or self.target
-        prepared = life.prepare(target, self.config if config is _SAME else config, self.name)
+        target = self.target if target is None else target
+        config = self._raw_config if config is _SAME else config  # New code has a new config class.
+        prepared = life.prepare(target, config, self.name)
         if self.state is State.REMOVED:
             life.attach(self)
         life.registry.unwatch(self)
-        self.target, (self._manifest, self.config) = target, prepared
+        self.target, self._raw_config, (self._manifest, self.config) = target, config, prepared
         life.registry.watch(self)
         self._wish = Wish.RESTART
         life.advance(self)

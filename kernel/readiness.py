@@ -42,17 +42,31 @@ def inside(life: Lifecycle, contexts: Iterable[Context | None]) -> set[Plugin]:
     }
 
 
-def moving_elsewhere(life: Lifecycle) -> set[Plugin]:
+def held_up(life: Lifecycle) -> set[Plugin]:
+    """Return the plugins whose transitions are waiting for the current task."""
+    stack = list(found := inside(life, [plugin._ctx for plugin in life.moving]))
+    while stack:
+        plugin = stack.pop()
+        providers = [used._ctx for used in plugin._ctx._uses if used] if plugin._ctx else []
+        for support in [plugin._parent, *providers]:
+            if support and support._plugin.state == "draining" and support._plugin not in found:
+                found.add(support._plugin)
+                stack.append(support._plugin)
+    return found
+
+
+def moving_elsewhere(life: Lifecycle) -> list[Plugin]:
     """Return the plugins in transition, but for those that are waiting for the current task."""
     life.advance()
-    return life.moving.keys() - inside(life, [plugin._ctx for plugin in life.moving])
+    held = held_up(life) if life.moving else ()
+    return [plugin for plugin in life.moving if plugin not in held]
 
 
 async def wait_ready(plugin: Plugin) -> None:
     life, token = plugin._life, object()
     life.advance()
     if not _decided(plugin):
-        life.awaited[token] = plugin, inside(life, [mover._ctx for mover in life.moving])
+        life.awaited[token] = plugin, held_up(life)
         life.notify()
         try:
             while not _decided(plugin):
@@ -102,17 +116,28 @@ def _likely_provider(plugin: Plugin, key: Key) -> Plugin | None:
 
 async def pass_gate(life: Lifecycle, gate: str) -> None:
     """Return when every plugin that keeps `gate` is active, and none that might is still starting."""
-    with trio.move_on_after(GATE_PATIENCE):
-        while True:
-            moving = moving_elsewhere(life)
-            absent = [plugin for plugin in (*life.down, *life.moving) if gate in plugin._gates]
-            starting = [plugin for plugin in moving if plugin.state == "starting"]
-            if not (absent or starting or life.holds):
-                return
-            if not (moving or life.holds):
-                keeper = absent[0]
-                why = f"has failed ({keeper.error})" if keeper.error else f"is {keeper.state}"
-                raise NotReady(f"The policy plugin {keeper.name} {why}. Reload it, or remove it.")
+    deadline = trio.current_time() + GATE_PATIENCE
+    while True:
+        moving = moving_elsewhere(life)
+        absent = [plugin for plugin in (*life.down, *life.moving) if gate in plugin._gates]
+        starting = [plugin for plugin in moving if plugin.state == "starting"]
+        if not (absent or starting or life.holds):
+            return
+        if not (moving or life.holds):
+            keeper = absent[0]
+            why = f"has failed ({keeper.error})" if keeper.error else f"is {keeper.state}"
+            raise NotReady(f"The policy plugin {keeper.name} {why}. Reload it, or remove it.")
+        if life.holds and (caller := _in_setup(life)):
+            raise NotReady(
+                f"{caller.name} cannot do this in its setup, as policies are still being loaded."
+                " Do it in a task, with ctx.spawn()."
+            )
+        if trio.current_time() >= deadline:
+            late = ", ".join(plugin.name for plugin in dict.fromkeys(absent + starting)) or "a config change"
+            raise NotReady(f"Still waiting after {GATE_PATIENCE:g} s for {late}, which may set policy.")
+        with trio.move_on_at(deadline):
             await life.change()
-    late = ", ".join(plugin.name for plugin in [*absent, *starting]) or "a config change"
-    raise NotReady(f"Still waiting after {GATE_PATIENCE:g} s for {late}, which may set policy.")
+
+
+def _in_setup(life: Lifecycle) -> Plugin | None:
+    return next((plugin for plugin in life.moving if plugin._ctx and plugin._ctx._setting_up()), None)

@@ -25,6 +25,11 @@ class Service:
 
     __slots__ = ("__dict__", "__weakref__", "owner")
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.__dict__.get("__slots__"):
+            raise PluginError(f"{cls.__name__} cannot have slots: a service's views share its __dict__.")
+
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
         """The provider's context."""

@@ -13,7 +13,6 @@ from collections.abc import Awaitable, Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import outcome
 import trio
 
 from snaffle.kernel.errors import Unloaded, ungroup
@@ -61,14 +60,14 @@ class Call(Work):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._ctx._leave(self)
-        if self.scope.__exit__(kind, error, traceback):
+        if self.scope.__exit__(kind, error, traceback) and kind:
             raise Unloaded(f"{self._ctx.name} was unloaded during its {self.label}.") from None
 
 
 class Task(Work, Generic[T]):
     """A handle on one of a plugin's tasks."""
 
-    __slots__ = ("_ctx", "_done", "_outcome", "_patient")
+    __slots__ = ("_ctx", "_done", "_error", "_patient", "_value")
 
     def __init__(
         self,
@@ -84,7 +83,8 @@ class Task(Work, Generic[T]):
         self._ctx = ctx
         self._patient = patient
         self._done = trio.Event()
-        self._outcome: outcome.Outcome[T] | None = None
+        self._value: tuple[T] | None = None
+        self._error: BaseException | None = None
         task = trio.lowlevel.spawn_system_task(
             self._main, run, on_end, name=f"{ctx.name}: {label}", context=contextvars.copy_context()
         )
@@ -111,10 +111,11 @@ class Task(Work, Generic[T]):
     async def result(self) -> T:
         """Wait for the task's value or exception. Raises `Unloaded` if it was cancelled."""
         await self._done.wait()
-        ended, self._outcome = self._outcome, None
-        if ended is None:
+        if self._error is not None:
+            raise self._error
+        if self._value is None:
             raise Unloaded(f"{self._ctx.name} was unloaded during its {self.label}.")
-        return ended.unwrap()
+        return self._value[0]
 
     def _interrupt(self, by: Context) -> None:
         self.undo()
@@ -126,18 +127,17 @@ class Task(Work, Generic[T]):
     async def _main(
         self, run: Callable[[], Awaitable[T]], on_end: Callable[[BaseException | None], None] | None
     ) -> None:
-        life, error = self._ctx._life, None
+        life = self._ctx._life
         try:
             with self.scope:
-                self._outcome = outcome.Value(await _interruptible(run))
+                self._value = (await _interruptible(run),)
         except BaseException as raised:
-            error = life.contain(ungroup(raised))
-            self._outcome = outcome.Error(error)
+            self._error = life.contain(ungroup(raised))
         del life.tasks[self.task]
         self._ctx._work.pop(self, None)
         self._done.set()
         if on_end:
-            on_end(error)
+            on_end(self._error)
         if not self._ctx._open:
             life.advance(self._ctx._plugin)
 
