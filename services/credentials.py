@@ -64,7 +64,9 @@ class KeyFile:
         value = value.strip()
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
             raise ConfigError("A key's name has only letters, digits and underscores, as in OPENAI_API_KEY.")
-        if not re.fullmatch(r"[!-~]+", value):
+        if not value:
+            raise ConfigError("The key is empty.")
+        if value.startswith(f"{variable}=") or value[0] in "'\"" or not re.fullmatch(r"[!-~]+", value):
             raise ConfigError("A key is one word of ASCII characters. Copy it again, with nothing around it.")
         with self._editing() as keys:
             keys[variable] = value

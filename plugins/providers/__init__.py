@@ -47,9 +47,7 @@ def _check(name: str, settings: Settings) -> None:
         raise ConfigError(f'The provider\'s name "{name}" may have only letters, digits, ".", "_" and "-".')
     if name not in BUILT_IN and settings.base_url is None:
         raise ConfigError(f'"{name}" is not built in, so it needs a base_url.{suggest(name, BUILT_IN)}')
-    if settings.api_key_env is not None and not re.fullmatch(
-        r"[A-Z_][A-Z0-9_]*|[a-z_]+", settings.api_key_env
-    ):
+    if settings.api_key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", settings.api_key_env):
         raise ConfigError(
             f"{name}: api_key_env is a variable's name, such as {variable_of(name)}, not a key."
         )
@@ -64,7 +62,8 @@ def _url_variable(name: str) -> str:
 
 
 def _key_step(name: str, variable: str) -> str:
-    return f"set {variable}, or run: snaffle auth set {name if variable == variable_of(name) else variable}"
+    by_name = name in BUILT_IN and variable == variable_of(name)
+    return f"set {variable}, or run: snaffle auth set {name if by_name else variable}"
 
 
 def _provider(endpoint: Endpoint, settings: Settings) -> Provider:

@@ -156,7 +156,7 @@ class _Event(Wire):
     error: Any = None
 
 
-_EVENT: msgspec.json.Decoder[_Event | None] = msgspec.json.Decoder(_Event | None)
+_EVENT = msgspec.json.Decoder(_Event)
 _FINISH: dict[str, FinishReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -174,8 +174,9 @@ class Reader:
         self._usage = _Usage()
 
     def feed(self, data: bytes) -> None:
-        if data == b"[DONE]" or not (event := self._draft.decode(data, _EVENT)):
+        if data == b"[DONE]":
             return
+        event = self._draft.decode(data, _EVENT)
         if event.error or event.type == "error":
             raise failure(data)
         match event.type:

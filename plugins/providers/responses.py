@@ -151,7 +151,7 @@ class _Event(Wire):
     error: Any = None
 
 
-_EVENT: msgspec.json.Decoder[_Event | None] = msgspec.json.Decoder(_Event | None)
+_EVENT = msgspec.json.Decoder(_Event)
 _RESPONSE = msgspec.json.Decoder(_Response)
 _DELTAS: dict[str | None, Kind] = {
     "response.output_text.delta": "text",
@@ -172,8 +172,9 @@ class Reader:
         self._usage = _Usage()
 
     def feed(self, data: bytes) -> None:
-        if data == b"[DONE]" or not (event := self._draft.decode(data, _EVENT)):
+        if data == b"[DONE]":
             return
+        event = self._draft.decode(data, _EVENT)
         if (kind := _DELTAS.get(event.type)) and type(event.delta) is str:
             self._draft.write(self._part(event.output_index, kind), event.delta)
             return

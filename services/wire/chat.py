@@ -167,7 +167,7 @@ class _Chunk(Wire):
     object: Any = None
 
 
-_CHUNK: msgspec.json.Decoder[_Chunk | str | int | None] = msgspec.json.Decoder(_Chunk | str | int | None)
+_CHUNK = msgspec.json.Decoder(_Chunk)
 _FINISH: dict[str, FinishReason] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
 _ABANDONED = ("error", "insufficient_system_resource", "aborted", "abort")
 
@@ -188,8 +188,6 @@ class Reader:
             self.done = True
             return
         chunk = self._draft.decode(data, _CHUNK)
-        if type(chunk) is not _Chunk:
-            return
         if chunk.error or chunk.object == "error":
             raise failure(chunk.error or data)
         if chunk.usage and (chunk.usage.prompt_tokens or chunk.usage.completion_tokens):

@@ -115,7 +115,7 @@ class Endpoint:
                         if reader.done:
                             # Reading to the end frees the connection for reuse, but is not worth a wait.
                             scope.deadline = min(scope.deadline, trio.current_time() + 1)
-        except (httpx2.RequestError, httpx2.InvalidURL, OSError) as error:
+        except (httpx2.RequestError, httpx2.InvalidURL) as error:
             with contextlib.suppress(ModelError):
                 return reader.completion()
             raise self._broken(error, path) from None

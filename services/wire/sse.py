@@ -9,7 +9,8 @@ from snaffle.services.wire.errors import WrongUrl, failure
 MAX_EVENT = 32 * 2**20
 MAX_STREAM = 512 * 2**20
 
-_FIELDS = (b"data", b"event", b"id", b"retry", b"error")
+_BOM = b"\xef\xbb\xbf"
+_OPENINGS = (b":", b"data:", b"event:", b"id:", b"retry:", b"error:")
 
 
 class Splitter:
@@ -67,8 +68,6 @@ class Splitter:
             if data == b"[DONE]" or is_json(data):
                 self.feed(b"\n")
             self._dispatch()
-        elif self._rest.strip() and not any(field.startswith(self._rest.strip()) for field in _FIELDS):
-            raise WrongUrl("the answer is neither JSON nor an event stream")
         return None
 
     def _opening(self, piece: bytes) -> bytes:
@@ -76,17 +75,17 @@ class Splitter:
         self._keep(self._rest, piece)
         if self._whole:
             return b""
-        self._rest = self._rest.removeprefix(b"\xef\xbb\xbf").lstrip()
-        if self._rest.startswith((b"{", b"[")):
+        self._rest = self._rest.removeprefix(_BOM).lstrip()
+        if self._rest.startswith(b"{"):
             self._whole = True
         elif self._rest.startswith(b"<"):
             raise WrongUrl("the answer is a web page")
-        elif b":" in self._rest[:64]:
+        elif self._rest.startswith(_OPENINGS):
             self._streaming = True
             piece, self._rest = bytes(self._rest), bytearray()
             return piece
-        elif len(self._rest) >= 64:
-            raise WrongUrl("the answer is neither JSON nor an event stream")
+        elif not any(opening.startswith(self._rest) for opening in (_BOM, *_OPENINGS)):
+            raise WrongUrl("the answer is neither a JSON object nor an event stream")
         return b""
 
     def _dispatch(self) -> None:
@@ -96,7 +95,7 @@ class Splitter:
             self._more.clear()
         if self._is_error:
             raise failure(data)
-        if data:
+        if data.startswith((b"{", b"[DONE]")):  # Anything else is a ping, or an event of no API's.
             self._on_data(data)
 
     @staticmethod
