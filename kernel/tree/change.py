@@ -1,0 +1,109 @@
+"""Takes the mounted plugins from one set of rows to another, and back if that fails."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+import attrs
+import trio
+
+from snaffle.kernel.errors import NotReady, Stuck
+from snaffle.kernel.kernel import Kernel
+from snaffle.kernel.plugin import Plugin, State
+from snaffle.kernel.tree.targets import Spec, blamed
+
+
+@attrs.frozen
+class Mount:
+    spec: Spec
+    plugin: Plugin
+
+
+class Change:
+    """A changed row gets a new `Plugin`, and the old one is kept aside until the change is sure.
+
+    The old one remembers which gates it kept. So if it is put back and its setup now fails, they stay shut.
+    """
+
+    def __init__(self, kernel: Kernel, old: Mapping[str, Mount], specs: Sequence[Spec], timeout: float):
+        self._kernel, self._old, self._specs, self._timeout = kernel, old, specs, timeout
+        self._were_active = {mount.plugin for mount in old.values() if mount.plugin.active}
+        self._had_failed = {plugin for plugin in kernel.plugins() if plugin.error}
+        self._started: list[Plugin] = []
+        self._outgoing: list[Mount] = []
+        self.mounts: dict[str, Mount] = {}
+
+    async def make(self, restart: str | None) -> None:
+        """Stop the rows that differ, then start their successors, so that two never provide one service."""
+        kept: dict[str | None, Plugin] = {}
+        for spec in self._specs:
+            row, old = spec.row, self._old.get(spec.row.id)
+            same = old and old.spec == spec and old.spec.row.group == row.group and row.id != restart
+            if old and same and (row.group is None or row.group in kept):
+                kept[row.id] = old.plugin
+        self._outgoing = [mount for id, mount in self._old.items() if id not in kept]
+        # An old group stays until the end, empty, as the place to put its rows back in.
+        await self._stop(mount.plugin for mount in self._outgoing if mount.spec.row.name)
+        for spec in self._specs:
+            self.mounts[spec.row.id] = Mount(spec, kept.get(spec.row.id) or await self._start(spec))
+
+    async def verify(self, *, may_wait: bool) -> None:
+        """Raise unless each new row, and each that was active, is active. At boot they may still wait."""
+        with trio.move_on_after(self._timeout):
+            await self._kernel.settle()
+        concerned = {*self._started, *self._were_active}
+        mounts = [mount for mount in self.mounts.values() if mount.plugin in concerned]
+        for mount in reversed(mounts):  # A row comes before the group that it is in.
+            row = mount.spec.row
+            for plugin in [mount.plugin, *mount.plugin.descendants()] if row.name else ():
+                if plugin.error and plugin not in self._had_failed:
+                    raise blamed(row, plugin.error)
+                if plugin.state is State.STARTING:
+                    late = f"the setup of {plugin.name} did not end within {self._timeout:g} s."
+                    raise Stuck(f"{row.origin.at('name')}: {late} Give work that goes on to ctx.spawn().")
+        if not may_wait:
+            await wait_ready(mounts)
+
+    async def commit(self) -> None:
+        await self._stop(mount.plugin for mount in self._outgoing)
+
+    async def stop_new(self) -> None:
+        await self._stop(self._started)
+
+    async def restore_old(self) -> None:
+        """Bring back the old rows, and the dependents that failed on the new ones."""
+        outgoing = {mount.plugin for mount in self._outgoing if mount.spec.row.name}
+        for plugin in (mount.plugin for mount in self._old.values()):
+            if (plugin in outgoing and not plugin.active) or (plugin.error and plugin in self._were_active):
+                # The kernel reports a failure here, and the change's own error is the one to raise.
+                with suppress(Exception), trio.move_on_after(self._timeout):
+                    await plugin.reload()
+        with trio.move_on_after(self._timeout):
+            await self._kernel.settle()
+
+    async def _start(self, spec: Spec) -> Plugin:
+        parent = self.mounts[spec.row.group].plugin.ctx if spec.row.group else self._kernel
+        if parent is None:
+            raise NotReady(f'The group "{spec.row.group}" has been unloaded. Reload it.')
+        plugin = parent.plugin(spec.target, spec.config, name=spec.row.id, isolate=spec.isolate)
+        self._started.append(plugin)
+        if not spec.row.name:
+            await plugin.ready()
+        return plugin
+
+    async def _stop(self, plugins: Iterable[Plugin]) -> None:
+        going = [plugin for plugin in plugins if plugin.state is not State.REMOVED]
+        for plugin in going:  # All at once, so that none restarts for the loss of another.
+            plugin.undo()
+        for plugin in going:
+            with suppress(Stuck):  # The kernel has reported it, and the plugin is gone all the same.
+                await plugin.unload()
+
+
+async def wait_ready(mounts: Iterable[Mount]) -> None:
+    for mount in mounts:
+        try:
+            await mount.plugin.ready()
+        except Exception as error:
+            if error is mount.plugin.error:
+                raise blamed(mount.spec.row, error) from error.__cause__
+            raise NotReady(f"{mount.spec.row.origin.at('name')}: {error}") from None

@@ -1,0 +1,142 @@
+"""Writes a change to one row into the home patch, keeping the user's comments and layout."""
+
+import io
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+
+from snaffle.kernel.config import Keys
+from snaffle.kernel.converter import plain
+from snaffle.kernel.errors import ConfigError, suggest
+from snaffle.kernel.tree.rows import Row
+
+
+@attrs.frozen
+class Edit:
+    id: str
+    disabled: bool | None
+    config: Mapping[str, Any]
+    unset: Sequence[Keys]
+
+    def rewrite(self, home: Path, content: bytes, rows: Sequence[Row]) -> bytes:
+        """Return the home patch with this edit in it. `rows` are what the files give without it."""
+        row = next((row for row in rows if row.id == self.id), None)
+        if row is None:
+            raise ConfigError(f'No row has the id "{self.id}".{suggest(self.id, [row.id for row in rows])}')
+        try:
+            text = content.decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeDecodeError:
+            raise ConfigError(
+                f"{home}: save this file as UTF-8, so that it can be changed for you."
+            ) from None
+        yaml = YAML()
+        yaml.preserve_quotes, yaml.width = True, 1 << 20
+        nested = re.search(r"^( *(?:- )?)\w+:.*\n( *)- ", text, re.MULTILINE)
+        offset = max(len(nested[2]) - len(nested[1]), 0) if nested else 2
+        yaml.indent(mapping=2, sequence=offset + 2, offset=offset)
+        operations = yaml.load(text)
+        preamble = ""
+        if not operations:  # ruamel.yaml has nothing to hang the comments on.
+            preamble = "".join(f"{line}\n" for line in text.splitlines() if line.lstrip().startswith("#"))
+            operations = CommentedSeq()
+        entries = [entry for entry in _entries(operations) if entry.get("id") == self.id]
+        for entry in entries:
+            for keys in self.unset:
+                _remove(entry, ("config", *keys))
+        changes = {} if self.disabled is None else {"disabled": self.disabled}
+        if changes := {**changes, **({"config": self.config} if self.config else {})}:
+            if not entries:
+                entries.append(CommentedMap(id=str(self.id)))
+                operations.append(entries[0])
+                if row.origin.source not in ("profile", home):
+                    entries[0]["optional"] = True  # Other commands run without the patch that adds it.
+            _update(entries[-1], changes)
+        output = io.StringIO()
+        yaml.dump(operations, output)
+        # The offset is meant for nested lists, but ruamel.yaml indents the outer one by it too.
+        body = output.getvalue()
+        if re.search(rf"^ {{{offset}}}- ", body, re.MULTILINE) and not re.search(r"^- ", body, re.MULTILINE):
+            kept = set(text.splitlines())
+            lines = body.splitlines()
+            body = "".join(
+                f"{line if line in kept and line.lstrip().startswith('#') else line.removeprefix(' ' * offset)}\n"
+                for line in lines
+            )
+        return (preamble + body).replace("\n", "\r\n" if b"\r\n" in content else "\n").encode()
+
+    def check_effect(self, before: Sequence[Row], after: Sequence[Row]) -> None:
+        """Raise if a later patch or an option would undo the edit, or if it would reach another row."""
+        for old, row in zip(before, after, strict=True):
+            if row.id != self.id:
+                if (old.config, old.disabled) != (row.config, row.disabled):
+                    shared = f'"{row.id}" shares this with "{self.id}" through a YAML alias.'
+                    raise row.origin.at("config").error(f"{shared} Change it in the file.")
+                continue
+            wanted = {"config": self.config} | ({} if self.disabled is None else {"disabled": self.disabled})
+            for keys in _unmet(wanted, {"config": row.config, "disabled": row.disabled}):
+                raise ConfigError(
+                    f'{".".join(map(str, keys))} of "{self.id}" is set by {row.origin.at(*keys)},'
+                    " which comes after the home patch. Change it there."
+                )
+
+
+def replace_file(path: Path, before: bytes, after: bytes) -> None:
+    """Write all of it or nothing, through a link, and not over what someone else has saved meanwhile."""
+    path = path.resolve()
+    try:
+        if (path.read_bytes() if path.exists() else b"") != before:
+            raise ConfigError(f"{path} was changed by something else just now. Try again.")
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
+            draft = Path(folder, path.name)
+            draft.touch(0o600)
+            with draft.open("wb") as file:
+                file.write(after)
+                file.flush()
+                os.fsync(file.fileno())
+            if path.exists():
+                shutil.copymode(path, draft)
+            draft.replace(path)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot save this file: {error.strerror}.") from None
+
+
+def _entries(items: Any) -> Iterator[Any]:
+    for item in items or ():
+        yield item
+        yield from _entries(item.get("insert") or item.get("rows"))
+
+
+def _update(target: Any, changes: Mapping[str, Any]) -> None:
+    for key, value in changes.items():
+        if isinstance(value, Mapping):
+            if not isinstance(target.get(key), Mapping):
+                target[key] = CommentedMap()
+            _update(target[key], value)
+        elif key not in target or repr(target[key]) != repr(value):
+            target[key] = plain(value)
+
+
+def _remove(target: Any, keys: Keys) -> None:
+    """Take a key out, and the mappings around it that this leaves empty."""
+    if isinstance(target, dict) and keys[0] in target:
+        if keys[1:]:
+            _remove(target[keys[0]], keys[1:])
+        if not keys[1:] or target[keys[0]] == {}:
+            del target[keys[0]]
+
+
+def _unmet(wanted: Any, actual: Any, keys: Keys = ()) -> Iterator[Keys]:
+    if isinstance(wanted, Mapping) and isinstance(actual, Mapping):
+        for key, value in wanted.items():
+            yield from _unmet(value, actual.get(key, ...), (*keys, key))
+    elif (list(wanted) if isinstance(wanted, tuple) else wanted) != actual:
+        yield keys

@@ -1,0 +1,156 @@
+"""Applies patches to a profile's rows. Nothing here imports or runs a plugin."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from snaffle.kernel.config import FieldError
+from snaffle.kernel.errors import suggest
+from snaffle.kernel.tree.rows import Origin, Patch, Row
+from snaffle.kernel.tree.variables import expand
+
+_ROW_KEYS = {"id": str, "name": str, "config": Mapping, "disabled": bool, "isolate": list[str]}
+_NEW_ROW = {**_ROW_KEYS, "rows": list}
+_CHANGE = {**_ROW_KEYS, "insert": list, "optional": bool}
+_EXAMPLE = '"- id: ROW" to change a row, or "- insert:" to add some'
+
+Operation = tuple[dict[str, Any], Origin]
+
+
+def merge(profile: Iterable[Row], patches: Iterable[Patch]) -> tuple[Row, ...]:
+    """Return the rows in order, each group followed by the rows in it."""
+    rows: dict[str, Row] = {}
+    for row in profile:
+        _add(rows, row)
+    waiting: list[Operation] = []
+    for patch in patches:
+        early, waiting = waiting, []
+        if not isinstance(patch.operations, list | tuple):
+            raise patch.origin.error(f"a patch is a list. Start each operation with a dash: {_EXAMPLE}.")
+        for index, raw in enumerate(patch.operations):
+            origin = patch.origin.at(index)
+            _operate(rows, _checked(raw, origin, _CHANGE), origin, waiting)
+        for operation, origin in early:
+            _operate(rows, operation, origin, waiting)
+    members: dict[str | None, list[Row]] = {}
+    for row in rows.values():
+        members.setdefault(row.group, []).append(row)
+    return tuple(_in_order(members, None))
+
+
+def enabled(rows: Iterable[Row]) -> list[Row]:
+    """Return the rows that are neither disabled nor in a disabled group."""
+    found: dict[str | None, Row] = {}
+    for row in rows:
+        if not row.disabled and (row.group is None or row.group in found):
+            found[row.id] = row
+    return list(found.values())
+
+
+def _in_order(members: dict[str | None, list[Row]], group: str | None) -> Iterator[Row]:
+    for row in members.get(group, ()):
+        yield row
+        yield from _in_order(members, row.id)
+
+
+def _operate(rows: dict[str, Row], fields: dict[str, Any], origin: Origin, waiting: list[Operation]) -> None:
+    target = fields.get("id")
+    if target is None:
+        if fields.keys() != {"insert"}:
+            raise origin.error(f'this operation has no "id", and is more than an insert. Write {_EXAMPLE}.')
+    elif target in rows:
+        rows[target] = _changed(rows[target], fields, origin)
+    elif fields.get("optional"):
+        waiting.append((fields, origin))
+        return
+    else:
+        advice = ' To add a row, put it under "- insert:".' if "name" in fields else ""
+        raise origin.at("id").error(f'no row has the id "{target}".{advice}{suggest(target, rows)}')
+    if "insert" in fields:
+        if target is not None and rows[target].name:
+            raise origin.error(f'"{target}" is not a group. To add rows beside it, leave "id" out.')
+        _insert(rows, fields["insert"], origin.at("insert"), target)
+
+
+def _insert(rows: dict[str, Row], entries: list[Any], place: Origin, group: str | None) -> None:
+    for index, raw in enumerate(entries):
+        origin = place.at(index)
+        fields = _checked(raw, origin, _NEW_ROW)
+        if "id" not in fields:
+            raise origin.error('this row needs an "id", by which other patches can refer to it.')
+        if ("name" in fields) == ("rows" in fields):
+            raise origin.error('a row has either a "name", which says what to load, or "rows", as a group.')
+        row = Row(fields["id"], fields.get("name", ""), group=group, origin=origin)
+        _add(rows, _changed(row, fields, origin))
+        _insert(rows, fields.get("rows", []), origin.at("rows"), row.id)
+
+
+def _add(rows: dict[str, Row], row: Row) -> None:
+    if first := rows.get(row.id):
+        raise row.origin.at("id").error(
+            f'the id "{row.id}" is taken ({first.origin}). Choose another, or change that row with'
+            f' "- id: {row.id}" outside "insert".'
+        )
+    rows[row.id] = row
+
+
+def _changed(row: Row, fields: dict[str, Any], origin: Origin) -> Row:
+    changes = {key: fields[key] for key in ("name", "disabled", "isolate", "config") if key in fields}
+    origins = {key: origin.at(key) for key in changes}
+    for key in ("name", "config"):
+        if key in changes and not row.name:
+            raise origins[key].error(f'"{row.id}" is a group, so it has no {key}.')
+    if "isolate" in changes:
+        changes["isolate"] = tuple(changes["isolate"])
+    if "name" in changes and _spelling(changes["name"]) != _spelling(row.name):
+        changes.setdefault("config", {})
+        origins.setdefault("config", origin.at("config"))
+    elif "config" in changes:
+        changes["config"], origins["config"] = _merged(
+            row.config, row.origin.at("config"), changes["config"], origins["config"]
+        )
+    return attrs.evolve(
+        row, **changes, origin=attrs.evolve(row.origin, inner={**row.origin.inner, **origins})
+    )
+
+
+def _spelling(name: str) -> object:
+    """The same relative path in two folders is two names."""
+    return (name, getattr(name, "folder", None)) if "/" in name or ".py" in name else name
+
+
+def _merged(old: Any, old_origin: Origin, new: Any, new_origin: Origin) -> tuple[Any, Origin]:
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        return new, new_origin
+    values = dict(old)
+    origins: dict[Hashable, Origin] = {key: old_origin.at(key) for key in old}
+    for key, value in new.items():
+        values[key], origins[key] = _merged(old.get(key), old_origin.at(key), value, new_origin.at(key))
+    return values, attrs.evolve(new_origin, inner=origins)
+
+
+def _checked(raw: Any, origin: Origin, kinds: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an operation or a row with every key known, and every value of the right kind."""
+    if not isinstance(raw, Mapping):
+        raise origin.error(
+            f"expected keys and values, such as {'id and name' if 'rows' in kinds else _EXAMPLE}."
+        )
+    fields = {}
+    for key, value in raw.items():
+        if (kind := kinds.get(key)) is None:
+            removal = ' To take a row out, write "disabled: true".' if key in ("remove", "delete") else ""
+            raise origin.at(key).error(f'unknown key "{key}".{removal or suggest(key, kinds)}')
+        if value is None and kind in (Mapping, list):  # Everything under it is commented out.
+            value = [] if kind is list else {}
+        if kind == list[str] or not isinstance(value, kind):
+            from snaffle.kernel.converter import convert
+
+            try:
+                value = convert(expand(value, origin.at(key)), kind)
+            except FieldError as error:
+                raise origin.at(key, *error.keys).error(f"{key}: {error.problem}") from None
+        if kind is str and not value.strip():
+            raise origin.at(key).error(f"{key} cannot be empty.")
+        fields[key] = str(value) if key == "id" else value
+    return fields

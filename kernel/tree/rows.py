@@ -1,0 +1,61 @@
+"""Rows, patches, and where each of their values was written."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from snaffle.kernel.errors import ConfigError
+
+
+@attrs.frozen
+class Origin:
+    source: Path | str
+    """A patch file, or "profile" or "options"."""
+    line: int | None = None
+    inner: Mapping[Hashable, Origin] = attrs.field(factory=dict, eq=False, repr=False)
+    """The origins of the values inside this one, by key or index."""
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.line}" if self.line else str(self.source)
+
+    def at(self, *keys: Hashable) -> Origin:
+        """Return the origin of a value inside this one, or of the nearest around it that is known."""
+        origin = self
+        for key in keys:
+            if key not in origin.inner:
+                return Origin(origin.source, origin.line)
+            origin = origin.inner[key]
+        return origin
+
+    def error(self, message: str) -> ConfigError:
+        return ConfigError(f"{self}: {message}")
+
+
+@attrs.frozen
+class Row:
+    """One plugin in the tree, or a group of rows."""
+
+    id: str
+    name: str
+    """A module, an entry point or a path. Empty for a group."""
+    config: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    """As written: `${VAR}` is read only when the plugin is about to get it."""
+    disabled: bool = False
+    group: str | None = None
+    """The id of the group that it is in."""
+    isolate: tuple[str, ...] = ()
+    """The services of which this row, and the rows in it, have their own instance."""
+    origin: Origin = Origin("profile")
+    """`origin.at("name")` and `origin.at("config", "key")` say where each value was set."""
+
+
+@attrs.frozen
+class Patch:
+    """A list of operations, as yet unchecked."""
+
+    operations: Any = attrs.field(repr=False)
+    origin: Origin

@@ -1,0 +1,190 @@
+"""Imports plugins from files, again when they change, without touching `sys.path`.
+
+Each folder that holds a plugin becomes a package with a private name. So two files of one name do not
+clash, and plugins in one folder share the modules beside them, with the service types that those define.
+"""
+
+from __future__ import annotations
+
+import builtins
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import attrs
+
+from snaffle.kernel.tree.files import Files
+
+
+@attrs.define
+class _Loaded:
+    module: ModuleType
+    path: Path | None
+    """None for a folder with no `__init__.py`."""
+    source: bytes | None = None
+    imports: set[str] = attrs.Factory(set)
+
+
+class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._prefix = f"_snaffle_{id(self):x}_"
+        self._folders: dict[str, Path] = {}
+        self._named: dict[str, Path] = {}
+        """The files that rows name, which can have names that `import` could not spell."""
+        self._loaded: dict[str, _Loaded] = {}
+
+    def load(self, path: Path) -> ModuleType:
+        """Import a `.py` file, or a package by its `__init__.py`. `path` is resolved."""
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        place = path.parent if path.name == "__init__.py" else path.with_suffix("")
+        if place.parent not in self._folders.values():
+            self._folders[f"{self._prefix}{len(self._folders)}"] = place.parent
+        package = next(name for name, folder in self._folders.items() if folder == place.parent)
+        name = f"{package}.{place.name.replace('.', '/')}"
+        if _source_of(place) != path:  # There is a package of the same name beside it.
+            name += "/py"
+        self._named[name] = path
+        return importlib.import_module(name)
+
+    @contextmanager
+    def refreshed(self, also: Iterable[ModuleType] = ()) -> Iterator[None]:
+        """Forget the modules that have changed, and their importers. If the block raises, undo that."""
+        before = dict(self._loaded)
+        stale = {module.__name__ for module in also} & before.keys()
+        stale |= {name for name, loaded in before.items() if loaded.path and self._differs(loaded)}
+        while more := {
+            name
+            for name, loaded in before.items()
+            if name not in stale and (loaded.imports & stale or name.rpartition(".")[0] in stale)
+        }:
+            stale |= more
+        self._keep({name: loaded for name, loaded in before.items() if name not in stale})
+        try:
+            yield
+        except BaseException:
+            self._keep(before)
+            raise
+
+    def reached_from(self, modules: Iterable[ModuleType]) -> set[str]:
+        found: set[str] = set()
+        pending = [module.__name__ for module in modules]
+        while pending:
+            if (name := pending.pop()) in self._loaded and name not in found:
+                found.add(name)
+                pending += [*self._loaded[name].imports, name.rpartition(".")[0]]
+        return found
+
+    def keep_only(self, modules: Iterable[ModuleType]) -> set[Path]:
+        """Drop what these modules do not use, and return the files of what is left."""
+        used = self.reached_from(modules)
+        self._keep({name: loaded for name, loaded in self._loaded.items() if name in used})
+        return {loaded.path for loaded in self._loaded.values() if loaded.path}
+
+    def close(self) -> None:
+        self._keep({})
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if not fullname.startswith(self._prefix):
+            return None
+        package, *parts = fullname.split(".")
+        place = self._folders[package].joinpath(*parts)
+        if parts and (source := self._named.get(fullname) or _source_of(place)):
+            return importlib.util.spec_from_file_location(
+                fullname,
+                source,
+                loader=self,
+                submodule_search_locations=[str(source.parent)] if source.name == "__init__.py" else None,
+            )
+        if not place.is_dir():
+            self._files.note(Path(f"{place}.py"))  # Writing it is what would mend the import.
+            return None
+        spec = importlib.machinery.ModuleSpec(fullname, self)
+        spec.submodule_search_locations = [str(place)]
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        file = getattr(module, "__file__", None)
+        self._loaded[module.__name__] = loaded = _Loaded(module, Path(file) if file else None)
+        if loaded.path:
+            try:
+                self._files.note(loaded.path)
+                loaded.source = loaded.path.read_bytes()
+                vars(module)["__builtins__"] = {**vars(builtins), "__import__": self._import}
+                # Cached bytecode goes by size and whole seconds, so it would miss a quick second save.
+                exec(compile(loaded.source, loaded.path, "exec", dont_inherit=True), vars(module))
+            except BaseException:
+                del self._loaded[module.__name__]
+                raise
+
+    def _import(
+        self,
+        name: str,
+        globals: Mapping[str, Any] | None = None,
+        locals: Mapping[str, Any] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        """The `import` statement of a plugin's files. It finds siblings, and notes who imports what."""
+        importer, top = (globals or {}).get("__name__", ""), name.partition(".")[0]
+        package = importer.partition(".")[0]
+        if package not in self._folders or (not level and _is_installed(top)):
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        if level:
+            full = importlib.util.resolve_name("." * level + name, (globals or {})["__package__"])
+        else:
+            full = f"{package}.{name}"
+        try:
+            builtins.__import__(full, fromlist=fromlist)
+        except ModuleNotFoundError as error:
+            if not (error.name or "").startswith(f"{package}."):
+                raise
+            missing = str(error.name).removeprefix(f"{package}.")
+            raise ModuleNotFoundError(f"No module named {missing!r}", name=missing) from None
+        if loaded := self._loaded.get(importer):
+            loaded.imports |= {full, *(f"{full}.{item}" for item in fromlist or ())}
+        return sys.modules[full if fromlist else f"{package}.{top}"]
+
+    def _differs(self, loaded: _Loaded) -> bool:
+        assert loaded.path
+        self._files.note(loaded.path)
+        with suppress(OSError):
+            return loaded.path.read_bytes() != loaded.source
+        return True
+
+    def _keep(self, wanted: dict[str, _Loaded]) -> None:
+        """Make `sys.modules`, and each package's attributes, hold these modules and no other of ours."""
+        current, self._loaded = self._loaded, wanted
+        for name, loaded in current.items():
+            if wanted.get(name) is not loaded:
+                sys.modules.pop(name, None)
+                parent, _, child = name.rpartition(".")
+                if parent in wanted and vars(wanted[parent].module).get(child) is loaded.module:
+                    delattr(wanted[parent].module, child)
+        for name, loaded in wanted.items():
+            if current.get(name) is not loaded:
+                sys.modules[name] = loaded.module
+                parent, _, child = name.rpartition(".")
+                if parent in wanted:
+                    vars(wanted[parent].module).setdefault(child, loaded.module)
+
+
+def _source_of(place: Path) -> Path | None:
+    return next((path for path in (place / "__init__.py", Path(f"{place}.py")) if path.is_file()), None)
+
+
+def _is_installed(name: str) -> bool:
+    """What is installed comes first, so a stray file beside a plugin cannot stand in for a library."""
+    return name in sys.modules or importlib.util.find_spec(name) is not None

@@ -1,0 +1,148 @@
+"""Finds the code that a row names, and checks it with its config. No `apply` runs."""
+
+import importlib
+import importlib.util
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import attrs
+
+from snaffle.kernel.config import FieldError, Text, structure_config
+from snaffle.kernel.context import Context
+from snaffle.kernel.errors import PluginError, suggest
+from snaffle.kernel.manifest import Key, Target, key_name, manifest_of
+from snaffle.kernel.tree.files import Files
+from snaffle.kernel.tree.rows import Row
+from snaffle.kernel.tree.sources import Sources
+from snaffle.kernel.tree.variables import expand
+
+ENTRY_POINTS = "snaffle.plugins"
+
+
+@attrs.frozen
+class Spec:
+    """A row that is ready to mount. Two are equal if there is no need to replace one with the other."""
+
+    row: Row = attrs.field(eq=False)
+    module: ModuleType | None
+    target: Target
+    fingerprint: object = attrs.field(repr=False)
+    config: object = attrs.field(eq=False, repr=False)
+    isolate: frozenset[Key] = frozenset()
+
+
+def prepare(row: Row, sources: Sources, files: Files, known: Spec | None) -> Spec:
+    """`known` is what the row came to last time, which saves checking it again."""
+    if not row.name:
+        return Spec(row, None, _group, None, None)
+    module, target = _find(row, sources, files)
+    raw = expand(dict(row.config), row.origin.at("config"))
+    fingerprint = _fingerprint(raw)
+    if known and (known.module, known.target, known.fingerprint) == (module, target, fingerprint):
+        return Spec(row, module, target, fingerprint, known.config)
+    try:
+        config = structure_config(row.id, manifest_of(target, Context).config_type, raw or None)
+    except FieldError as error:
+        raise row.origin.at("config", *error.keys).error(str(error)) from None
+    except PluginError as error:
+        raise PluginError(f"{row.origin.at('name')}: {error}") from None
+    except Exception as error:
+        raise blamed(row, error) from error.__cause__
+    return Spec(row, module, target, fingerprint, config)
+
+
+def isolated(row: Row, members: Iterable[Spec]) -> frozenset[Key]:
+    """Find the services that `row.isolate` names, among the types that its members need or import."""
+    types: dict[str, set[Key]] = {}
+    for spec in members:
+        needs = [need.key for need in manifest_of(spec.target, Context).needs]
+        classes = [value for value in vars(spec.module or _group).values() if isinstance(value, type)]
+        for key in [*needs, *classes]:
+            types.setdefault(key_name(key), set()).add(key)
+    for index, name in enumerate(row.isolate):
+        if types and name not in types:
+            problem = f'no enabled plugin in "{row.id}" needs or imports a service called "{name}".'
+            raise row.origin.at("isolate", index).error(problem + suggest(name, types))
+    return frozenset(key for name in row.isolate for key in types.get(name, ()))
+
+
+def blamed(row: Row, error: BaseException) -> BaseException:
+    """Return a plugin's own exception, with a note that says which row it came from."""
+    note = f'In the row "{row.id}" ({row.origin.at("name")}).'
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
+    return error
+
+
+def _group() -> None:
+    """A group is a plugin that does nothing. The tree mounts its rows as its children."""
+
+
+def _find(row: Row, sources: Sources, files: Files) -> tuple[ModuleType, Target]:
+    origin = row.origin.at("name")
+    name = expand(row.name, origin)
+    split = re.fullmatch(r"(.+):([\w.]+)", name)
+    place, attribute = split.groups() if split else (str(name), "")
+    shown = f'"{row.name}"'
+    if "/" in place or os.sep in place or place.endswith(".py") or place in (".", ".."):
+        given = (name.folder if isinstance(name, Text) else Path()) / os.path.expanduser(place)
+        given = given / "__init__.py" if given.is_dir() else given
+        files.note(given)  # Unresolved, so that pointing a link elsewhere is a change.
+        if not given.is_file() or given.suffix != ".py":
+            nearby = sorted(path.name for path in given.parent.glob("*.py"))
+            looked = "" if getattr(name, "template", None) else f" (looked for {given})"
+            problem = f"{shown} is not a .py file or a package folder{looked}."
+            raise origin.error(problem + suggest(given.name, nearby))
+        load, argument = sources.load, given.resolve()
+    else:
+        if "." not in place and (entry := _entry_points().get(place)):
+            place, attribute = entry.module, attribute or entry.attr
+        load, argument = importlib.import_module, place  # type: ignore[assignment]
+    try:
+        if not all(place.split(".")) and isinstance(argument, str):
+            raise ModuleNotFoundError(name=place)
+        module = load(argument)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{argument}.".startswith(f"{error.name}."):
+            problem = f"{shown} is neither an installed module nor an entry point."
+            raise origin.error(problem + _advice(place, getattr(name, "folder", Path()))) from None
+        raise blamed(row, error) from error.__cause__
+    target: Any = module
+    for part in attribute.split(".") if attribute else ():
+        if not hasattr(target, part):
+            public = [key for key in dir(target) if not key.startswith("_")]
+            raise origin.error(f'{shown}: there is no "{part}" in it.{suggest(part, public)}')
+        target = getattr(target, part)
+    return module, target
+
+
+def _entry_points() -> dict[str, Any]:
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry for entry in entry_points(group=ENTRY_POINTS)}
+
+
+def _advice(name: str, folder: Path) -> str:
+    import pkgutil
+    import sys
+
+    for path in (f"{name}.py", name):
+        if (folder / path).exists():
+            return f' For the one beside the patch, write "./{path}".'
+    parent = name.rpartition(".")[0]
+    if search := getattr(sys.modules.get(parent), "__path__", None):
+        return suggest(name, [found.name for found in pkgutil.iter_modules(search, f"{parent}.")])
+    return suggest(name, _entry_points()) + ' A path starts with "./".'
+
+
+def _fingerprint(raw: object) -> object:
+    """Tell apart what `==` does not: 1 from true, the order of keys, and one relative path in two folders."""
+    if isinstance(raw, Mapping):
+        return dict, [(key, _fingerprint(value)) for key, value in raw.items()]
+    if isinstance(raw, list):
+        return [_fingerprint(item) for item in raw]
+    return type(raw), repr(raw) if isinstance(raw, float) else raw, getattr(raw, "folder", None)
