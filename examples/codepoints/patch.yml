@@ -1,0 +1,3 @@
+- insert:
+    - id: codepoints
+      name: ./codepoints.py

@@ -1,0 +1,5 @@
+- insert:
+    - id: greet
+      name: ./configurable.py
+      config:
+        greeting: Ahoy

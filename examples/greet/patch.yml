@@ -1,0 +1,3 @@
+- insert:
+    - id: greet
+      name: ./greet.py
