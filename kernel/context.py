@@ -79,7 +79,7 @@ class Context(Dispatcher):
         """True once the plugin takes no more registrations or calls."""
         return not self._open
 
-    def provide(self, key: Callable[..., T], value: T) -> Handle:
+    def provide(self, key: Key, value: object) -> Handle:
         """Provide a service under its type. Others see it once this plugin's setup has ended."""
         self._admit("service", while_draining=False)
         provision = Provision(self, key, value)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import attrs
+import msgspec
 
 from snaffle.kernel import Context, Handle, Service, SnaffleError, Waterfall
 from snaffle.services.content import Block
@@ -43,18 +44,23 @@ class Request:
         return self.model.partition("/")[2]
 
 
-@attrs.frozen
-class TextDelta:
+class _Chunk(msgspec.Struct, frozen=True, tag_field="type"):
+    """Chunks are live. The log keeps the finished message."""
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class TextDelta(_Chunk, frozen=True, tag="chunk/text"):
     text: str
 
 
-@attrs.frozen
-class ReasoningDelta:
+class ReasoningDelta(_Chunk, frozen=True, tag="chunk/reasoning"):
     text: str
 
 
-@attrs.frozen
-class Retrying:
+class Retrying(_Chunk, frozen=True, tag="chunk/retry"):
     """The reply starts again after `delay` seconds. The deltas so far are void."""
 
     attempt: int
@@ -104,25 +110,25 @@ class Stream(Waterfall[Completion], name="llm/stream"):
     session: str | None = None
 
 
-@attrs.frozen
-class Config:
-    model: str | None = None
-    """The default, as `provider/name`."""
-
-
 class Llm(Service):
-    def __init__(self, ctx: Context, default: str | None = None) -> None:
+    def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
-        self._default = default
+        self._defaults: list[str] = []
         self._providers: dict[str, tuple[Provider, Context]] = {}
 
     def register(self, provider: Provider) -> Handle:
         if taken := self._providers.get(provider.name):
             raise SnaffleError(
-                f'{self.owner.name} cannot register the provider "{provider.name}": {taken[1].name} already has.'
+                f'{self.owner.name} and {taken[1].name} both register the provider "{provider.name}".'
             )
         handle = self.owner.register(lambda: self._providers.pop(provider.name), "provider", provider.name)
         self._providers[provider.name] = provider, self.owner
+        return handle
+
+    def prefer(self, model: str) -> Handle:
+        """Make `model` the default. The latest preference stands."""
+        handle = self.owner.register(lambda: self._defaults.remove(model), "default model", model)
+        self._defaults.append(model)
         return handle
 
     def providers(self) -> list[Provider]:
@@ -134,7 +140,7 @@ class Llm(Service):
 
     def resolve(self, model: str | None = None) -> str:
         """Return `model`, or else the default, as a usable `provider/name`. Raises `NoModel`."""
-        model = model or self._default or self._first_ready()
+        model = model or (self._defaults[-1] if self._defaults else self._first_ready())
         provider = self.provider(model)
         if step := provider.lacks():
             raise NoModel(f"To use {model}, {step}.")
@@ -183,5 +189,5 @@ class Llm(Service):
         )
 
 
-def apply(ctx: Context, config: Config) -> None:
-    ctx.provide(Llm, Llm(ctx, config.model))
+def apply(ctx: Context) -> None:
+    ctx.provide(Llm, Llm(ctx))

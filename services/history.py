@@ -1,0 +1,133 @@
+"""What the model sees, derived from the log one event at a time."""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from snaffle.kernel import SnaffleError
+from snaffle.services.content import Text, ToolCall
+from snaffle.services.llm import Request
+from snaffle.services.log import (
+    AssistantMessage,
+    Compaction,
+    Message,
+    PromptSnapshot,
+    RequestRewrite,
+    SessionEvent,
+    StepStart,
+    ToolCalled,
+    ToolResult,
+    TurnEnd,
+    TurnStart,
+    UserMessage,
+)
+
+PRUNED = (Text("[This output was removed to save space.]"),)
+
+
+class History:
+    def __init__(self, events: Iterable[SessionEvent] = ()) -> None:
+        self.messages: list[Message] = []
+        self.snapshot: PromptSnapshot | None = None
+        self.turn = 0
+        self.step = 0
+        self.in_turn = False
+        self.call_ids: set[str] = set()
+        self.unanswered: dict[str, ToolCall] = {}
+        self.started: set[str] = set()
+        """The unanswered calls whose tool may have run."""
+        self._system = ""
+        self._rewritten: Sequence[Message] = ()
+        self._memo: dict[object, object] = {}
+        for event in events:
+            self.add(event)
+
+    def add(self, event: SessionEvent) -> None:
+        match event:
+            case ToolResult():
+                self.messages.append(event)
+                self.unanswered.pop(event.call_id, None)
+                self.started.discard(event.call_id)
+            case AssistantMessage():
+                self.messages.append(event)
+                self.unanswered = {block.call_id: block for block in event.content if type(block) is ToolCall}
+                self.call_ids.update(self.unanswered)
+            case ToolCalled():
+                self.started.add(event.call_id)
+            case StepStart():
+                self.step = event.step
+            case UserMessage():
+                self.messages.append(event)
+            case TurnStart():
+                self.turn, self.in_turn = event.turn, True
+            case TurnEnd():
+                self.in_turn = False
+            case PromptSnapshot():
+                self.snapshot = event
+                self._system = "\n\n".join(section.text for section in event.sections)
+            case RequestRewrite():
+                base = self.messages if event.base == "history" else self._rewritten
+                self._rewritten = (*base[: event.keep], *event.messages)
+            case Compaction():
+                self._compact(event)
+
+    def request(self) -> Request:
+        assert self.snapshot, "a step logs its prompt first"
+        snapshot = self.snapshot
+        return Request(snapshot.model, self._system, snapshot.tools, tuple(self.messages), self._memo)
+
+    def describe(self, sent: Request) -> RequestRewrite:
+        """Say how `sent` differs from `request()`.
+
+        A redactor changes an early message at every step. Building on the previous rewrite keeps the
+        log from holding the whole history once a step.
+        """
+        plain = self.request()
+        own, previous = _shared(sent.messages, self.messages), _shared(sent.messages, self._rewritten)
+        keep = max(own, previous)
+        return RequestRewrite(
+            "history" if own == keep else "previous",
+            keep,
+            tuple(sent.messages[keep:]),
+            model=None if sent.model == plain.model else sent.model,
+            system=None if sent.system == plain.system else sent.system,
+            tools=None if tuple(sent.tools) == plain.tools else tuple(sent.tools),
+        )
+
+    def _compact(self, event: Compaction) -> None:
+        old = [message for message in self.messages if message.seq <= event.through]
+        head: list[Message]
+        if event.summary is None:
+            head = [msgspec.structs.replace(m, content=PRUNED) if type(m) is ToolResult else m for m in old]
+        else:
+            text = Text(f"A summary of the conversation so far:\n\n{event.summary}")
+            head = [UserMessage((text,), session=event.session, seq=event.through, source=event.source)]
+        self.messages[: len(old)] = head
+        self._memo = {}
+
+
+def request_at(events: Iterable[SessionEvent], step: int) -> Request:
+    """Rebuild what the model was sent at `step`."""
+    history, request = History(), None
+    for event in events:
+        if request and isinstance(event, StepStart | TurnEnd | AssistantMessage):
+            break
+        history.add(event)
+        if isinstance(event, StepStart) and event.step == step:
+            request = history.request()
+        elif request and isinstance(event, RequestRewrite):
+            plain = history.request()
+            request = Request(
+                event.model or plain.model,
+                plain.system if event.system is None else event.system,
+                plain.tools if event.tools is None else event.tools,
+                history._rewritten,
+            )
+    if request is None:
+        raise SnaffleError(f"There is no step {step}. This session has {history.step}.")
+    return request
+
+
+def _shared(first: Sequence[Message], second: Sequence[Message]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a is not b and a != b), min(len(first), len(second)))

@@ -1,0 +1,102 @@
+"""The events of the pipeline, in order, and the answers that their listeners give.
+
+They share a gate: no call goes on while a plugin that listens to one is starting, reloading or has crashed.
+"""
+
+from typing import Any
+
+import attrs
+
+from snaffle.kernel import Emit, Serial, Waterfall
+from snaffle.services.cards import Card
+from snaffle.services.content import Content
+from snaffle.services.log import ToolResult
+from snaffle.services.tools.call import Call, Outcome
+
+
+@attrs.frozen
+class Allow:
+    """Waives each `Ask` that is only a default. It never overrides a `Deny` or another `Ask`."""
+
+    reason: str = ""
+
+
+@attrs.frozen
+class Ask:
+    reason: str
+    """Shown to the user. "Allow for the session" covers later calls of this tool with the same reason."""
+    unless_allowed: bool = False
+    """True for a default, which another listener's `Allow` waives."""
+
+
+@attrs.frozen
+class Deny:
+    reason: str
+
+
+@attrs.frozen
+class PreExecute(Serial[Allow | Ask | Deny], name="tools/pre-execute", gate="tools"):
+    """Every listener is asked. Deny beats ask, which beats allow. One that raises denies."""
+
+    call: Call
+
+
+@attrs.frozen
+class Guard(Serial[str], name="tools/guard", gate="tools"):
+    """The last check, after any approval. An answer is a reason to deny."""
+
+    call: Call
+
+
+@attrs.frozen
+class Execute(Waterfall[Outcome], name="tools/execute", gate="tools"):
+    """Wraps the tool. Whatever event is passed on, the call that runs is the one that was checked."""
+
+    call: Call
+
+
+@attrs.frozen
+class Replace:
+    """Use this value instead. It is validated and rendered again."""
+
+    value: Any
+
+
+@attrs.frozen
+class Rewrite:
+    """Use this content and card instead. The value is dropped."""
+
+    content: tuple[Content, ...]
+    card: Card | None = None
+
+
+@attrs.frozen
+class Block:
+    """Withhold the result."""
+
+    reason: str
+
+
+@attrs.frozen
+class AddContext:
+    text: str
+
+
+Revision = Replace | Rewrite | Block | AddContext
+
+
+@attrs.frozen
+class PostExecute(Serial[Revision], name="tools/post-execute", gate="tools"):
+    """Sees every outcome, errors too. One that raises withholds it.
+
+    Listeners run last first, each on what the one before left, so the profile's have the last word.
+    """
+
+    call: Call
+    outcome: Outcome
+
+
+@attrs.frozen
+class Finished(Emit, name="tools/result"):
+    call: Call
+    result: ToolResult

@@ -1,0 +1,28 @@
+"""The `snaffle` command. Each subcommand is a module with a `command`, imported only when it is used."""
+
+from importlib import import_module
+
+import click
+
+COMMANDS = {
+    "run": "Run one turn and print the answer.",
+    "auth": "Store providers' keys.",
+}
+
+
+class _Lazy(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"snaffle.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=_Lazy, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="snaffle")
+def main() -> None:
+    """An agent harness in which everything is a plugin."""

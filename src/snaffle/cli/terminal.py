@@ -1,0 +1,39 @@
+"""Writes to the terminal. Whatever a model or a tool said stays text there."""
+
+import re
+import sys
+from typing import Any
+
+import click
+import msgspec
+
+from snaffle.services.host import Notice
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LEVEL_COLOURS = {"info": None, "warning": "yellow", "error": "red"}
+
+
+def clean(text: str) -> str:
+    """Spell out control characters and direction overrides, which could redraw or disguise the screen."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def say(text: str, **style: Any) -> None:
+    """Print progress, on stderr."""
+    click.secho(clean(text), err=True, **style)
+
+
+def show_notice(notice: Notice) -> None:
+    say(notice.text, fg=_LEVEL_COLOURS[notice.level])
+
+
+def print_json(value: object) -> None:
+    """Print one line of JSON, with what JSON allows raw and terminals act on escaped."""
+    line = _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(value).decode())
+    sys.stdout.buffer.write(line.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").encode() + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def one_line(text: str, width: int = 200) -> str:
+    line = " ".join(text[: width * 4].split())
+    return line if len(line) <= width and len(text) <= width * 4 else f"{line[: width - 1]}…"

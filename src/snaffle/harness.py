@@ -1,0 +1,133 @@
+"""A kernel with a profile and patches loaded on it, ready to open agents."""
+
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from snaffle.kernel import ConfigError, Failure, Kernel, Target, open_kernel, suggest
+from snaffle.kernel.tree import Tree
+from snaffle.profiles import PROFILES
+from snaffle.services.agents import Agent, Agents
+from snaffle.services.blame import describe
+from snaffle.services.host import Host, Notice
+from snaffle.services.sessions import Sessions
+from snaffle.services.tools import Tools
+
+StrPath = str | os.PathLike[str]
+
+
+class Harness:
+    def __init__(self, kernel: Kernel, tree: Tree, model: str | None) -> None:
+        self.kernel = kernel
+        self.tree = tree
+        self._model = model
+
+    @property
+    def tools(self) -> Tools:
+        return self.kernel.get(Tools)
+
+    @property
+    def sessions(self) -> Sessions:
+        return self.kernel.get(Sessions)
+
+    async def agent(
+        self,
+        *,
+        session: str | None = None,
+        create: bool = False,
+        model: str | None = None,
+        max_steps: int | None = None,
+        workspace: StrPath | None = None,
+    ) -> Agent:
+        """Start a conversation, or resume `session`. It stays open until `aclose()` or the harness's end."""
+        return await self.kernel.get(Agents).open(
+            session=session,
+            create=create,
+            model=model or self._model,
+            max_steps=max_steps,
+            workspace=_folder(workspace) if workspace else None,
+        )
+
+
+def find_home(home: StrPath | None = None) -> Path:
+    if home := home or os.environ.get("SNAFFLE_HOME"):
+        return Path(home).expanduser().resolve()
+    import platformdirs
+
+    return platformdirs.user_data_path("snaffle")
+
+
+def log_notice(notice: Notice) -> None:
+    logging.getLogger("snaffle").log(logging.getLevelNamesMapping()[notice.level.upper()], "%s", notice.text)
+
+
+def build_tree(
+    kernel: Kernel,
+    home: Path,
+    profile: str,
+    patches: Iterable[StrPath],
+    model: str | None,
+    base_url: str | None,
+    overrides: Sequence[Mapping[str, Any]] = (),
+) -> Tree:
+    """Put together what the options describe, without loading any of it."""
+    if profile not in PROFILES:
+        raise ConfigError(f'Unknown profile "{profile}".{suggest(profile, PROFILES)}')
+    changes = list(overrides)
+    if model:
+        changes.append({"id": "model", "config": {"default": model}})
+    if base_url:
+        if not model:
+            raise ConfigError("A base URL needs a model to go with it, such as compatible/NAME.")
+        changes.append({"id": "providers", "config": {model.partition("/")[0]: {"base_url": base_url}}})
+    files = [Path(patch) for patch in patches]
+    return Tree(kernel, PROFILES[profile], patches=files, overrides=changes, home_patch=home / "patch.yml")
+
+
+@asynccontextmanager
+async def open_harness(
+    *,
+    profile: str = "default",
+    plugins: Iterable[Target] = (),
+    patches: Iterable[StrPath] = (),
+    model: str | None = None,
+    base_url: str | None = None,
+    workspace: StrPath = ".",
+    home: StrPath | None = None,
+    overrides: Sequence[Mapping[str, Any]] = (),
+    on_notice: Callable[[Notice], None] = log_notice,
+) -> AsyncIterator[Harness]:
+    """Load the profile, the home patch, `patches`, `overrides` (a patch as data) and then `plugins`.
+
+    Raises if any of them fails, or waits for a service that nothing provides. Later failures and other
+    news go to `on_notice`, by default the `snaffle` logger.
+    """
+    host = Host(find_home(home), _folder(workspace))
+
+    def on_failure(failure: Failure) -> None:
+        kernel.emit(Notice(f"{failure.plugin}, in its {failure.during}: {describe(failure.error)}", "error"))
+
+    async with open_kernel() as kernel:
+        tree = build_tree(kernel, host.home, profile, patches, model, base_url, overrides)
+        kernel.on(Notice, on_notice)
+        kernel.provide(Host, host)
+        kernel.provide(Tree, tree)
+        await tree.apply()
+        loaded = [await kernel.load(plugin) for plugin in plugins]
+        await tree.ready()
+        for plugin in loaded:
+            await plugin.ready()
+        for failure in kernel.errors:
+            on_failure(failure)
+        kernel.on(Failure, on_failure)
+        yield Harness(kernel, tree, model)
+
+
+def _folder(path: StrPath) -> Path:
+    folder = Path(path).expanduser().resolve()
+    if not folder.is_dir():
+        raise ConfigError(f"The workspace {folder} is not a folder.")
+    return folder

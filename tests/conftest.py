@@ -1,0 +1,30 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+PROVIDER_VARIABLES = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "_API_BASE", "OLLAMA_HOST")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """No test sees the user's state, keys or providers."""
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("SNAFFLE_HOME", str(folder))
+    for name in [name for name in os.environ if name.endswith(PROVIDER_VARIABLES)]:
+        monkeypatch.delenv(name)
+    return folder
+
+
+@pytest.fixture
+def snaffle(tmp_path):
+    """Run the command as a process in tmp_path. `server=` points it at a scripted model server."""
+
+    def run(*arguments, server=None, input="", **options):
+        model = ["--model", "compatible/x", "--base-url", server.url] if server else []
+        command = [sys.executable, "-m", "snaffle", *map(str, arguments), *model]
+        options = {"cwd": tmp_path, "timeout": 120} | options
+        return subprocess.run(command, input=input, capture_output=True, encoding="utf-8", **options)
+
+    return run
