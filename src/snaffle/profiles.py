@@ -11,6 +11,8 @@ _SPINE = (
     Row("tools", "snaffle.services.tools"),
     Row("prompt", "snaffle.services.prompt"),
     Row("agent-loop", "snaffle.services.loop"),
+    Row("commands", "snaffle.services.commands"),
+    Row("slash", "snaffle.plugins.slash"),
 )
 
 _MODELS = (
