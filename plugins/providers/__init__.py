@@ -3,43 +3,28 @@
 import functools
 import os
 import re
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING
+from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
 from snaffle.kernel import ConfigError, Context, suggest
 from snaffle.plugins.providers.settings import BUILT_IN, Settings, url_fault
 from snaffle.services.credentials import Credentials, looks_secret, variable_of
-from snaffle.services.llm import Adapter, Completion, Llm, OnChunk, Provider, Request
-from snaffle.services.wire.http import Endpoint
+from snaffle.services.llm import Adapter, Completion, Llm, NoModel, OnChunk, Provider, Request
+
+if TYPE_CHECKING:
+    from snaffle.services.wire.http import Endpoint
 
 
 def apply(ctx: Context, llm: Llm, credentials: Credentials, config: dict[str, Settings]) -> None:
     for name in {**BUILT_IN, **config}:
-        given = config.get(name, Settings())
-        _check(name, given)
-        settings = given.over(BUILT_IN.get(name, Settings()))
-        variable = settings.api_key_env or variable_of(name)
-        credentials.declare(variable)
-        for header, value in settings.headers.items():
-            if looks_secret(header) and value.strip():
-                credentials.protect(value.split()[-1])
-        # A key that was set for a gateway, as the providers' own SDKs do it, must not go anywhere else.
-        url = given.base_url or os.environ.get(_url_variable(name)) or settings.base_url or ""
-        if not url_fault(url) and (password := urlsplit(url).password):
-            credentials.protect(password)
-        endpoint = Endpoint(
-            name,
-            url.strip(),
-            key=functools.partial(credentials.get, variable),
-            key_step=f"To mend it, {_key_step(name, variable)}. ",
-            headers={header.lower(): value.strip() for header, value in settings.headers.items()},
-            connect_timeout=settings.connect_timeout,
-            idle_timeout=settings.idle_timeout,
-            mask=credentials.mask,
+        _check(name, given := config.get(name, Settings()))
+        remote = _Remote(name, given, credentials)
+        ctx.defer(remote.aclose)
+        llm.register(
+            Provider(name, remote, remote.settings.default_model, remote.lacks, remote.context_window)
         )
-        ctx.defer(endpoint.aclose)
-        llm.register(_provider(endpoint, settings))
 
 
 def _check(name: str, settings: Settings) -> None:
@@ -47,60 +32,76 @@ def _check(name: str, settings: Settings) -> None:
         raise ConfigError(f'The provider\'s name "{name}" may have only letters, digits, ".", "_" and "-".')
     if name not in BUILT_IN and settings.base_url is None:
         raise ConfigError(f'"{name}" is not built in, so it needs a base_url.{suggest(name, BUILT_IN)}')
-    if settings.api_key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", settings.api_key_env):
-        raise ConfigError(
-            f"{name}: api_key_env is a variable's name, such as {variable_of(name)}, not a key."
-        )
     try:
         msgspec.json.encode(settings.body)
     except TypeError as error:
         raise ConfigError(f"{name}: the body is not JSON: {error}.") from None
 
 
-def _url_variable(name: str) -> str:
-    return variable_of(name).removesuffix("API_KEY") + "BASE_URL"
+class _Remote:
+    """A provider's adapter. It imports HTTP and its API's codec on first use, to keep start-up short."""
 
+    def __init__(self, name: str, given: Settings, credentials: Credentials) -> None:
+        self.settings = settings = given.over(BUILT_IN.get(name, Settings()))
+        self._name = name
+        self._credentials = credentials
+        self._key_variable = settings.api_key_env or variable_of(name)
+        self._url_variable = variable_of(name).removesuffix("API_KEY") + "BASE_URL"
+        # A key that was set for a gateway, as the providers' own SDKs do it, must not go anywhere else.
+        address = (given.base_url or os.environ.get(self._url_variable) or settings.base_url or "").strip()
+        fault = url_fault(address)
+        self._url = "" if fault else address
+        self._url_step = f"mend {self._url_variable}, which {fault}" if address else "pass --base-url URL"
+        self._endpoint: Endpoint | None = None
 
-def _key_step(name: str, variable: str) -> str:
-    by_name = name in BUILT_IN and variable == variable_of(name)
-    return f"set {variable}, or run: snaffle auth set {name if by_name else variable}"
+        credentials.declare(self._key_variable)
+        url = urlsplit(self._url)
+        for label, value in [*settings.headers.items(), *parse_qsl(url.query), ("password", url.password)]:
+            if looks_secret(label) and value and value.strip():
+                credentials.protect(value.split()[-1])  # Without a "Bearer" before it.
 
-
-def _provider(endpoint: Endpoint, settings: Settings) -> Provider:
-    def lacks() -> str | None:
-        if not endpoint.base_url:
-            return "pass --base-url URL"
-        if fault := url_fault(endpoint.base_url):
-            return f"mend {_url_variable(endpoint.name)}, which {fault}"
-        if settings.api_key_env and not endpoint.key():
-            return _key_step(endpoint.name, settings.api_key_env)
+    def lacks(self) -> str | None:
+        if not self._url:
+            return self._url_step
+        if self.settings.api_key_env and not self._credentials.get(self._key_variable):
+            return self._key_step()
         return None
 
-    return Provider(
-        endpoint.name,
-        _OnFirstUse(endpoint, settings),
-        settings.default_model,
-        lacks,
-        context_window=lambda model: settings.context_window,
-    )
-
-
-class _OnFirstUse:
-    """An adapter that imports its API's codec when it is first asked, which keeps start-up short."""
-
-    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
-        self._endpoint = endpoint
-        self._settings = settings
+    def context_window(self, model: str) -> int | None:
+        return self.settings.context_window
 
     def body(self, request: Request) -> bytes:
         return self._adapter.body(request)
 
     async def stream(self, request: Request, on_chunk: OnChunk) -> Completion:
+        if not self._url:
+            raise NoModel(f"To use {request.model}, {self._url_step}.")
         return await self._adapter.stream(request, on_chunk)
+
+    async def aclose(self) -> None:
+        if self._endpoint:
+            await self._endpoint.aclose()
+
+    def _key_step(self) -> str:
+        name, variable = self._name, self._key_variable
+        by_name = name in BUILT_IN and variable == variable_of(name)
+        return f"set {variable}, or run: snaffle auth set {name if by_name else variable}"
 
     @functools.cached_property
     def _adapter(self) -> Adapter:
-        endpoint, settings = self._endpoint, self._settings
+        from snaffle.services.wire.http import Endpoint
+
+        settings = self.settings
+        self._endpoint = endpoint = Endpoint(
+            self._name,
+            self._url,
+            key=functools.partial(self._credentials.get, self._key_variable),
+            key_step=f"To mend it, {self._key_step()}. ",
+            headers=settings.headers,
+            connect_timeout=settings.connect_timeout,
+            idle_timeout=settings.idle_timeout,
+            mask=self._credentials.mask,
+        )
         match settings.api:
             case "messages":
                 from snaffle.plugins.providers.messages import MessagesAdapter

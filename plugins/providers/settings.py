@@ -11,8 +11,13 @@ def url_fault(url: str) -> str | None:
     """Say what is wrong with a base URL, without quoting it: it may hold a password."""
     try:
         parts = urlsplit(url.strip())
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return None
+        labels = (parts.hostname or "").removesuffix(".").split(".")
+        if (
+            parts.scheme in ("http", "https")
+            and all(0 < len(label) < 64 for label in labels)
+            and parts.port != 0
+        ):
+            return None if re.fullmatch(r"[!-~]+", url.strip()) else "must be ASCII, with no spaces"
     except ValueError:
         pass
     return "must start with http:// or https:// and name a host, as in http://localhost:8080/v1"
@@ -21,6 +26,11 @@ def url_fault(url: str) -> str | None:
 def _url(settings: object, field: "attrs.Attribute[Any]", url: str | None) -> None:
     if url is not None and (fault := url_fault(url)):
         raise ValueError(f"the base URL {fault}")
+
+
+def _variable(settings: object, field: "attrs.Attribute[Any]", name: str | None) -> None:
+    if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+        raise ValueError("api_key_env is the name of a variable, such as MY_API_KEY, and not a key")
 
 
 def _headers(settings: object, field: "attrs.Attribute[Any]", headers: dict[str, str]) -> None:
@@ -40,7 +50,7 @@ class Settings:
 
     api: Literal["chat", "responses", "messages"] | None = None
     base_url: str | None = attrs.field(default=None, validator=_url, repr=False)
-    api_key_env: str | None = None
+    api_key_env: str | None = attrs.field(default=None, validator=_variable)
     """Naming the variable makes the key required. Otherwise `NAME_API_KEY` is sent if it is set."""
     default_model: str | None = None
     context_window: int | None = attrs.field(default=None, validator=attrs.validators.optional(_positive))

@@ -1,13 +1,16 @@
 """The connection to a provider: where the key goes, what each failure says, proxies and certificates."""
 
+import base64
+import contextlib
 import datetime
 import email.utils
-import gzip
+import functools
 import ipaddress
 import itertools
 import socket
 import ssl
 import time
+from urllib.parse import urlsplit
 
 import pytest
 import trio
@@ -17,6 +20,7 @@ from snaffle.kernel import SnaffleError
 from snaffle.services.content import Text
 from snaffle.services.llm import ContextOverflow, ModelError, NoModel
 from snaffle.services.wire import http
+from snaffle.services.wire.connections import Connections
 from tests.model_server import Hold, ModelServer, Raw, Reply, chunk, failure, sse
 from tests.plugins.providers.rig import at, open_llm, request
 
@@ -41,7 +45,8 @@ async def test_a_request_carries_the_conversation_the_key_and_nothing_else(serve
             await llm.stream(asked)
         assert server.requests[1].raw == llm.provider("deepseek").adapter.body(asked)
     received = server.requests[1]
-    assert set(received.headers) == {"host", "content-type", "content-length", "user-agent", "authorization"}
+    plumbing = {"host", "content-type", "content-length", "accept-encoding"}
+    assert set(received.headers) == {*plumbing, "user-agent", "authorization"}
     assert (received.headers["authorization"], received.headers["user-agent"]) == (f"Bearer {KEY}", "snaffle")
     assert set(received.body) == {"model", "messages", "tools", "stream", "stream_options"}
     assert received.body["model"] == "deepseek-flash"
@@ -108,6 +113,8 @@ async def test_a_base_url_works_as_people_paste_it(server, api, suffix, path):
     [
         ({"compatible": {"base_url": "localhost:8080"}}, "must start with http"),
         ({"compatible": {"base_url": "http://localhost:port"}}, "must start with http"),
+        ({"compatible": {"base_url": "http://a..b/v1"}}, "name a host"),
+        ({"compatible": {"base_url": "http://localhost/v1\u200b"}}, "ASCII"),
         ({"deepsek": {"default_model": "x"}}, 'Did you mean "deepseek"'),
         ({"a/b": {"base_url": "http://localhost"}}, "only letters"),
         ({"openai": {"api_key_env": KEY}}, "not a key"),
@@ -202,7 +209,7 @@ async def test_a_refused_connection_is_reported_at_once():
 
 async def test_an_error_quotes_no_secret(server, monkeypatch):
     monkeypatch.setenv("COMPATIBLE_API_KEY", KEY)
-    echo = f"{KEY} Header-Secret-1 Url-Secret-1"
+    echo = f"{KEY} Header-Secret-1 Url-Secret-1 Query-Secret-1"
     server.script += [failure(404, echo), Raw(sse({"error": "x" * 790 + echo}))]
     url = server.url.replace("//", "//me:Url-Secret-1@") + "?key=Query-Secret-1"
     for _ in range(2):
@@ -278,9 +285,8 @@ async def test_comments_count_as_activity_but_not_for_ever(server, mock_clock, m
     [
         Raw([sse(chunk("stop", content="Hi"), "[DONE]"), Hold()]),
         Raw(sse(chunk("stop", content="Hi")), cut=True),
-        Raw(gzip.compress(sse(chunk("stop", content="Hi"))), headers={"content-encoding": "gzip"}),
     ],
-    ids=["left open", "dropped", "compressed"],
+    ids=["left open", "dropped"],
 )
 async def test_a_finished_reply_stands_whatever_the_connection_does(server, reply):
     server.script += [reply]
@@ -333,6 +339,31 @@ async def test_the_proxy_variables_are_honoured_except_for_loopback(server, monk
     assert proxy.requests[0].path == "http://model.invalid/v1/chat/completions"
 
 
+@pytest.mark.parametrize(
+    "host, proxied",
+    [
+        ("a.invalid", False),
+        ("b.invalid", True),
+        ("192.0.2.7", False),
+        ("198.51.100.7", True),
+        ("[::1]", False),
+    ],
+)
+def test_no_proxy_takes_domains_and_networks(monkeypatch, host, proxied):
+    monkeypatch.setenv("all_proxy", "http://proxy.invalid")
+    monkeypatch.setenv("no_proxy", ".a.invalid, 192.0.2.0/24")
+    assert Connections(urlsplit(f"http://{host}:8000")).proxied == proxied
+
+
+@pytest.mark.parametrize("proxy", ["ftp://proxy.invalid", "http://me:Secret-1@proxy.invalid:port"])
+def test_a_bad_proxy_is_named_and_not_quoted(monkeypatch, proxy):
+    monkeypatch.setenv("http_proxy", proxy)
+    with pytest.raises(
+        ModelError, match=r"^the proxy in HTTP_PROXY or ALL_PROXY is not an http or socks5 URL"
+    ):
+        Connections(urlsplit("http://model.invalid"))
+
+
 @pytest.fixture
 def certificate(tmp_path):
     x509 = pytest.importorskip("cryptography.x509")
@@ -341,7 +372,9 @@ def certificate(tmp_path):
 
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(days=1)
-    hosts = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    hosts = x509.SubjectAlternativeName(
+        [x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("model.invalid")]
+    )
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
     pem = serialization.Encoding.PEM
     public = builder.add_extension(hosts, critical=False).sign(key, hashes.SHA256()).public_bytes(pem)
@@ -350,9 +383,43 @@ def certificate(tmp_path):
     return tmp_path / "server.pem"
 
 
-async def test_a_certificate_is_checked_against_the_ca_variable(certificate, monkeypatch):
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate)
+@pytest.fixture
+def tls(certificate):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate)
+    return context
+
+
+async def test_https_goes_through_a_tunnel_that_never_sees_the_key(certificate, tls, monkeypatch, nursery):
+    seen = bytearray()
+
+    async def pump(source, sink):
+        with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+            async for data in source:
+                seen.extend(data)
+                await sink.send_all(data)
+
+    async def tunnel(client):
+        while not seen.endswith(b"\r\n\r\n"):
+            seen.extend(await client.receive_some())
+        async with await trio.open_tcp_stream("127.0.0.1", urlsplit(server.url).port) as upstream:
+            await client.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+            nursery.start_soon(pump, upstream, client)
+            await pump(client, upstream)
+
+    (listener,) = await nursery.start(functools.partial(trio.serve_tcp, tunnel, 0, host="127.0.0.1"))
+    monkeypatch.setenv("https_proxy", f"me:p%40ss@127.0.0.1:{listener.socket.getsockname()[1]}")
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    monkeypatch.setenv("COMPATIBLE_API_KEY", KEY)
+    with ModelServer(["Hi"], tls=tls) as server:
+        async with open_llm({"compatible": {"base_url": "https://model.invalid/v1"}}) as llm:
+            assert (await llm.stream(request())).content == (Text("Hi"),)
+    assert seen.startswith(b"CONNECT model.invalid:443 ")
+    assert base64.b64encode(b"me:p@ss") in seen
+    assert KEY.encode() not in seen
+
+
+async def test_a_certificate_is_checked_against_the_ca_variable(certificate, tls, monkeypatch):
     with ModelServer(["Hi"], tls=tls) as server:
         assert "is not trusted" in str(await error_of(at(server)))
         monkeypatch.setenv("SSL_CERT_FILE", f"{certificate}.missing")
