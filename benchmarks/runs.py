@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.peers import ROOT, Peer, home
-from benchmarks.workloads import AGENT, COLD_START, KERNEL, SCRIPTS, WARM_UP, prompt
+from benchmarks.workloads import AGENT, COLD_START, KERNEL, SCRIPTS, TOOL_RESULT, WARM_UP, prompt
 
 Cost = dict[str, float]
-"""Seconds of `cpu` and `wall`, and bytes of peak `rss` and, for a kernel, of `heap`."""
+"""Seconds of `cpu` and `wall`, and bytes of peak `rss`, `stored` in the home folder and, for a kernel, `heap`."""
 
 _NO_TELEMETRY = {
     "AGNO_TELEMETRY": "false",
@@ -90,7 +90,9 @@ def execute(command: list[str], folder: Path) -> tuple[str, Cost]:
         if process.returncode:
             raise RunFailed(f"it exited with status {process.returncode}:\n{errors.read()[-3000:]}")
         rss = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return output.read().strip(), {"cpu": usage.ru_utime + usage.ru_stime, "wall": wall, "rss": rss}
+        stored = sum(path.stat().st_size for path in Path(state).rglob("*") if path.is_file())
+        cost = {"cpu": usage.ru_utime + usage.ru_stime, "wall": wall, "rss": rss, "stored": stored}
+        return output.read().strip(), cost
 
 
 def _expect(what: str, found: object, expected: object) -> None:
@@ -113,4 +115,7 @@ def run(peer: Peer, workload: str, cache: Path, url: str) -> Cost:
         played = [SCRIPTS[name] for name in ([workload] if workload == COLD_START else [WARM_UP, workload])]
         requests = sum((script.calls + 1) * script.sessions * script.turns for script in played)
         _expect("the number of requests", _requests_since_last_asked(url), requests)
+        results = sum(script.calls * script.sessions * script.turns for script in played)
+        if peer.driver.startswith("snaffle") and cost["stored"] < results * len(TOOL_RESULT):
+            raise RunFailed("its session logs are too small to hold the tool results.")
     return cost

@@ -1,0 +1,3 @@
+- insert:
+    - id: lookups
+      name: benchmarks.agents.plugin
