@@ -28,3 +28,20 @@ def snaffle(tmp_path):
         return subprocess.run(command, input=input, capture_output=True, encoding="utf-8", **options)
 
     return run
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _refuse_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip((yield))
+
+
+def _refuse_skip(report):
+    """CI installs everything, so a skip there means that a test has silently stopped running."""
+    if report.skipped and os.environ.get("SNAFFLE_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"Skipped where nothing may skip: {report.longrepr}"
+    return report

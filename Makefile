@@ -1,0 +1,29 @@
+# Each target sets up .venv with what it needs. `make demo` runs the first tutorial, `make test` the tests.
+
+PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+HOSTED := $(DEEPSEEK_API_KEY)$(OPENAI_API_KEY)$(ANTHROPIC_API_KEY)
+
+.PHONY: demo test lint
+.PRECIOUS: .venv/.with-%
+
+demo: $(if $(HOSTED),.venv/.with-nothing,.venv/.with-local)
+	$(BIN)/snaffle run --profile minimal --patch examples/greet/patch.yml "Use the greet tool to greet Ada."
+
+test: .venv/.with-dev
+	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: .venv/.with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".$(if $(filter nothing,$*),,[$*])"
+	@touch $@
+
+$(BIN)/pip:
+	$(if $(PYTHON),,$(error Snaffle needs Python 3.11 or later. Name one with PYTHON=/path/to/python))
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,69 @@
+"""The kernel, for asyncio hosts."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from snaffle import kernel as core
+from snaffle.aio.bridge import Bridge
+
+T = TypeVar("T")
+
+
+class Plugin:
+    def __init__(self, bridge: Bridge, plugin: core.Plugin) -> None:
+        self._bridge = bridge
+        self._plugin = plugin
+
+    @property
+    def name(self) -> str:
+        return self._plugin.name
+
+    @property
+    def state(self) -> core.State:
+        return self._plugin.state
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._plugin.error
+
+    async def ready(self) -> None:
+        await self._bridge.call(self._plugin.ready)
+
+    async def reload(self, *args: Any, **options: Any) -> None:
+        await self._bridge.call(partial(self._plugin.reload, *args, **options))
+
+    async def unload(self) -> None:
+        await self._bridge.call(self._plugin.unload)
+
+
+class Kernel:
+    """Plugins stay trio code, in the kernel's own thread. Mark asyncio functions with `on_host`."""
+
+    def __init__(self, bridge: Bridge, kernel: core.Kernel) -> None:
+        self._bridge = bridge
+        self._kernel = kernel
+
+    @property
+    def errors(self) -> Sequence[core.Failure]:
+        return self._kernel.errors
+
+    async def load(self, target: core.Target, config: object = None, **options: Any) -> Plugin:
+        plugin: core.Plugin = await self._bridge.call(partial(self._kernel.load, target, config, **options))
+        return Plugin(self._bridge, plugin)
+
+    async def emit(self, event: core.Emit) -> None:
+        await self._bridge.call(self._kernel.emit, event)
+
+    async def call(self, fn: Callable[[core.Kernel], Awaitable[T] | T]) -> T:
+        """Run `fn(kernel)`, sync or trio, in the kernel's thread. This reaches all of the trio API."""
+        return await self._bridge.call(fn, self._kernel)
+
+
+@asynccontextmanager
+async def open_kernel(**options: Any) -> AsyncIterator[Kernel]:
+    """Takes what `snaffle.open_kernel` takes."""
+    bridge = Bridge()
+    async with bridge.hold(core.open_kernel(**options)) as kernel:
+        yield Kernel(bridge, kernel)

@@ -1,0 +1,65 @@
+"""The manual's samples work, and its links lead somewhere."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from snaffle import open_kernel
+from snaffle.harness import build_tree
+from tests.model_server import ModelServer
+
+REPO = Path(__file__).parents[2]
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^(<!-- fragment -->\n+)?```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def samples(language):
+    return [
+        pytest.param(found[3], id=f"{page.name}:{text.count(chr(10), 0, found.start()) + 1}")
+        for page in PAGES
+        for found in BLOCK.finditer(text := page.read_text())
+        if found[2] == language and not found[1]
+    ]
+
+
+@pytest.mark.parametrize("source", samples("python"))
+def test_python_sample_runs(source, tmp_path, home):
+    """A program is run, a test file goes to pytest, and a plugin is loaded as well."""
+    (tmp_path / "examples").symlink_to(REPO / "examples")
+    (sample := tmp_path / "sample.py").write_text(source)
+    is_test = re.search(r"^(async )?def test_|^class Test", source, re.MULTILINE)
+    with ModelServer(lambda request: "Done.") as server:
+        patch = [
+            {"id": "model", "config": {"default": "compatible/x"}},
+            {"id": "providers", "config": {"compatible": {"base_url": server.url}}},
+        ]
+        (home / "patch.yml").write_text(json.dumps(patch))
+        commands = [["-m", "pytest", "-o", "trio_mode=true", sample] if is_test else [sample]]
+        if re.search(r"^(async )?def apply", source, re.MULTILINE) and not (is_test or ".run(" in source):
+            (tmp_path / "load.yml").write_text("- insert: [{id: sample, name: ./sample.py}]")
+            commands.append(["-m", "snaffle", "run", "--patch", "load.yml", "Hello."])
+        for command in commands:
+            done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("source", samples("yaml"))
+async def test_yaml_sample_is_a_valid_patch(source, tmp_path, home, monkeypatch):
+    """One that names only built-in plugins has its config checked too."""
+    for variable in re.findall(r"\$\{(\w+)", source):
+        monkeypatch.setenv(variable, "1")
+    (patch := tmp_path / "patch.yml").write_text(source)
+    async with open_kernel() as kernel:
+        tree = build_tree(kernel, home, "default", [patch], None, None)
+        if all(row.name.startswith("snaffle.") for row in tree.read() if row.name):
+            tree.check()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", BLOCK.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []

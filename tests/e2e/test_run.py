@@ -1,0 +1,181 @@
+"""`snaffle run`, as a process that talks HTTP to a scripted model."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.model_server import Hold, ModelServer, Reply, call, failure
+
+GREET = Path(__file__).parents[2] / "examples" / "greet" / "patch.yml"
+
+
+def plugin(folder, source):
+    (folder / "mine.py").write_text(source)
+    (folder / "patch.yml").write_text("- insert:\n    - {id: mine, name: ./mine.py}\n")
+    return "--patch", folder / "patch.yml"
+
+
+def test_the_answer_alone_is_on_stdout(snaffle):
+    with ModelServer([Reply("Let me see.", [call("greet", name="Ada")]), "Done."]) as server:
+        done = snaffle("run", "--patch", GREET, "Greet Ada.", server=server)
+    assert (done.returncode, done.stdout) == (0, "Done.\n")
+    for expected in ["plugins: greet", "model: compatible/x", "Let me see.", "Hello, Ada!"]:
+        assert expected in done.stderr
+
+
+def test_json_prints_session_events(snaffle):
+    with ModelServer([call("greet", name="Ada"), "Done.\u2028\x9b"]) as server:
+        done = snaffle("run", "--json", "--patch", GREET, "Greet Ada.", server=server)
+    events = [json.loads(line) for line in done.stdout.splitlines()]
+    assert all({"type", "session", "seq", "time", "source"} <= event.keys() for event in events)
+    last = {event["type"]: event for event in events}
+    assert (last["tool/call"]["name"], last["tool/call"]["arguments"]) == ("greet", {"name": "Ada"})
+    assert last["tool/result"]["call_id"] == last["tool/call"]["call_id"]
+    assert last["tool/result"]["is_error"] is False
+    assert last["assistant/message"]["content"] == [{"type": "text", "text": "Done.\u2028\x9b"}]
+    assert events[-1]["reason"] == "completed"
+
+
+@pytest.mark.parametrize("arguments", [[], ["-"]])
+def test_the_prompt_can_come_from_stdin(snaffle, arguments):
+    with ModelServer(["Done."]) as server:
+        snaffle("run", *arguments, input="\ufeff你好\r\nthere\r\n", server=server)
+    assert server.requests[0].user_texts == ["你好\nthere"]
+
+
+def test_continue_takes_this_workspaces_latest_session(snaffle, tmp_path):
+    (tmp_path / "other").mkdir()
+    with ModelServer(lambda request: " ".join(request.user_texts)) as server:
+        assert "no session to continue" in snaffle("run", "--continue", "x", server=server).stderr
+        first = snaffle("run", "--json", "one", server=server)
+        snaffle("run", "--workspace", "other", "elsewhere", server=server)
+        assert snaffle("run", "--continue", "two", server=server).stdout == "one two\n"
+        session = json.loads(first.stdout.splitlines()[0])["session"]
+        assert snaffle("run", "--session", session, "three", server=server).stdout == "one two three\n"
+
+
+def test_control_characters_stay_text(snaffle):
+    with ModelServer([call("greet", name="\x1b]0;title\x07"), "\x1b[2Jok\rfake"]) as server:
+        done = snaffle("run", "--patch", GREET, "Go.", server=server)
+    assert done.stdout == "\\x1b[2Jok\\rfake\n"
+    assert "\x1b" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ([failure(400, "too odd")], "too odd"),
+        (lambda request: call("nothing", n=len(request.raw)), "2 steps"),
+    ],
+)
+def test_a_failed_turn_exits_with_1(snaffle, script, reason):
+    with ModelServer(script) as server:
+        done = snaffle("run", "--max-steps", 2, "Go.", server=server)
+    assert done.returncode == 1
+    assert reason in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ([" "], "Give a prompt"),
+        (["x", "--profile", "minimel"], 'Did you mean "minimal"?'),
+        (["x", "--patch", "absent.yml"], "absent.yml"),
+        (["x", "--workspace", "absent"], "not a folder"),
+        (["x", "--model", "gpt/4"], 'Unknown provider "gpt"'),
+        (["x", "--model", "deepseek/deepseek-flash"], "DEEPSEEK_API_KEY"),
+        (["x", "--base-url", "http://127.0.0.1:9"], "needs a model"),
+        (["x", "--model", "ollama/x", "--session", "absent"], "absent"),
+    ],
+)
+def test_bad_usage_exits_with_2(snaffle, arguments, reason):
+    done = snaffle("run", *arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert reason in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_with_no_model_it_lists_the_ways_to_get_one(snaffle, home):
+    (home / "patch.yml").write_text("- {id: local, disabled: true}\n")
+    done = snaffle("run", "Hello.")
+    assert done.returncode == 2
+    for way in ["DEEPSEEK_API_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ollama/", "--base-url"]:
+        assert way in done.stderr
+
+
+def test_with_no_model_named_it_takes_the_provider_whose_key_is_set(snaffle, home, monkeypatch):
+    monkeypatch.setenv("DEEPSEEK_API_KEY", "sk-only-for-loopback")
+    with ModelServer(["Done."]) as server:
+        (home / "patch.yml").write_text(
+            f"- id: providers\n  config: {{deepseek: {{base_url: '{server.url}'}}}}\n"
+        )
+        done = snaffle("run", "Hello.")
+    assert "model: deepseek/" in done.stderr
+    assert server.requests[0].headers["authorization"] == "Bearer sk-only-for-loopback"
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("def apply():\n    1 / 0\n", ["ZeroDivisionError", "mine.py:2"]),
+        ("import absent_module\n", ["absent_module", "mine.py:1"]),
+        ("def apply(:\n", ["SyntaxError", "mine.py", "line 1"]),
+        ("x = 1\n", ["apply", "mine.py"]),
+        ("class Db: ...\ndef apply(db: Db): ...\n", ["mine waits for Db"]),
+    ],
+)
+def test_a_plugin_that_cannot_load_shows_its_own_place(snaffle, tmp_path, source, expected):
+    with ModelServer() as server:
+        done = snaffle("run", *plugin(tmp_path, source), "Go.", server=server)
+    assert done.returncode == 2
+    assert [text for text in expected if text not in done.stderr] == []
+    assert "Traceback" not in done.stderr
+    assert "snaffle/kernel" not in done.stderr
+
+
+def test_a_workspace_cannot_run_code(snaffle, tmp_path):
+    for name in ["click.py", "trio.py", "mine.py"]:
+        (tmp_path / name).write_text("open('ran', 'w')\n")
+    (tmp_path / "patch.yml").write_text("- insert: [{id: mine, name: ./mine.py}]\n")
+    with ModelServer(["Done."]) as server:
+        assert snaffle("run", "Go.", server=server).stdout == "Done.\n"
+    assert not (tmp_path / "ran").exists()
+
+
+def start(server, *arguments):
+    command = [sys.executable, "-m", "snaffle", "run", "--model", "compatible/x", "--base-url", server.url]
+    return subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def test_ctrl_c_ends_the_turn_in_the_log_and_exits_with_130():
+    with (
+        ModelServer([Reply(["Partly", hold := Hold()])]) as server,
+        start(server, "--json", "Go.") as process,
+    ):
+        hold.wait()
+        process.send_signal(signal.SIGINT)
+        output, errors = process.communicate()
+    assert process.returncode == 130
+    assert json.loads(output.splitlines()[-1])["reason"] == "stopped"
+    assert "Traceback" not in errors
+
+
+def test_a_closed_pipe_is_quiet():
+    with ModelServer([Reply([hold := Hold(), "Done."])]) as server, start(server, "--json", "Go.") as process:
+        hold.wait()
+        process.stdout.close()
+        hold.release()
+        assert "pipe" not in process.stderr.read().lower()
+    assert process.returncode == 1
+
+
+def test_help_imports_next_to_nothing():
+    code = "import sys, snaffle.cli; snaffle.cli.main(['--help'], standalone_mode=False); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "click" in modules.split()
+    assert not {"trio", "attrs", "msgspec"} & set(modules.split())
