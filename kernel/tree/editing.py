@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.emitter import RoundTripEmitter
 
 from snaffle.kernel.config import Keys
 from snaffle.kernel.converter import plain
@@ -38,7 +39,7 @@ class Edit:
                 f"{home}: save this file as UTF-8, so that it can be changed for you."
             ) from None
         yaml = YAML()
-        yaml.preserve_quotes, yaml.width = True, 1 << 20
+        yaml.Emitter, yaml.preserve_quotes, yaml.width = _Emitter, True, 1 << 20
         nested = re.search(r"^( *(?:- )?)\w+:.*\n( *)- ", text, re.MULTILINE)
         offset = max(len(nested[2]) - len(nested[1]), 0) if nested else 2
         yaml.indent(mapping=2, sequence=offset + 2, offset=offset)
@@ -61,16 +62,8 @@ class Edit:
             _update(entries[-1], changes)
         output = io.StringIO()
         yaml.dump(operations, output)
-        # The offset is meant for nested lists, but ruamel.yaml indents the outer one by it too.
-        body = output.getvalue()
-        if re.search(rf"^ {{{offset}}}- ", body, re.MULTILINE) and not re.search(r"^- ", body, re.MULTILINE):
-            kept = set(text.splitlines())
-            lines = body.splitlines()
-            body = "".join(
-                f"{line if line in kept and line.lstrip().startswith('#') else line.removeprefix(' ' * offset)}\n"
-                for line in lines
-            )
-        return (preamble + body).replace("\n", "\r\n" if b"\r\n" in content else "\n").encode()
+        newline = "\r\n" if b"\r\n" in content else "\n"
+        return (preamble + output.getvalue()).replace("\n", newline).encode()
 
     def check_effect(self, before: Sequence[Row], after: Sequence[Row]) -> None:
         """Raise if a later patch or an option would undo the edit, or if it would reach another row."""
@@ -86,6 +79,17 @@ class Edit:
                     f'{".".join(map(str, keys))} of "{self.id}" is set by {row.origin.at(*keys)},'
                     " which comes after the home patch. Change it there."
                 )
+
+
+class _Emitter(RoundTripEmitter):
+    """Keeps the outer list at the margin. ruamel.yaml would indent its dashes as it does nested ones."""
+
+    def expect_block_sequence_item(self, first: bool = False) -> None:
+        nested = self.sequence_dash_offset, self.best_sequence_indent
+        if len(self.indents) == 1:
+            self.sequence_dash_offset, self.best_sequence_indent = 0, 2
+        super().expect_block_sequence_item(first)
+        self.sequence_dash_offset, self.best_sequence_indent = nested
 
 
 def replace_file(path: Path, before: bytes, after: bytes) -> None:

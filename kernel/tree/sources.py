@@ -64,7 +64,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         while more := {
             name
             for name, loaded in before.items()
-            if name not in stale and (loaded.imports & stale or name.rpartition(".")[0] in stale)
+            if name not in stale and (loaded.imports & stale or _unit(name) in map(_unit, stale))
         }:
             stale |= more
         self._keep({name: loaded for name, loaded in before.items() if name not in stale})
@@ -74,20 +74,17 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             self._keep(before)
             raise
 
-    def reached_from(self, modules: Iterable[ModuleType]) -> set[str]:
-        found: set[str] = set()
+    def keep_only(self, modules: Iterable[ModuleType]) -> None:
+        """Drop every module that these do not use."""
+        used: set[str] = set()
         pending = [module.__name__ for module in modules]
         while pending:
-            if (name := pending.pop()) in self._loaded and name not in found:
-                found.add(name)
-                pending += [*self._loaded[name].imports, name.rpartition(".")[0]]
-        return found
-
-    def keep_only(self, modules: Iterable[ModuleType]) -> set[Path]:
-        """Drop what these modules do not use, and return the files of what is left."""
-        used = self.reached_from(modules)
+            if (name := pending.pop()) in self._loaded and name not in used:
+                used.add(name)
+                # All that is in a package stays with it, as `importlib.import_module` leaves no trace here.
+                inside = [other for other in self._loaded if "." in name and other.startswith(f"{name}.")]
+                pending += [*self._loaded[name].imports, name.rpartition(".")[0], *inside]
         self._keep({name: loaded for name, loaded in self._loaded.items() if name in used})
-        return {loaded.path for loaded in self._loaded.values() if loaded.path}
 
     def close(self) -> None:
         self._keep({})
@@ -179,6 +176,11 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 parent, _, child = name.rpartition(".")
                 if parent in wanted:
                     vars(wanted[parent].module).setdefault(child, loaded.module)
+
+
+def _unit(name: str) -> list[str]:
+    """Name the file or package beside the plugin that a module is part of. A package reloads as a whole."""
+    return name.split(".")[:2]
 
 
 def _source_of(place: Path) -> Path | None:

@@ -1,6 +1,5 @@
 """Keeps a kernel's plugins equal to what the profile and the patch files say."""
 
-import traceback
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import attrs
 import trio
 
-from snaffle.kernel.errors import ConfigError, SnaffleError, suggest
+from snaffle.kernel.errors import ConfigError, suggest
 from snaffle.kernel.events import Emit
 from snaffle.kernel.kernel import Kernel
 from snaffle.kernel.plugin import Plugin
@@ -34,9 +33,7 @@ class Changed(Emit, name="config/changed"):
 class ChangeFailed(Emit, name="config/failed"):
     """A change was refused or rolled back."""
 
-    error: BaseException
-    message: str
-    """For the user: the cause, with its file and line."""
+    error: Exception
 
 
 class Tree:
@@ -106,6 +103,12 @@ class Tree:
         """Raise `NotReady` if a row waits for a service that cannot come, or the error of one that failed."""
         await wait_ready(list(self._mounts.values()))
 
+    async def settled(self) -> None:
+        """Wait for the changes that are under way."""
+        if self._lock.locked():
+            async with self._lock:
+                pass
+
     async def reload(self, id: str) -> None:
         """Like `apply`, but also restart this row. A plugin that is a file is imported again."""
         await self._submit(partial(self._apply, restart=id))
@@ -141,7 +144,8 @@ class Tree:
         try:
             await self._change(self.read(), restart)
         except Exception as error:
-            self.failure = self._announce(error)
+            self.failure = ChangeFailed(error)
+            self._kernel.emit(self.failure)
             raise
 
     async def _edit(self, id: str, disabled: bool | None, config: Mapping[str, Any], unset: Any) -> None:
@@ -157,7 +161,7 @@ class Tree:
             edit.check_effect(current, rows)
             await self._change(rows, save=partial(self._save_home, before, after))
         except Exception as error:
-            self._announce(error)
+            self._kernel.emit(ChangeFailed(error))
             raise
 
     async def _change(
@@ -223,19 +227,6 @@ class Tree:
             siblings.setdefault(plugin.parent, []).append(plugin)
         for parent in {plugin.parent for plugin in rows}:
             self._kernel.reorder(siblings[parent])
-
-    def _announce(self, error: Exception) -> ChangeFailed:
-        message = str(error)
-        if not isinstance(error, SnaffleError):
-            frames = traceback.extract_tb(error.__traceback__)
-            own = [frame for frame in frames if Path(frame.filename) in self._files] or frames
-            place = f"{own[-1].filename}:{own[-1].lineno}"
-            if isinstance(error, SyntaxError) and error.filename:
-                place, message = f"{error.filename}:{error.lineno}", error.msg
-            message = f"{place}: {type(error).__name__}: {message}"
-        failed = ChangeFailed(error, "\n".join([message, *getattr(error, "__notes__", ())]))
-        self._kernel.emit(failed)
-        return failed
 
     def _merge(self, home: bytes) -> tuple[Row, ...]:
         contents = [(self.home_patch, home)] if self.home_patch else []

@@ -22,10 +22,15 @@ _MODELS = (
     Row("retry", "snaffle.plugins.retry"),
 )
 
+_UPKEEP = (
+    Row("watchdog", "snaffle.plugins.watchdog"),
+    Row("hot-reload", "snaffle.plugins.hot_reload", disabled=True),  # Long-running commands enable it.
+)
+
 _POLICIES: tuple[Row, ...] = ()
 
 _WORKSPACE: tuple[Row, ...] = ()
 
-_MINIMAL = (*_SPINE, *_MODELS, *_POLICIES)
+_MINIMAL = (*_SPINE, *_MODELS, *_UPKEEP, *_POLICIES)
 
 PROFILES = {"minimal": _MINIMAL, "default": (*_MINIMAL, *_WORKSPACE)}

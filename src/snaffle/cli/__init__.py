@@ -6,6 +6,8 @@ import click
 
 COMMANDS = {
     "run": "Run one turn and print the answer.",
+    "plugins": "List, check or start plugins.",
+    "config": "Print the merged plugin tree.",
     "auth": "Store providers' keys.",
 }
 

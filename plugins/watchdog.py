@@ -1,0 +1,127 @@
+"""Names a plugin that blocks the event loop, with the line.
+
+A thread asks the loop for a sign of life a few times a second, and looks at its stack only when none comes.
+So running tasks pay nothing.
+"""
+
+import inspect
+import logging
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from functools import partial
+from types import FrameType, ModuleType
+
+import attrs
+import trio
+
+from snaffle.kernel import Context, Plugin
+from snaffle.services.host import Notice
+
+_LOOKS = 4
+"""How many times a block is seen before it is reported."""
+_ADVICE = "Await instead, or move the work to a thread with trio.to_thread.run_sync()."
+
+
+@attrs.frozen
+class Config:
+    after: float = attrs.field(default=0.5, validator=attrs.validators.gt(0))
+    """Seconds that a plugin may block for without a warning."""
+    stuck_after: float = attrs.field(default=5.0, validator=attrs.validators.gt(0))
+    """Seconds after which the warning is logged at once, as the loop may never be free to deliver it."""
+
+
+@attrs.frozen
+class _Culprit:
+    plugin: str
+    place: str
+
+
+class _Watch:
+    def __init__(self, ctx: Context, config: Config) -> None:
+        self._ctx, self._config = ctx, config
+        self._token, self._loop = trio.lowlevel.current_trio_token(), threading.get_ident()
+        self._interval = config.after / _LOOKS
+        self._stopped = threading.Event()
+        self._told: set[_Culprit] = set()
+        self._thread = threading.Thread(target=self._run, name="snaffle watchdog", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        with suppress(trio.RunFinishedError):
+            while not self._stopped.is_set():
+                alive = threading.Event()
+                self._token.run_sync_soon(alive.set)
+                self._await(alive)
+
+    def _await(self, alive: threading.Event) -> None:
+        """Count looks and not seconds, so that a suspended process blames nobody."""
+        entry, culprit, looks = None, None, 0
+        while not self._stopped.wait(self._interval) and not alive.is_set():
+            frames = _plugin_frames(sys._current_frames()[self._loop])
+            # A loop that is busy with many short steps is in another call at each look.
+            if (frames[-1] if frames else None) is not entry:
+                self._conclude(culprit, looks)
+                entry, culprit, looks = frames[-1] if frames else None, None, 0
+            looks += 1
+            if looks >= _LOOKS and not culprit:
+                with suppress(RuntimeError):  # The loop has woken, and changed the tree under us.
+                    culprit = _culprit(frames, self._ctx.kernel.plugins())
+            if culprit and looks == max(_LOOKS, round(self._config.stuck_after / self._interval)):
+                logging.getLogger("snaffle").warning("%s", self._warning(culprit, "has been blocking", looks))
+        self._conclude(culprit, looks)
+
+    def _conclude(self, culprit: _Culprit | None, looks: int) -> None:
+        if culprit and culprit not in self._told:
+            self._told.add(culprit)
+            notice = Notice(self._warning(culprit, "blocked", looks), "warning")
+            self._token.run_sync_soon(self._ctx.emit, notice)
+
+    def _warning(self, culprit: _Culprit, verb: str, looks: int) -> str:
+        seconds = looks * self._interval
+        return f"{culprit.plugin} {verb} the event loop for {seconds:.1f} s. {_ADVICE}\n  {culprit.place}"
+
+
+def _plugin_frames(innermost: FrameType) -> list[FrameType]:
+    """Return the frames of other people's code that Snaffle has called in this task, innermost first."""
+    stack = [frame for frame, _ in traceback.walk_stack(innermost)]
+    # Only the running task's frames are in a coroutine. Those around them started the loop.
+    while stack and not (
+        _package(stack[-1]) == "snaffle" and stack[-1].f_code.co_flags & inspect.CO_COROUTINE
+    ):
+        stack.pop()
+    return [frame for frame in stack if _package(frame) not in ("snaffle", "trio", "outcome")]
+
+
+def _culprit(frames: list[FrameType], plugins: list[Plugin]) -> _Culprit | None:
+    """Find the plugin whose module is on the stack, or else those whose package or folder is."""
+    modules = {plugin.name: _module(plugin) for plugin in plugins}
+    on_stack = [str(frame.f_globals.get("__name__")) for frame in frames]
+    own = next((module for module in on_stack if module in modules.values()), None)
+    for frame in frames:
+        kin = {
+            name: module for name, module in modules.items() if module.partition(".")[0] == _package(frame)
+        }
+        if kin:
+            names = [name for name, module in kin.items() if module == own] or list(kin)
+            line = traceback.extract_stack(frame, 1)[0]
+            return _Culprit(" or ".join(names), f"{line.filename}:{line.lineno}: {line.line}")
+    return None
+
+
+def _module(plugin: Plugin) -> str:
+    target = plugin.target.func if isinstance(plugin.target, partial) else plugin.target
+    return target.__name__ if isinstance(target, ModuleType) else str(getattr(target, "__module__", ""))
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def apply(ctx: Context, config: Config) -> None:
+    ctx.defer(_Watch(ctx, config).stop)

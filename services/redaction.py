@@ -1,0 +1,48 @@
+"""Hides the secrets in a row's config, for showing it to people."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from snaffle.services.credentials import MASK, looks_secret
+
+_ONLY_A_VARIABLE = re.compile(r"(?:(?:Bearer|Basic) )?\$\{\w+\}")
+_URL_USER = re.compile(r"(?<=://)(?:([^/@:\s]*:)([^/\s]+)|([^/@:\s]{20,}))(?=@)")
+_SETTING = re.compile(r"""(?<![\w.-])([\w.-]+)(=|: )((?:Bearer |Basic )?(?:"[^"]*"|'[^']*'|[^\s&;]+))""")
+_DEFAULT = re.compile(r"\$\{(\w+):-[^{}]*\}")
+
+
+def redacted(value: Any, secret: bool = False) -> Any:
+    """Return `value` with `MASK` for whatever is under a key, option or URL part that names a secret."""
+    if isinstance(value, Mapping):
+        named = looks_secret(str(value.get("name", "")))  # As in [{name: API_KEY, value: ...}].
+        return {
+            key: redacted(item, secret or _names_secret(key, item) or (named and key == "value"))
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        after_option = [False, *(str(item).startswith("-") and looks_secret(str(item)) for item in value)]
+        return [redacted(item, secret or hidden) for item, hidden in zip(value, after_option, strict=False)]
+    if value is None or isinstance(value, bool):
+        return value
+    if secret:
+        return _hidden(str(value))
+    if not isinstance(value, str):
+        return value
+    text = _DEFAULT.sub(lambda m: f"${{{m[1]}:-{MASK}}}" if looks_secret(m[1]) else m[0], str(value))
+    text = _URL_USER.sub(lambda m: (m[1] or "") + _hidden(m[2] or m[3]), text)
+    return _SETTING.sub(_setting, text)
+
+
+def _names_secret(key: object, value: object) -> bool:
+    """`tokens: [...]` holds secrets, and `max_tokens: 100` does not."""
+    return looks_secret(str(key)) or (not isinstance(value, int) and looks_secret(str(key).removesuffix("s")))
+
+
+def _setting(match: re.Match[str]) -> str:
+    name, sign, value = match.groups()
+    return name + sign + (_hidden(value) if looks_secret(name) else value)
+
+
+def _hidden(text: str) -> str:
+    return text if _ONLY_A_VARIABLE.fullmatch(text) else MASK

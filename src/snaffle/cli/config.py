@@ -1,0 +1,74 @@
+"""`snaffle config`: the merged plugin tree, and where each value came from."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import click
+
+from snaffle.cli.options import Options, common_options
+from snaffle.cli.runner import run_command
+from snaffle.cli.terminal import clean
+from snaffle.harness import build_tree, find_home
+from snaffle.kernel import open_kernel
+from snaffle.kernel.tree import Origin, Row
+from snaffle.services.redaction import redacted
+
+Line = tuple[str, Origin | None]
+
+_BARE = re.compile(r"(?!(?i:true|false|null)$)(?:[^\W\d]|\.{0,2}/)[\w./@-]*(?::[\w./@-]+)*")
+"""Text that YAML reads as text without quotes."""
+
+
+@click.command()
+@common_options
+def command(options: Options) -> None:
+    """Print the merged plugin tree, with the file that each value came from, and check it.
+
+    Secrets are hidden, and ${VAR} is shown as it is written. Plugins are imported, but not started.
+    """
+
+    async def body() -> None:
+        async with open_kernel() as kernel:
+            tree = build_tree(
+                kernel, find_home(), options.profile, options.patches, options.model, options.base_url
+            )
+            home = tree.home_patch
+            absent = "" if home and home.exists() else " (not there)"
+            click.echo(clean(f"# profile: {options.profile}\n# home patch: {home}{absent}"))
+            for text, origin in _rows(tree.read(), None, ""):
+                note = "" if origin is None else f"  # {' '.join(str(origin).splitlines())}"
+                click.echo(clean(f"{text:<44}{note}".rstrip()))
+            tree.check()
+
+    run_command(body)
+
+
+def _rows(rows: Sequence[Row], group: str | None, indent: str) -> Iterator[Line]:
+    for row in (row for row in rows if row.group == group):
+        yield f"{indent}- id: {_scalar(row.id)}", None
+        fields = {"name": row.name, "isolate": row.isolate, "config": redacted(row.config)}
+        shown = {key: value for key, value in fields.items() if value}
+        if row.disabled or "disabled" in row.origin.inner:
+            shown["disabled"] = row.disabled
+        yield from _mapping(shown, row.origin, f"{indent}  ")
+        if not row.name:
+            members = list(_rows(rows, row.id, f"{indent}    "))
+            yield f"{indent}  rows:{'' if members else ' []'}", row.origin
+            yield from members
+
+
+def _mapping(values: Mapping[str, object], origin: Origin, indent: str) -> Iterator[Line]:
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield f"{indent}{_scalar(key)}:", None
+            yield from _mapping(value, origin.at(key), f"{indent}  ")
+        else:
+            yield f"{indent}{_scalar(key)}: {_scalar(value)}", origin.at(key)
+
+
+def _scalar(value: object) -> str:
+    """Write a value on one line. JSON is YAML too."""
+    if isinstance(value, str) and _BARE.fullmatch(value):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)
