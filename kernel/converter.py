@@ -73,6 +73,7 @@ def _converter(_: Any) -> cattrs.Converter:
     converter.register_structure_hook_func(lambda kind: kind in (Any, object, None), plain)
     for applies, factory in (
         (lambda kind: cols.is_sequence(kind) or cols.is_any_set(kind), _sequence),
+        (_is_fixed_tuple, _fixed_tuple),
         (cols.is_mapping, _mapping),
         (lambda kind: typing.get_origin(kind) in (typing.Union, types.UnionType), _union),
         (_is_record, _record),
@@ -180,6 +181,23 @@ def _sequence(kind: Any, converter: cattrs.Converter) -> Hook:
         if not isinstance(raw, list | tuple | Set | container):
             raise _WrongKind("a list", raw)
         return container(hook(raw, kind))
+
+    return structure
+
+
+def _is_fixed_tuple(kind: Any) -> bool:
+    return typing.get_origin(kind) is tuple and ... not in typing.get_args(kind)
+
+
+def _fixed_tuple(kind: Any, converter: cattrs.Converter) -> Hook:
+    members = typing.get_args(kind)
+
+    def structure(raw: Any, _: Any) -> Any:
+        if not isinstance(raw, list | tuple):
+            raise _WrongKind("a list", raw)
+        if len(raw) != len(members):
+            raise FieldError(f"expected a list of {len(members)}, not of {len(raw)}.")
+        return tuple(_structure(converter, item, member) for item, member in zip(raw, members, strict=True))
 
     return structure
 

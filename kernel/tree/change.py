@@ -9,6 +9,7 @@ import trio
 from snaffle.kernel.errors import NotReady, Stuck
 from snaffle.kernel.kernel import Kernel
 from snaffle.kernel.plugin import Plugin, State
+from snaffle.kernel.readiness import explain
 from snaffle.kernel.tree.targets import Spec, blamed
 
 
@@ -61,7 +62,10 @@ class Change:
                     late = f"the setup of {plugin.name} did not end within {self._timeout:g} s."
                     raise Stuck(f"{row.origin.at('name')}: {late} Give work that goes on to ctx.spawn().")
         if not may_wait:
-            await wait_ready(mounts)
+            with trio.move_on_after(self._timeout):  # Some other plugin's setup may never end.
+                return await wait_ready(mounts)
+            if late := next((mount for mount in mounts if not mount.plugin.active), None):
+                raise NotReady(f"{late.spec.row.origin.at('name')}: {explain(late.plugin)}")
 
     async def commit(self) -> None:
         await self._stop(mount.plugin for mount in self._outgoing)
