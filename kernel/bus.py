@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
-from snaffle.kernel.errors import PluginError, Unloaded, ungroup
+from snaffle.kernel.errors import PluginError, Stuck, Unloaded, ungroup
 from snaffle.kernel.events import Emit, Event, Parallel, Serial, Waterfall
 from snaffle.kernel.handles import Registration, name_of
 from snaffle.kernel.readiness import pass_gate
@@ -100,6 +101,10 @@ class Dispatcher:
         """Say whether anyone listens, for senders whose events are costly to make."""
         return bool(self._listeners[event])
 
+    def roster(self, event: type[Event]) -> object:
+        """Return a value that stays equal for as long as the same listeners listen."""
+        return self._listeners[event]
+
     def emit(self, event: Emit) -> None:
         for listener in self._listeners[type(event)]:
             try:
@@ -137,23 +142,28 @@ class Dispatcher:
                 return answer
         return None
 
-    async def poll(self, event: Serial[R]) -> list[tuple[str, R | Exception]]:
-        """Ask every listener, and return each answer or exception with the name of its plugin."""
+    async def poll(self, event: Serial[R], patience: float = math.inf) -> list[tuple[str, R | Exception]]:
+        """Ask every listener, and return each answer or exception with the name of its plugin.
+
+        One that takes more than `patience` seconds is cancelled, and its answer is `Stuck`.
+        """
         answers: list[tuple[str, R | Exception]] = []
         for listener in await self._admitted(event):
             try:
-                answer = await _ask(listener, event)
+                answer = await _ask(listener, event, patience)
             except Exception as error:
                 answer = error
             if answer is not None:
                 answers.append((listener._ctx.name, answer))
         return answers
 
-    async def fold(self, event: Serial[R], revise: Callable[[str, R | Exception], Serial[R]]) -> None:
-        """Ask every listener, last first. `revise` turns each answer into the event for the next."""
+    async def fold(
+        self, event: Serial[R], revise: Callable[[str, R | Exception], Serial[R]], patience: float = math.inf
+    ) -> None:
+        """Like `poll`, but last first, and `revise` turns each answer into the event for the next."""
         for listener in reversed(await self._admitted(event)):
             try:
-                answer = await _ask(listener, event)
+                answer = await _ask(listener, event, patience)
             except Exception as error:
                 answer = error
             if answer is not None:
@@ -197,7 +207,7 @@ class Dispatcher:
         return self._listeners[type(event)]
 
 
-async def _ask(listener: Listener, event: Event) -> Any:
+async def _ask(listener: Listener, event: Event, patience: float = math.inf) -> Any:
     ctx = listener._ctx
     if listener.fn is _gone and event.gate and not ctx._open:
         raise Unloaded(f"{ctx.name} was unloaded during {event.event_name}.")
@@ -205,4 +215,8 @@ async def _ask(listener: Listener, event: Event) -> Any:
     if answer is None or not inspect.isawaitable(answer):
         return answer
     with Call(ctx, f"listener for {event.event_name}"):
-        return await answer
+        if patience == math.inf:
+            return await answer
+        with trio.move_on_after(patience):
+            return await answer
+    raise Stuck(f"{ctx.name} did not answer {event.event_name} within {patience:g} s.")

@@ -153,9 +153,9 @@ def call_interruptibly(fn: Callable[..., T], arguments: dict[str, Any]) -> T:
     return fn(**arguments)
 
 
-def lineage() -> set[trio.lowlevel.Task]:
-    """Return the current task and the tasks whose nurseries it runs in."""
-    tasks = {task := trio.lowlevel.current_task()}
+def lineage(task: trio.lowlevel.Task | None = None) -> set[trio.lowlevel.Task]:
+    """Return a task, by default the current one, and the tasks whose nurseries it runs in."""
+    tasks = {task := task or trio.lowlevel.current_task()}
     while task.parent_nursery:
         tasks.add(task := task.parent_nursery.parent_task)
     return tasks
