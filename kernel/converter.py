@@ -24,6 +24,7 @@ from snaffle.kernel.errors import suggest
 
 Hook = Callable[[Any, Any], Any]
 
+_origin: Callable[[Any], Any] = typing.get_origin
 _KINDS: dict[Any, str] = {
     types.NoneType: "nothing",
     bool: "true or false",
@@ -69,13 +70,13 @@ def _converter(_: Any) -> cattrs.Converter:
         converter.register_structure_hook(primitive, _primitive)
     converter.register_structure_hook(Path, _path)
     converter.register_structure_hook(enum.Enum, _choice)
-    converter.register_structure_hook_func(lambda kind: typing.get_origin(kind) is Literal, _choice)
+    converter.register_structure_hook_func(lambda kind: _origin(kind) is Literal, _choice)
     converter.register_structure_hook_func(lambda kind: kind in (Any, object, None), plain)
     for applies, factory in (
         (lambda kind: cols.is_sequence(kind) or cols.is_any_set(kind), _sequence),
         (_is_fixed_tuple, _fixed_tuple),
         (cols.is_mapping, _mapping),
-        (lambda kind: typing.get_origin(kind) in (typing.Union, types.UnionType), _union),
+        (lambda kind: _origin(kind) in (typing.Union, types.UnionType), _union),
         (_is_record, _record),
     ):
         converter.register_structure_hook_factory(applies, factory)
@@ -104,8 +105,11 @@ def _first(error: BaseException, raw: Any) -> FieldError:
     if type(error).__module__.startswith("pydantic"):
         detail = error.errors()[0]  # type: ignore[attr-defined]
         return FieldError(_without_values(detail["msg"], raw), keys + detail["loc"])
-    # The plugin's own validator. Those of attrs pass the message, and then the value.
-    return FieldError(_without_values(str(error.args[0] if error.args else repr(error)), raw), keys)
+    # The plugin's own validator. Those of attrs pass a message that starts with the field, and then the value.
+    message = str(error.args[0] if error.args else repr(error))
+    if field := re.match(r"'(\w+)' (?=must)", message):
+        message, keys = message[field.end() :], (*keys, field[1])
+    return FieldError(_without_values(message, raw), keys)
 
 
 def _without_values(message: str, raw: object) -> str:
@@ -125,7 +129,7 @@ def _texts(raw: object) -> Iterator[str]:
             yield from _texts(item)
 
 
-def _primitive(raw: Any, kind: type) -> Any:
+def _primitive(raw: Any, kind: Any) -> Any:
     if issubclass(kind, enum.Enum):
         return _choice(raw, kind)
     base = next(base for base in (bool, int, float, str) if issubclass(kind, base))
@@ -172,7 +176,7 @@ def _other(raw: Any, kind: Any) -> Any:
 
 
 def _sequence(kind: Any, converter: cattrs.Converter) -> Hook:
-    container, arguments = typing.get_origin(kind) or kind, typing.get_args(kind) or (Any,)
+    container, arguments = _origin(kind) or kind, typing.get_args(kind) or (Any,)
     hook = cols.list_structure_factory(types.GenericAlias(list, arguments[:1]), converter)  # type: ignore[arg-type]
     if inspect.isabstract(container):
         container = frozenset if issubclass(container, Set) else list
@@ -186,7 +190,7 @@ def _sequence(kind: Any, converter: cattrs.Converter) -> Hook:
 
 
 def _is_fixed_tuple(kind: Any) -> bool:
-    return typing.get_origin(kind) is tuple and ... not in typing.get_args(kind)
+    return _origin(kind) is tuple and ... not in typing.get_args(kind)
 
 
 def _fixed_tuple(kind: Any, converter: cattrs.Converter) -> Hook:
@@ -234,13 +238,13 @@ def _union(kind: Any, converter: cattrs.Converter) -> Hook:
 
 
 def _is_record(kind: Any) -> bool:
-    kind = typing.get_origin(kind) or kind
+    kind = _origin(kind) or kind
     marks = ("__attrs_attrs__", "__dataclass_fields__", "__total__", "__struct_fields__", "model_fields")
     return isinstance(kind, type) and any(hasattr(kind, mark) for mark in marks)
 
 
 def _record(kind: Any, converter: cattrs.Converter) -> Hook:
-    cls = typing.get_origin(kind) or kind
+    cls = _origin(kind) or kind
     fields = _fields(cls)
 
     @functools.cache  # Made late, so that a class can refer to itself.
@@ -284,7 +288,7 @@ def _fields(cls: Any) -> dict[str, tuple[Any, bool]]:
     marked = typing.get_type_hints(cls, include_extras=True)
     markers: dict[Any, bool] = {typing.Required: True, NotRequired: False}
     return {
-        key: (hint, markers.get(typing.get_origin(marked[key]), key in cls.__required_keys__))
+        key: (hint, markers.get(_origin(marked[key]), key in cls.__required_keys__))
         for key, hint in typing.get_type_hints(cls).items()
     }
 

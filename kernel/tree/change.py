@@ -59,8 +59,8 @@ class Change:
                 if plugin.error and plugin not in self._had_failed:
                     raise blamed(row, plugin.error)
                 if plugin.state is State.STARTING:
-                    late = f"the setup of {plugin.name} did not end within {self._timeout:g} s."
-                    raise Stuck(f"{row.origin.at('name')}: {late} Give work that goes on to ctx.spawn().")
+                    slow = f"the setup of {plugin.name} did not end within {self._timeout:g} s."
+                    raise Stuck(f"{row.origin.at('name')}: {slow} Give work that goes on to ctx.spawn().")
         if not may_wait:
             with trio.move_on_after(self._timeout):  # Some other plugin's setup may never end.
                 return await wait_ready(mounts)

@@ -13,9 +13,9 @@ import attrs
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.emitter import RoundTripEmitter
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from snaffle.kernel.config import Keys
-from snaffle.kernel.converter import plain
 from snaffle.kernel.errors import ConfigError, suggest
 from snaffle.kernel.tree.rows import Row
 
@@ -52,14 +52,13 @@ class Edit:
         for entry in entries:
             for keys in self.unset:
                 _remove(entry, ("config", *keys))
-        changes = {} if self.disabled is None else {"disabled": self.disabled}
-        if changes := {**changes, **({"config": self.config} if self.config else {})}:
+        if self._changes():
             if not entries:
                 entries.append(CommentedMap(id=str(self.id)))
                 operations.append(entries[0])
                 if row.origin.source not in ("profile", home):
                     entries[0]["optional"] = True  # Other commands run without the patch that adds it.
-            _update(entries[-1], changes)
+            _update(entries[-1], self._changes())
         output = io.StringIO()
         yaml.dump(operations, output)
         newline = "\r\n" if b"\r\n" in content else "\n"
@@ -73,12 +72,15 @@ class Edit:
                     shared = f'"{row.id}" shares this with "{self.id}" through a YAML alias.'
                     raise row.origin.at("config").error(f"{shared} Change it in the file.")
                 continue
-            wanted = {"config": self.config} | ({} if self.disabled is None else {"disabled": self.disabled})
-            for keys in _unmet(wanted, {"config": row.config, "disabled": row.disabled}):
+            for keys in _unmet(self._changes(), {"config": row.config, "disabled": row.disabled}):
                 raise ConfigError(
                     f'{".".join(map(str, keys))} of "{self.id}" is set by {row.origin.at(*keys)},'
                     " which comes after the home patch. Change it there."
                 )
+
+    def _changes(self) -> dict[str, object]:
+        changes = {"disabled": self.disabled, "config": self.config or None}
+        return {key: value for key, value in changes.items() if value is not None}
 
 
 class _Emitter(RoundTripEmitter):
@@ -123,10 +125,19 @@ def _update(target: Any, changes: Mapping[str, Any]) -> None:
     for key, value in changes.items():
         if isinstance(value, Mapping):
             if not isinstance(target.get(key), Mapping):
-                target[key] = CommentedMap()
+                target[_safe(key)] = CommentedMap()
             _update(target[key], value)
         elif key not in target or repr(target[key]) != repr(value):
-            target[key] = plain(value)
+            target[_safe(key)] = _safe(value)
+
+
+def _safe(value: Any) -> Any:
+    """Have text with unusual characters written with escapes, as other styles fold some of them away."""
+    if isinstance(value, Mapping):
+        return {_safe(key): _safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_safe(item) for item in value]
+    return DoubleQuotedScalarString(value) if isinstance(value, str) and not value.isprintable() else value
 
 
 def _remove(target: Any, keys: Keys) -> None:

@@ -1,4 +1,4 @@
-"""Remembers which files a tree has read, so that it can tell when one has changed."""
+"""Remembers which files a tree has read, so that it can tell when one changes."""
 
 from pathlib import Path
 
@@ -16,8 +16,8 @@ def stamp(path: Path) -> Stamp:
 
 class Files(dict[Path, Stamp]):
     def note(self, path: Path) -> None:
-        """Call this before reading, so that a write during the read counts as a change."""
-        self[path.absolute()] = stamp(path)
+        """Start to track a file. Call this before reading, so that a write during the read is a change."""
+        self.setdefault(path.absolute(), stamp(path))
 
     def changed(self) -> dict[Path, Stamp]:
         return {path: now for path, then in self.items() if (now := stamp(path)) != then}

@@ -1,6 +1,7 @@
 """Applies patches to a profile's rows. Nothing here imports or runs a plugin."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -9,6 +10,8 @@ from snaffle.kernel.config import FieldError
 from snaffle.kernel.errors import suggest
 from snaffle.kernel.tree.rows import Origin, Patch, Row
 from snaffle.kernel.tree.variables import expand
+
+MAX_GROUP_DEPTH = 16
 
 _ROW_KEYS = {"id": str, "name": str, "config": Mapping, "disabled": bool, "isolate": list[str]}
 _NEW_ROW = {**_ROW_KEYS, "rows": list}
@@ -92,18 +95,23 @@ def _add(rows: dict[str, Row], row: Row) -> None:
             f'the id "{row.id}" is taken ({first.origin}). Choose another, or change that row with'
             f' "- id: {row.id}" outside "insert".'
         )
-    rows[row.id] = row
+    rows[row.id] = inner = row
+    for _ in range(MAX_GROUP_DEPTH + 1):
+        if inner.group is None:
+            return
+        inner = rows[inner.group]
+    raise row.origin.error(f"groups can be nested at most {MAX_GROUP_DEPTH} deep.")
 
 
 def _changed(row: Row, fields: dict[str, Any], origin: Origin) -> Row:
     changes = {key: fields[key] for key in ("name", "disabled", "isolate", "config") if key in fields}
-    origins = {key: origin.at(key) for key in changes}
+    origins: dict[Hashable, Origin] = {key: origin.at(key) for key in changes}
     for key in ("name", "config"):
         if key in changes and not row.name:
             raise origins[key].error(f'"{row.id}" is a group, so it has no {key}.')
     if "isolate" in changes:
         changes["isolate"] = tuple(changes["isolate"])
-    if "name" in changes and _spelling(changes["name"]) != _spelling(row.name):
+    if "name" in changes and _spelling(changes["name"], origin) != _spelling(row.name, row.origin):
         changes.setdefault("config", {})
         origins.setdefault("config", origin.at("config"))
     elif "config" in changes:
@@ -115,9 +123,9 @@ def _changed(row: Row, fields: dict[str, Any], origin: Origin) -> Row:
     )
 
 
-def _spelling(name: str) -> object:
+def _spelling(name: str, origin: Origin) -> object:
     """The same relative path in two folders is two names."""
-    return (name, getattr(name, "folder", None)) if "/" in name or ".py" in name else name
+    return (origin.at("name").folder or Path()) / name if "/" in name or name.endswith(".py") else name
 
 
 def _merged(old: Any, old_origin: Origin, new: Any, new_origin: Origin) -> tuple[Any, Origin]:
@@ -152,5 +160,5 @@ def _checked(raw: Any, origin: Origin, kinds: Mapping[str, Any]) -> dict[str, An
                 raise origin.at(key, *error.keys).error(f"{key}: {error.problem}") from None
         if kind is str and not value.strip():
             raise origin.at(key).error(f"{key} cannot be empty.")
-        fields[key] = str(value) if key == "id" else value
+        fields[key] = value
     return fields

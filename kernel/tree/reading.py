@@ -10,7 +10,6 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
-from snaffle.kernel.config import Text
 from snaffle.kernel.tree.rows import Origin, Patch
 
 MAX_BYTES = 256 * 1024
@@ -53,7 +52,7 @@ def parse(path: Path, content: bytes) -> Patch:
 
 class _Walk:
     def __init__(self, path: Path, yaml: YAML) -> None:
-        self._path, self._folder, self._yaml = path, path.absolute().parent, yaml
+        self._path, self._yaml = path, yaml
         self._values = self._characters = 0
 
     def value(self, node: Node, start: Node, depth: int) -> tuple[Any, Origin]:
@@ -77,7 +76,7 @@ class _Walk:
                 inner.update(enumerate(place for _, place in items))
                 return [item for item, _ in items], origin
             case "str" | "timestamp" | "value" | "merge", ScalarNode():
-                return Text(node.value, self._folder), origin
+                return node.value, origin
             case "null" | "bool" | "int" | "float" as tag, ScalarNode():
                 try:
                     return self._yaml.constructor.construct_object(node), origin
@@ -101,7 +100,7 @@ class _Walk:
                 raise origin.error(
                     f'the key "{key}" is here twice. Keep one, or start a new item with a dash.'
                 )
-            own.add(key := str(key) if isinstance(key, str) else key)
+            own.add(key)
             if key_node.tag != _CORE + "merge":
                 values[key], origins[key] = value, origin
                 continue

@@ -14,13 +14,18 @@ from snaffle.kernel.errors import ConfigError
 @attrs.frozen
 class Origin:
     source: Path | str
-    """A patch file, or "profile" or "options"."""
+    """A patch file's absolute path, or "profile" or "options"."""
     line: int | None = None
     inner: Mapping[Hashable, Origin] = attrs.field(factory=dict, eq=False, repr=False)
     """The origins of the values inside this one, by key or index."""
 
     def __str__(self) -> str:
         return f"{self.source}:{self.line}" if self.line else str(self.source)
+
+    @property
+    def folder(self) -> Path | None:
+        """What paths are relative to, if this is in a file."""
+        return self.source.parent if isinstance(self.source, Path) else None
 
     def at(self, *keys: Hashable) -> Origin:
         """Return the origin of a value inside this one, or of the nearest around it that is known."""

@@ -13,7 +13,7 @@ import importlib.machinery
 import importlib.util
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,6 +30,12 @@ class _Loaded:
     """None for a folder with no `__init__.py`."""
     source: bytes | None = None
     imports: set[str] = attrs.Factory(set)
+
+    def differs(self) -> bool:
+        try:
+            return self.path is not None and self.path.read_bytes() != self.source
+        except OSError:
+            return True
 
 
 class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -56,18 +62,14 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return importlib.import_module(name)
 
     @contextmanager
-    def refreshed(self, also: Iterable[ModuleType] = ()) -> Iterator[None]:
+    def refreshed(self, also: Sequence[ModuleType]) -> Iterator[None]:
         """Forget the modules that have changed, and their importers. If the block raises, undo that."""
         before = dict(self._loaded)
-        stale = {module.__name__ for module in also} & before.keys()
-        stale |= {name for name, loaded in before.items() if loaded.path and self._differs(loaded)}
-        while more := {
-            name
-            for name, loaded in before.items()
-            if name not in stale and (loaded.imports & stale or _unit(name) in map(_unit, stale))
-        }:
+        stale = {_unit(name) for name, loaded in before.items() if loaded.differs() or loaded.module in also}
+        uses = self._uses()
+        while more := {user for user, used in uses if used in stale} - stale:
             stale |= more
-        self._keep({name: loaded for name, loaded in before.items() if name not in stale})
+        self._keep({name: loaded for name, loaded in before.items() if _unit(name) not in stale})
         try:
             yield
         except BaseException:
@@ -76,15 +78,11 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def keep_only(self, modules: Iterable[ModuleType]) -> None:
         """Drop every module that these do not use."""
-        used: set[str] = set()
-        pending = [module.__name__ for module in modules]
-        while pending:
-            if (name := pending.pop()) in self._loaded and name not in used:
-                used.add(name)
-                # All that is in a package stays with it, as `importlib.import_module` leaves no trace here.
-                inside = [other for other in self._loaded if "." in name and other.startswith(f"{name}.")]
-                pending += [*self._loaded[name].imports, name.rpartition(".")[0], *inside]
-        self._keep({name: loaded for name, loaded in self._loaded.items() if name in used})
+        used, uses = {_unit(module.__name__) for module in modules}, self._uses()
+        while more := {other for user, other in uses if user in used} - used:
+            used |= more
+        used |= {unit.partition(".")[0] for unit in used}
+        self._keep({name: loaded for name, loaded in self._loaded.items() if _unit(name) in used})
 
     def close(self) -> None:
         self._keep({})
@@ -154,12 +152,10 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             loaded.imports |= {full, *(f"{full}.{item}" for item in fromlist or ())}
         return sys.modules[full if fromlist else f"{package}.{top}"]
 
-    def _differs(self, loaded: _Loaded) -> bool:
-        assert loaded.path
-        self._files.note(loaded.path)
-        with suppress(OSError):
-            return loaded.path.read_bytes() != loaded.source
-        return True
+    def _uses(self) -> set[tuple[str, str]]:
+        return {
+            (_unit(name), _unit(other)) for name, loaded in self._loaded.items() for other in loaded.imports
+        }
 
     def _keep(self, wanted: dict[str, _Loaded]) -> None:
         """Make `sys.modules`, and each package's attributes, hold these modules and no other of ours."""
@@ -178,9 +174,9 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                     vars(wanted[parent].module).setdefault(child, loaded.module)
 
 
-def _unit(name: str) -> list[str]:
+def _unit(name: str) -> str:
     """Name the file or package beside the plugin that a module is part of. A package reloads as a whole."""
-    return name.split(".")[:2]
+    return ".".join(name.split(".")[:2])
 
 
 def _source_of(place: Path) -> Path | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from snaffle.kernel.config import FieldError, Text, structure_config
+from snaffle.kernel.config import FieldError, structure_config
 from snaffle.kernel.context import Context
 from snaffle.kernel.errors import PluginError, suggest
 from snaffle.kernel.manifest import Key, Target, key_name, manifest_of
@@ -60,7 +60,9 @@ def isolated(row: Row, members: Iterable[Spec]) -> frozenset[Key]:
     types: dict[str, set[Key]] = {}
     for spec in members:
         needs = [need.key for need in manifest_of(spec.target, Context).needs]
-        classes = [value for value in vars(spec.module or _group).values() if isinstance(value, type)]
+        classes: list[Key] = [
+            value for value in vars(spec.module or _group).values() if isinstance(value, type)
+        ]
         for key in [*needs, *classes]:
             types.setdefault(key_name(key), set()).add(key)
     for index, name in enumerate(row.isolate):
@@ -87,9 +89,9 @@ def _find(row: Row, sources: Sources, files: Files) -> tuple[ModuleType, Target]
     name = expand(row.name, origin)
     split = re.fullmatch(r"(.+):([\w.]+)", name)
     place, attribute = split.groups() if split else (str(name), "")
-    shown = f'"{row.name}"'
+    shown, folder = f'"{row.name}"', origin.folder or Path()
     if "/" in place or os.sep in place or place.endswith(".py") or place in (".", ".."):
-        given = (name.folder if isinstance(name, Text) else Path()) / os.path.expanduser(place)
+        given = folder / os.path.expanduser(place)
         given = given / "__init__.py" if given.is_dir() else given
         files.note(given)  # Unresolved, so that pointing a link elsewhere is a change.
         if not given.is_file() or given.suffix != ".py":
@@ -106,10 +108,15 @@ def _find(row: Row, sources: Sources, files: Files) -> tuple[ModuleType, Target]
         if not all(place.split(".")) and isinstance(argument, str):
             raise ModuleNotFoundError(name=place)
         module = load(argument)
+    except SystemExit:
+        advice = 'Put the script\'s part under: if __name__ == "__main__".'
+        raise PluginError(
+            f"{origin}: {shown} tried to end the process when it was imported. {advice}"
+        ) from None
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{argument}.".startswith(f"{error.name}."):
             problem = f"{shown} is neither an installed module nor an entry point."
-            raise origin.error(problem + _advice(place, getattr(name, "folder", Path()))) from None
+            raise origin.error(problem + _advice(place, folder)) from None
         raise blamed(row, error) from error.__cause__
     target: Any = module
     for part in attribute.split(".") if attribute else ():

@@ -13,7 +13,7 @@ from snaffle.kernel.events import Emit
 from snaffle.kernel.kernel import Kernel
 from snaffle.kernel.plugin import Plugin
 from snaffle.kernel.tree.change import Change, Mount, wait_ready
-from snaffle.kernel.tree.files import Files, Stamp
+from snaffle.kernel.tree.files import Files, Stamp, stamp
 from snaffle.kernel.tree.merge import enabled, merge
 from snaffle.kernel.tree.rows import Origin, Patch, Row
 from snaffle.kernel.tree.sources import Sources
@@ -22,11 +22,11 @@ from snaffle.kernel.tree.targets import Spec, isolated, prepare
 
 @attrs.frozen
 class Changed(Emit, name="config/changed"):
-    """A change has been applied. These are ids of rows, and none if it only mended a failed one."""
+    """A change after boot has been applied. These are ids of rows: none if it only undid a broken edit."""
 
-    added: tuple[str, ...]
-    reloaded: tuple[str, ...]
-    removed: tuple[str, ...]
+    added: tuple[str, ...] = ()
+    reloaded: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
 
 
 @attrs.frozen
@@ -49,13 +49,13 @@ class Tree:
         *,
         setup_timeout: float = 60.0,
     ) -> None:
-        self.home_patch = home_patch
+        self.home_patch = home_patch.absolute() if home_patch else None
         self.rows: tuple[Row, ...] = ()
         """What is in force, disabled rows too. Each group is followed by the rows in it."""
         self.failure: ChangeFailed | None = None
         """Set while the files say something other than what is in force."""
         self._kernel, self._profile, self._timeout = kernel, tuple(profile), setup_timeout
-        self._patches = [Path(path) for path in patches]
+        self._patches = [Path(path).expanduser().absolute() for path in patches]
         self._overrides = Patch(list(overrides), Origin("options"))
         self._parsed: dict[Path, tuple[bytes, Patch]] = {}
         self._files = Files()
@@ -73,9 +73,7 @@ class Tree:
 
     def user_rows(self) -> list[Row]:
         """Return the enabled rows that a patch file inserted or renamed."""
-        return [
-            row for row in enabled(self.rows) if row.name and isinstance(row.origin.at("name").source, Path)
-        ]
+        return [row for row in enabled(self.rows) if row.name and row.origin.at("name").folder]
 
     def files(self) -> frozenset[Path]:
         """Return the patches and plugin sources, resolved. Some may not exist, but would be loaded if so."""
@@ -84,7 +82,7 @@ class Tree:
         return frozenset(path.resolve() for path in [*self._files, *installed])
 
     def edited(self) -> dict[Path, Stamp]:
-        """Return the files that have changed since they were read, each with a stamp of its state now."""
+        """Return the files that have changed since the last `apply`, each with a stamp of its state now."""
         return self._files.changed()
 
     def read(self) -> tuple[Row, ...]:
@@ -191,17 +189,9 @@ class Tree:
                 raise
             self.rows, self._mounts, self._earlier = rows, change.mounts, earlier
             await change.commit()
-        self._conclude(old)
-
-    def _conclude(self, old: Mapping[str, Mount]) -> None:
-        new, failure, self.failure = self._mounts, self.failure, None
-        self._sources.keep_only(mount.spec.module for mount in new.values() if mount.spec.module)
-        changed = Changed(
-            added=tuple(id for id in new if id not in old),
-            reloaded=tuple(id for id in new if id in old and new[id].plugin is not old[id].plugin),
-            removed=tuple(id for id in old if id not in new),
-        )
-        if failure or changed != Changed((), (), ()):
+        self._sources.keep_only(mount.spec.module for mount in self._mounts.values() if mount.spec.module)
+        failure, self.failure = self.failure, None
+        if not booting and ((changed := _difference(old, self._mounts)) != Changed() or failure):
             self._kernel.emit(changed)
 
     def _prepare(self, rows: Sequence[Row]) -> list[Spec]:
@@ -262,4 +252,12 @@ class Tree:
 
         assert self.home_patch
         replace_file(self.home_patch, before, after)
-        self._files.note(self.home_patch)
+        self._files[self.home_patch] = stamp(self.home_patch)
+
+
+def _difference(old: Mapping[str, Mount], new: Mapping[str, Mount]) -> Changed:
+    return Changed(
+        added=tuple(id for id in new if id not in old),
+        reloaded=tuple(id for id in new if id in old and new[id].plugin is not old[id].plugin),
+        removed=tuple(id for id in old if id not in new),
+    )

@@ -11,12 +11,12 @@ _REFERENCE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[
 
 
 def expand(raw: Any, origin: Origin) -> Any:
-    """Return `raw` with the environment's values. Strings that came from Python are left as they are."""
+    """Return `raw` with each string from a file as a `Text`. Those from Python are left as they are."""
     if type(raw) is dict:
         return {key: expand(value, origin.at(key)) for key, value in raw.items()}
     if type(raw) is list:
         return [expand(item, origin.at(index)) for index, item in enumerate(raw)]
-    if not isinstance(raw, Text) or "${" not in raw:
+    if not (isinstance(raw, str) and origin.folder):
         return raw
     names: list[str] = []
 
@@ -39,4 +39,4 @@ def expand(raw: Any, origin: Origin) -> Any:
             raise origin.error(f"the environment variable {name} is not set. {advice}{close}")
         return os.environ[name]
 
-    return Text(_REFERENCE.sub(value, raw), raw.folder, " ".join(names) or None)
+    return Text(_REFERENCE.sub(value, raw), origin.folder, " ".join(names) or None)

@@ -7,6 +7,8 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+from attrs import evolve
+
 from snaffle.kernel import ConfigError, Failure, Kernel, Target, open_kernel, suggest
 from snaffle.kernel.tree import Tree
 from snaffle.profiles import PROFILES
@@ -72,6 +74,7 @@ def build_tree(
     model: str | None,
     base_url: str | None,
     overrides: Sequence[Mapping[str, Any]] = (),
+    hot_reload: bool = False,
 ) -> Tree:
     """Put together what the options describe, without loading any of it."""
     if profile not in PROFILES:
@@ -84,7 +87,11 @@ def build_tree(
             raise ConfigError("A base URL needs a model to go with it, such as compatible/NAME.")
         changes.append({"id": "providers", "config": {model.partition("/")[0]: {"base_url": base_url}}})
     files = [Path(patch) for patch in patches]
-    return Tree(kernel, PROFILES[profile], patches=files, overrides=changes, home_patch=home / "patch.yml")
+    # In the profile and not as an override, so that a patch can still turn it off.
+    rows = [
+        evolve(row, disabled=not hot_reload) if row.id == "hot-reload" else row for row in PROFILES[profile]
+    ]
+    return Tree(kernel, rows, patches=files, overrides=changes, home_patch=home / "patch.yml")
 
 
 @asynccontextmanager
@@ -99,11 +106,13 @@ async def open_harness(
     home: StrPath | None = None,
     overrides: Sequence[Mapping[str, Any]] = (),
     on_notice: Callable[[Notice], None] = log_notice,
+    hot_reload: bool = False,
+    allow_waiting: bool = False,
 ) -> AsyncIterator[Harness]:
     """Load the profile, the home patch, `patches`, `overrides` (a patch as data) and then `plugins`.
 
-    Raises if any of them fails, or waits for a service that nothing provides. Later failures and other
-    news go to `on_notice`, by default the `snaffle` logger.
+    Raises if any of them fails or, unless `allow_waiting`, waits for a service that nothing provides. Later
+    failures and other news go to `on_notice`, by default the `snaffle` logger.
     """
     host = Host(find_home(home), _folder(workspace))
 
@@ -111,15 +120,14 @@ async def open_harness(
         kernel.emit(Notice(f"{failure.plugin}, in its {failure.during}: {describe(failure.error)}", "error"))
 
     async with open_kernel() as kernel:
-        tree = build_tree(kernel, host.home, profile, patches, model, base_url, overrides)
+        tree = build_tree(kernel, host.home, profile, patches, model, base_url, overrides, hot_reload)
         kernel.on(Notice, on_notice)
         kernel.provide(Host, host)
         kernel.provide(Tree, tree)
         await tree.apply()
         loaded = [await kernel.load(plugin) for plugin in plugins]
-        await tree.ready()
-        for plugin in loaded:
-            await plugin.ready()
+        for part in () if allow_waiting else (tree, *loaded):
+            await part.ready()
         for failure in kernel.errors:
             on_failure(failure)
         kernel.on(Failure, on_failure)

@@ -160,7 +160,12 @@ def test_errors_hold_no_values():
 
 
 def test_a_class_checks_its_own_constraints():
-    assert "> 0" in refusal(Struct, {"port": 0}) or ">= 1" in refusal(Struct, {"port": 0})
+    @attrs.frozen
+    class Checked:
+        steps: int = attrs.field(validator=attrs.validators.ge(1))
+
+    assert refusal(Checked, {"steps": 0}) == ".steps: must be >= 1: 0"
+    assert ">= 1" in refusal(Struct, {"port": 0})
 
 
 def test_a_plugin_without_config_refuses_one():

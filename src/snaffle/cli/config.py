@@ -1,6 +1,7 @@
 """`snaffle config`: the merged plugin tree, and where each value came from."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -37,7 +38,7 @@ def command(options: Options) -> None:
             absent = "" if home and home.exists() else " (not there)"
             click.echo(clean(f"# profile: {options.profile}\n# home patch: {home}{absent}"))
             for text, origin in _rows(tree.read(), None, ""):
-                note = "" if origin is None else f"  # {' '.join(str(origin).splitlines())}"
+                note = "" if origin is None else f"  # {_place(origin)}"
                 click.echo(clean(f"{text:<44}{note}".rstrip()))
             tree.check()
 
@@ -65,6 +66,10 @@ def _mapping(values: Mapping[str, object], origin: Origin, indent: str) -> Itera
             yield from _mapping(value, origin.at(key), f"{indent}  ")
         else:
             yield f"{indent}{_scalar(key)}: {_scalar(value)}", origin.at(key)
+
+
+def _place(origin: Origin) -> str:
+    return " ".join(str(origin).removeprefix(f"{os.getcwd().rstrip('/')}/").splitlines())
 
 
 def _scalar(value: object) -> str:

@@ -22,9 +22,11 @@ class Options:
     workspace: str
 
     def open(
-        self, plugins: Iterable[Target] = (), overrides: Sequence[Mapping[str, Any]] = ()
+        self, plugins: Iterable[Target] = (), overrides: Sequence[Mapping[str, Any]] = (), **more: Any
     ) -> AbstractAsyncContextManager[Harness]:
-        return open_harness(**attrs.asdict(self), plugins=plugins, overrides=overrides, on_notice=show_notice)
+        return open_harness(
+            **attrs.asdict(self), plugins=plugins, overrides=overrides, on_notice=show_notice, **more
+        )
 
 
 def common_options(command: Callable[..., None]) -> Callable[..., None]:

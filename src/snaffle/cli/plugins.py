@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from importlib import import_module
-from pathlib import Path
 
 import click
 
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import run_command
-from snaffle.cli.terminal import clean, show_notice
-from snaffle.harness import build_tree, find_home
-from snaffle.kernel import Plugin, open_kernel
+from snaffle.cli.terminal import clean
+from snaffle.kernel import Plugin
 from snaffle.kernel.manifest import key_name
 from snaffle.kernel.tree import Row, Tree
-from snaffle.services.host import Host, Notice
 
 _SUBCOMMANDS = ("check", "new")
 _COLOURS = {"active": "green", "waiting": "yellow", "failed": "red"}
@@ -35,19 +32,10 @@ def command(options: Options, mermaid: bool) -> None:
     """List each row's state, and what it needs, provides and has registered."""
 
     async def body() -> None:
-        host = Host(find_home(), Path(options.workspace).expanduser().resolve())
-        # Not `open_harness`, which would refuse the very tree that most needs looking at: one that waits.
-        async with open_kernel() as kernel:
-            tree = build_tree(
-                kernel, host.home, options.profile, options.patches, options.model, options.base_url
-            )
-            kernel.on(Notice, show_notice)
-            kernel.provide(Host, host)
-            kernel.provide(Tree, tree)
-            await tree.apply()
-            for line in _graph(tree) if mermaid else _listing(tree):
+        async with options.open(allow_waiting=True) as harness:
+            for line in _graph(harness.tree) if mermaid else _listing(harness.tree):
                 click.echo(line)
-            await tree.ready()
+            await harness.tree.ready()
 
     if not click.get_current_context().invoked_subcommand:
         run_command(body)

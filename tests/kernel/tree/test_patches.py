@@ -186,12 +186,17 @@ LAUGHS = "- &a0 [x, x]\n" + "".join(f"- &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in
     ("text", "limit"),
     [
         ("#" * 300_000, "at most 256 KiB"),
+        (
+            "- insert: [{id: g0, rows: []}]\n"
+            + "".join(f"- {{id: g{n}, insert: [{{id: g{n + 1}, rows: []}}]}}\n" for n in range(20)),
+            "at most 16 deep",
+        ),
         ("[" * 5000, "more than 40 deep"),
         ("&a [*a]", "inside its own anchor"),
         (LAUGHS, "at most 50,000 values"),
         (f"[&a {'x' * 20_000}, {'*a, ' * 300}]", "4,000,000 characters"),
     ],
-    ids=["size", "depth", "recursion", "aliases", "aliased text"],
+    ids=["size", "groups", "depth", "recursion", "aliases", "aliased text"],
 )
 async def test_limits(project, text, limit):
     project.write("patch.yml", text)
