@@ -38,7 +38,7 @@ def apply(ctx: Context, config: Config) -> None:
             except ModelError as error:
                 attempt += 1
                 if isinstance(error, HistoryRefused) and _leave_out(request, error.blocks, refused):
-                    delay, reason = 0.0, f"{error} Asking again without the {error.blocks}."
+                    delay, reason = 0.0, f"Leaving out the {error.blocks} in the history. {error}"
                 else:
                     delay, reason = _delay(error, attempt, config), str(error)
             else:

@@ -19,6 +19,7 @@ _SECRET_NAME = re.compile(
     r"(?i)((^|[_-])(key|pass|pat|auth|cookie|credentials?)|[_-]pwd|(api|access|private|secret)key"
     r"|token|secret|passw(or)?d|passphrase|authorization)$|secret[_-]key[_-]base"
 )
+_WORD = re.compile(r"[a-z_]{,15}")
 _URL_PASSWORD = re.compile(r"\w+://[^/@:\s]*:([^/@\s]+)@")
 _NEEDED_TO_INSTALL = re.compile(r"(?i)(proxy|index|index_url|registry)$")
 
@@ -153,13 +154,10 @@ class Credentials(Service):
 
     def known(self) -> frozenset[str]:
         """Return every secret value that we know of and can tell from ordinary text."""
-        suspects = (*self._variables, *_suspects(tuple(os.environ)))
-        found = [(name, os.environ.get(name, "")) for name in suspects]
-        values = [
-            value if name in self._variables or looks_secret(name) else _url_password(value)
-            for name, value in found
-        ]
-        return _maskable((*values, *self._values, *self._file.read(strict=False).values()))
+        certain = [os.environ.get(variable, "") for variable in self._variables]
+        certain += [*self._values, *self._file.read(strict=False).values()]
+        likely = [(name, os.environ.get(name, "")) for name in _suspects(tuple(os.environ))]
+        return _maskable(tuple(certain), tuple(likely))
 
     def mask(self, text: str) -> str:
         # Longest first, as one secret may contain another.
@@ -191,15 +189,15 @@ def _url_password(value: str) -> str:
 
 
 @functools.lru_cache(maxsize=4)
-def _maskable(values: tuple[str, ...]) -> frozenset[str]:
-    """Leave out `true`, `postgres` and the path of a key file: masking them would garble what models read."""
-    return frozenset(
-        value
-        for value in map(str.strip, values)
-        if len(value) >= 8
-        and not (len(value) < 16 and value.isalpha() and value.islower())
-        and not (value.startswith("/") and os.path.exists(value))
-    )
+def _maskable(certain: tuple[str, ...], likely: tuple[tuple[str, str], ...]) -> frozenset[str]:
+    """Leave out `true`, `created_at` and a key file's path: masking them would garble ordinary text."""
+    guesses = (value if looks_secret(name) else _url_password(value) for name, value in likely)
+    unusual = (value for value in guesses if not _WORD.fullmatch(value) and not _is_path(value))
+    return frozenset(value for value in map(str.strip, (*certain, *unusual)) if len(value) >= 8)
+
+
+def _is_path(value: str) -> bool:
+    return value.startswith("/") and os.path.exists(value)
 
 
 def apply(ctx: Context, host: Host) -> None:

@@ -76,10 +76,10 @@ def _reply(exchange: Exchange) -> list[dict[str, Any]]:
             case Reasoning(_, {"next_message": next_message}) if exchange.own:
                 label = next_message
             case Text(text) if text.strip():
-                message: dict[str, Any] = {"role": "assistant", "content": text, **label}
+                message: dict[str, Any] = {"type": "message", "role": "assistant", "content": text, **label}
                 if message.pop("id", None) and reasoned:
                     parts = [{"type": "output_text", "text": text, "annotations": []}]
-                    message |= {"type": "message", "status": "completed", "content": parts, **label}
+                    message |= {"status": "completed", "content": parts, **label}
                 items.append(message)
                 label = {}
             case ToolCall(call_id, name, arguments, _, opaque):
@@ -168,6 +168,7 @@ class Reader:
         self.done = False
         self._draft = Draft(on_chunk)
         self._parts: dict[tuple[int | None, Kind], Part] = {}
+        self._by_id: dict[str, Part] = {}
         self._finish: FinishReason = "stop"
         self._usage = _Usage()
 
@@ -223,7 +224,14 @@ class Reader:
     def _note(self, index: int | None, item: _Item, *, whole: bool) -> None:
         if not (kind := _KINDS.get(item.type)):
             return
-        part = self._part(index, kind)
+        if index is None and (item_id := item.call_id or item.id):  # llama.cpp numbers nothing.
+            if item_id not in self._by_id:
+                if not whole or kind == "call":
+                    self._parts.pop((None, kind), None)
+                self._by_id[item_id] = self._part(None, kind)
+            part = self._by_id[item_id]
+        else:
+            part = self._part(index, kind)
         if kind == "call":
             part.call_id, part.name = part.call_id or item.call_id or "", part.name or item.name or ""
         part.opaque = _opaque(item, whole) or part.opaque

@@ -78,14 +78,14 @@ BUILT_IN = {
         base_url="https://api.openai.com/v1",
         api_key_env="OPENAI_API_KEY",
         default_model="gpt-6.2-sol",
-        context_window=272_000,
+        context_window=272_000,  # More fits, at twice the price.
     ),
     "anthropic": Settings(
         api="messages",
         base_url="https://api.anthropic.com",
         api_key_env="ANTHROPIC_API_KEY",
         default_model="claude-sonnet-5-6",
-        context_window=200_000,
+        context_window=1_000_000,
     ),
     "ollama": Settings(base_url="http://localhost:11434/v1"),
     "compatible": Settings(),

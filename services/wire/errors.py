@@ -50,11 +50,12 @@ def failure(said: Any, status: int | None = None, *, key_step: str = "") -> Mode
     if not transient and re.search(_NO_MODEL, text):
         return ModelError(f"the server does not know this model. Check its name. ({detail})")
     if not transient and re.search(_REASONING, text):
-        return HistoryRefused(f"the server refused earlier reasoning. ({detail})", "reasoning")
+        return HistoryRefused(detail, "reasoning")
     # llama.cpp answers 500 to an image for a model that takes none.
     if (not transient or "not supported" in text) and re.search(_IMAGES, text):
-        return HistoryRefused(f"the server refused an image. ({detail})", "images")
-    if status in (404, 405):
+        return HistoryRefused(detail, "images")
+    # OpenRouter also answers 404 when no host of a model has what the request needs.
+    if status in (404, 405) and "no endpoints" not in text:
         return WrongUrl(detail)
     return ModelError(detail, retryable=transient)
 

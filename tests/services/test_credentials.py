@@ -93,6 +93,7 @@ async def test_secrets_are_masked_and_kept_from_children_and_ordinary_words_are_
         "COPIED": f"Bearer {KEY}",
         "DATABASE_URL": "postgres://me:Pa55w0rd!@db/app",
         "POSTGRES_PASSWORD": "postgres",
+        "SORT_KEY": "created_at",
         "SIGNING_KEY": str(home),
     }
     kept = {"PLAIN": "a plain value", "FTP_PROXY": "http://me:Pr0xy-pass@proxy"}
@@ -100,8 +101,8 @@ async def test_secrets_are_masked_and_kept_from_children_and_ordinary_words_are_
         credentials.known()
         for name, value in (variables | kept).items():
             monkeypatch.setenv(name, value)
-        text = f"{KEY}-and-more {KEY} Pa55w0rd! Pr0xy-pass postgres {home}"
-        assert credentials.mask(text) == f"[secret] [secret] [secret] [secret] postgres {home}"
+        text = f"{KEY}-and-more {KEY} Pa55w0rd! Pr0xy-pass postgres created_at {home}"
+        assert credentials.mask(text) == f"[secret] [secret] [secret] [secret] postgres created_at {home}"
         assert not variables.keys() & credentials.environment().keys()
         assert kept.items() <= credentials.environment().items()
 

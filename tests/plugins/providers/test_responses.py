@@ -58,6 +58,18 @@ def test_text_reasoning_calls_and_usage_are_read_however_they_come():
     assert read(Reader, sse(event("completed", response=RESPONSE)))[0] == completion
 
 
+def test_calls_without_an_output_index_stay_apart():
+    second = {**CALL, "id": "fc_2", "call_id": "call_2", "arguments": ""}
+    events = [
+        event("output_item.added", item={**CALL, "arguments": ""}),
+        event("function_call_arguments.delta", delta='{"a":1}'),
+        event("output_item.added", item=second),
+        *(event("output_item.done", item=item) for item in (CALL, second)),
+    ]
+    completion, _ = read(Reader, sse(*events, event("completed")))
+    assert [(c.call_id, c.arguments) for c in completion.content] == [("call_1", '{"a":1}'), ("call_2", "{}")]
+
+
 @pytest.mark.parametrize("reason, finish", [("max_output_tokens", "length"), ("content_filter", "refusal")])
 def test_a_call_in_an_incomplete_response_never_runs(reason, finish):
     end = event("incomplete", response={"incomplete_details": {"reason": reason}})
@@ -98,7 +110,7 @@ async def test_items_go_back_as_received_to_their_own_model_and_nothing_is_store
     assert (own["store"], own["include"]) == (False, ["reasoning.encrypted_content"])
     assert own["input"][1:4] == [REASONING, MESSAGE, CALL]
     assert other["input"][1:] == [
-        {"role": "assistant", "content": "Looking."},
+        {"type": "message", "role": "assistant", "content": "Looking."},
         {name: value for name, value in CALL.items() if name != "id"},
         {"type": "function_call_output", "call_id": "call_1", "output": "ok"},
     ]

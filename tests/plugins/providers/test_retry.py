@@ -82,4 +82,4 @@ async def test_a_session_goes_on_without_the_blocks_that_the_server_refuses(serv
         adapter = llm.provider("compatible").adapter
         assert [adapter.body(each) for each in sent] == [received.raw for received in server.requests]
     assert [mark in received.raw for received in server.requests] == [True, False, False]
-    assert "Asking again without" in chunks[0].reason
+    assert "Leaving out the" in chunks[0].reason
