@@ -105,7 +105,7 @@ def _first(error: BaseException, raw: Any) -> FieldError:
     if type(error).__module__.startswith("pydantic"):
         detail = error.errors()[0]  # type: ignore[attr-defined]
         return FieldError(_without_values(detail["msg"], raw), keys + detail["loc"])
-    # The plugin's own validator. Those of attrs pass a message that starts with the field, and then the value.
+    # The plugin's own validator. Those of attrs pass a message that starts with the field, then the value.
     message = str(error.args[0] if error.args else repr(error))
     if field := re.match(r"'(\w+)' (?=must)", message):
         message, keys = message[field.end() :], (*keys, field[1])

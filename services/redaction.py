@@ -8,7 +8,9 @@ from snaffle.services.credentials import MASK, looks_secret
 
 _ONLY_A_VARIABLE = re.compile(r"(?:(?:Bearer|Basic) )?\$\{\w+\}")
 _URL_USER = re.compile(r"(?<=://)(?:([^/@:\s]*:)([^/\s]+)|([^/@:\s]{20,}))(?=@)")
-_SETTING = re.compile(r"""(?<![\w.-])([\w.-]+)(=|: )((?:Bearer |Basic )?(?:"[^"]*"|'[^']*'|[^\s&;]+))""")
+_SETTING = re.compile(
+    r"""(?<![\w.-])(--[\w-]+(?= [^-])|[\w.-]+(?=[=:]))(=|:? )((?:Bearer |Basic )?(?:"[^"]*"|'[^']*'|[^\s&;]+))"""
+)
 _DEFAULT = re.compile(r"\$\{(\w+):-[^{}]*\}")
 
 
