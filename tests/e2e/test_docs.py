@@ -19,9 +19,9 @@ BLOCK = re.compile(r"^(<!-- fragment -->\n+)?```(\w+)\n(.*?)^```$", re.MULTILINE
 
 def samples(language):
     return [
-        pytest.param(found[3], id=f"{page.name}:{text.count(chr(10), 0, found.start()) + 1}")
+        pytest.param(found[3], id=f"{page.name}:{found.string.count(chr(10), 0, found.start()) + 1}")
         for page in PAGES
-        for found in BLOCK.finditer(text := page.read_text())
+        for found in BLOCK.finditer(page.read_text())
         if found[2] == language and not found[1]
     ]
 
