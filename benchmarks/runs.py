@@ -16,7 +16,7 @@ from benchmarks.peers import ROOT, Peer, home
 from benchmarks.workloads import AGENT, COLD_START, KERNEL, SCRIPTS, TOOL_RESULT, WARM_UP, prompt
 
 Cost = dict[str, float]
-"""Seconds of `cpu` and `wall`, and bytes of peak `rss`, `stored` in the home folder and, for a kernel, `heap`."""
+"""Seconds of `cpu` and `wall`; bytes of peak `rss`, `stored` in the home folder and, for a kernel, `heap`."""
 
 _NO_TELEMETRY = {
     "AGNO_TELEMETRY": "false",

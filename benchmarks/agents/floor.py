@@ -1,4 +1,4 @@
-"""The least that Snaffle's libraries allow: a bare loop with no events, validation, log or retries."""
+"""A bare loop on trio, httpx2 and msgspec, with no events, validation, log or retries."""
 
 import httpx2
 import msgspec
