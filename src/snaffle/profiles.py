@@ -8,6 +8,7 @@ _SPINE = (
     Row("sessions", "snaffle.services.sessions"),
     Row("llm", "snaffle.services.llm"),
     Row("approval", "snaffle.services.approval"),
+    Row("jobs", "snaffle.services.jobs"),
     Row("tools", "snaffle.services.tools"),
     Row("prompt", "snaffle.services.prompt"),
     Row("agent-loop", "snaffle.services.loop"),
@@ -27,9 +28,22 @@ _UPKEEP = (
     Row("hot-reload", "snaffle.plugins.hot_reload", disabled=True),  # Long-running commands enable it.
 )
 
-_POLICIES: tuple[Row, ...] = ()
+# A timeout bounds all retries together. Results go up these rows, so they are masked before they are cut.
+_POLICIES = (
+    Row("permissions", "snaffle.plugins.permissions"),
+    Row("timeouts", "snaffle.plugins.timeouts"),
+    Row("tool-retry", "snaffle.plugins.tool_retry"),
+    Row("result-limits", "snaffle.plugins.result_limits"),
+    Row("secrets", "snaffle.plugins.secret_masking"),
+    Row("repeated-failures", "snaffle.plugins.repeated_failures"),
+    Row("job-tools", "snaffle.plugins.job_tools"),
+)
 
-_WORKSPACE: tuple[Row, ...] = ()
+_WORKSPACE = (
+    Row("todo", "snaffle.plugins.todo"),
+    Row("ask-user", "snaffle.plugins.ask_user"),
+    Row("subagent", "snaffle.plugins.subagent"),
+)
 
 _MINIMAL = (*_SPINE, *_MODELS, *_UPKEEP, *_POLICIES)
 
