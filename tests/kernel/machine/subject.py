@@ -26,6 +26,7 @@ class Trail:
     """What became of one dispatch."""
 
     delay: float = 0
+    shielded: bool = False
     entered: list = attrs.Factory(list)
     inside: list = attrs.Factory(list)
     cancelled: bool = False
@@ -297,8 +298,10 @@ class Run:
 
     async def pause(self, trail):
         self.check(not self.closed, 11, "a call came in after it closed")
-        await trio.sleep(trail.delay)
-        self.check(not self.closed or self.closed_at == trio.current_time(), 13, "a call was not cancelled")
+        with trio.CancelScope(shield=trail.shielded):
+            await trio.sleep(trail.delay)
+        in_time = trail.shielded or not self.closed or self.closed_at == trio.current_time()
+        self.check(in_time, 13, "a call was not cancelled")
 
     async def answer(self, event):
         with self.handling(event.trail):

@@ -19,6 +19,7 @@ from tests.kernel.machine.subject import Asked, Gathered, Guarded, Passed
 from tests.kernel.machine.world import World
 
 picks = st.integers(0, 11)
+delays = st.sampled_from([(0, False), (1, False), (2, False), (1, True), (3, True)])
 pauses = st.sampled_from([None, None, 0, 0, 0.5, 1, 1, 2, 5, "rest", "rest"])
 
 
@@ -150,9 +151,9 @@ class Lifecycle(RuleBasedStateMachine):
 
         self.with_run(pick, pause, act, lambda run: run.ready)
 
-    @rule(kind=st.sampled_from([Passed, Guarded, Asked, Gathered]), delay=st.integers(0, 2), pause=pauses)
+    @rule(kind=st.sampled_from([Passed, Guarded, Asked, Gathered]), delay=delays, pause=pauses)
     def dispatch(self, kind, delay, pause):
-        self.step(pause, lambda: (self.world.emit(), self.world.start(13, self.world.dispatch, kind, delay)))
+        self.step(pause, lambda: (self.world.emit(), self.world.start(13, self.world.dispatch, kind, *delay)))
 
     @rule(ending=st.sampled_from(["cancel", "raise"]), graph=st.lists(specs, min_size=2, max_size=4))
     def end_host(self, ending, graph):

@@ -245,8 +245,8 @@ class World:
         self.kernel.emit(Told(trail))
         self.check(trail.entered == expected, 9, "an observer was skipped or out of order")
 
-    async def dispatch(self, kind, delay):
-        expected, trail, reached = self.listeners(), Trail(delay), []
+    async def dispatch(self, kind, delay, shielded):
+        expected, trail, reached = self.listeners(), Trail(delay, shielded), []
         guards = [(node, node.guard) for node in self.nodes.values() if node.guard and not node.parent]
 
         async def last(event):
@@ -274,8 +274,14 @@ class World:
             self.check(not trail.cancelled, 13, "a listener was cancelled, and its caller was not told")
         self.check(len(reached) <= 1, 13, "a waterfall was retried")
 
+    async def try_the_gate(self):
+        await trio.sleep(AGES / 2)
+        if not self.closed.is_set():
+            self.start(21, self.dispatch, Guarded, 0, False)
+
     async def compare(self):
         """Let everything end, and hold the kernel against the model."""
+        self.nursery.start_soon(self.try_the_gate)
         await trio.sleep(AGES)
         states, providers = at_rest(self.nodes.values())
         live = [run for run in self.runs if not run.ended]

@@ -1,0 +1,144 @@
+"""`check_plugin`: chooses the sequences to put a plugin through, and shrinks one that goes wrong."""
+
+import functools
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import attrs
+import hypothesis
+from hypothesis import strategies as st
+
+from snaffle.harness import Harness, StrPath
+from snaffle.kernel import SnaffleError, Target
+from snaffle.profiles import PROFILES
+from snaffle.services.content import ToolCall, text_of
+from snaffle.services.log import ToolResult
+from snaffle.testing.model import ScriptedModel
+from snaffle.testing.steps import Load, Step, Swap, Unload, Use
+from snaffle.testing.trial import Action, Findings, Subject, run_trial
+
+MOST_WAITS = 50
+"""In one setup or call. Where there are more, that many are picked at even intervals."""
+
+
+class CheckFailed(AssertionError):
+    """The plugin leaked something, or failed, after these steps."""
+
+    def __init__(self, steps: Sequence[Step], problems: Sequence[str]) -> None:
+        self.steps = [*steps, Unload()]
+        self.problems = list(dict.fromkeys(problems))
+        lines = [f"  {number}. {step}" for number, step in enumerate(self.steps, 1)]
+        super().__init__("\n".join([*self.problems, "after these steps:", *lines]))
+
+
+@attrs.frozen
+class Report:
+    sequences: int
+    waits: int
+    """The points in its setup and calls at which it was unloaded."""
+    uncalled: tuple[str, ...]
+    """Its tools that `calls` did not name."""
+
+
+def check_plugin(
+    plugin: Target | StrPath,
+    config: Any = None,
+    *,
+    calls: Iterable[ToolCall] = (),
+    exercise: Callable[[Harness], Awaitable[object]] | None = None,
+    replaces: str | None = None,
+    plugins: Iterable[Target] = (),
+    profile: str = "minimal",
+    patches: Iterable[StrPath] = (),
+    overrides: Iterable[Mapping[str, Any]] = (),
+    sequences: int = 20,
+    grace: float = 3.0,
+) -> Report:
+    """Property-test a plugin's lifecycle, and raise `CheckFailed` with the shortest sequence that fails.
+
+    `plugin` is a module, a function, or a row's name such as a path. It runs for real, in a harness with a
+    scratch home and workspace. It is used by a turn, by each of `calls`, and by `exercise`. `sequences`
+    random ones follow the systematic ones, and a leak is what is still there after `grace` seconds.
+    """
+    calls = list(calls)
+    actions: dict[str, Action] = {"run a turn": functools.partial(_turn, None)}
+    actions |= {f"call {call.name} {call.arguments}": functools.partial(_turn, call) for call in calls}
+    if exercise:
+        actions["run the exercise"] = lambda harness, model: exercise(harness)
+    if isinstance(plugin, ModuleType) and any(
+        row.name == plugin.__name__ for row in PROFILES.get(profile, ())
+    ):
+        plugin = plugin.__name__
+    subject = Subject(
+        plugin=os.path.abspath(plugin) if isinstance(plugin, os.PathLike) else plugin,
+        config=config,
+        actions=actions,
+        replaces=replaces,
+        plugins=list(plugins),
+        profile=profile,
+        patches=list(patches),
+        overrides=list(overrides),
+        grace=grace,
+    )
+    # Cached, so that Hypothesis sees one verdict for one sequence even where real time plays a part.
+    trial = functools.cache(functools.partial(run_trial, subject))
+
+    def expect_clean(*steps: Step) -> Findings:
+        if (findings := trial(steps, 0)).problems:
+            raise CheckFailed(steps, findings.problems)
+        return findings
+
+    loaded = expect_clean(Load())
+    swaps = [Swap(name) for name in loaded.providers]
+    loads = [Load(at) for at in _spread(loaded.waits)]
+    uses = [Use(what, at) for what in actions for at in _spread(expect_clean(Load(), Use(what)).waits)]
+    for load in loads:
+        expect_clean(load)
+    for step in [*uses, *swaps]:
+        expect_clean(Load(), step)
+
+    upsets = [
+        attrs.evolve(use, upset=how) for use in uses for how in ("cancel the caller", "swap its providers")
+    ]
+    kinds: list[Sequence[Step]] = [[Load()], [*map(Use, actions)], [Unload()], swaps, loads, uses, upsets]
+    if failing := _search([kind for kind in kinds if kind], trial, sequences):
+        raise CheckFailed(failing[0], trial(*failing).problems)
+    uncalled = tuple(name for name in loaded.tools if all(call.name != name for call in calls))
+    return Report(trial.cache_info().currsize, len(loads) + len(uses), uncalled)
+
+
+def _search(
+    kinds: Sequence[Sequence[Step]], trial: Callable[[tuple[Step, ...], int], Findings], sequences: int
+) -> tuple[tuple[Step, ...], int] | None:
+    """Return the simplest failing sequence that Hypothesis finds, with its seed for the scheduler."""
+    steps = st.lists(st.one_of([st.sampled_from(kind) for kind in kinds]), min_size=1, max_size=8)
+    cases = st.tuples(steps.map(lambda rest: (Load(), *rest)), st.integers(0, 255))
+    if not sequences:
+        return None
+    settings = hypothesis.settings(
+        max_examples=sequences,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+    )
+    try:
+        return hypothesis.find(cases, lambda case: bool(trial(*case).problems), settings=settings)
+    except hypothesis.errors.NoSuchExample:
+        return None
+
+
+def _spread(waits: int) -> list[int]:
+    picked = min(waits, MOST_WAITS)
+    return [1 + index * waits // picked for index in range(picked)]
+
+
+async def _turn(call: ToolCall | None, harness: Harness, model: ScriptedModel) -> None:
+    events: list[object] = []
+    model.script[:] = [call, "Done."] if call else ["Done."]
+    await (await harness.agent()).run("Hello.", on_event=events.append)
+    for event in events:
+        if isinstance(event, ToolResult) and event.is_error:  # Or a mistyped call would check nothing.
+            raise SnaffleError(f"an error result: {text_of(event.content)}")

@@ -1,0 +1,268 @@
+"""Runs one sequence of steps on a plugin, in a harness of its own, and says what went wrong."""
+
+import contextlib
+import queue
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import attrs
+import outcome
+import trio
+
+from snaffle.harness import Harness, StrPath, open_harness
+from snaffle.kernel import ConfigError, Failure, Plugin, State, Stuck, Target, suggest
+from snaffle.kernel.work import lineage
+from snaffle.profiles import PROFILES
+from snaffle.services.agents import Agent, AgentOpened
+from snaffle.services.approval import Answer, ApprovalRequest
+from snaffle.services.blame import describe
+from snaffle.testing import leaks
+from snaffle.testing.model import ScriptedModel
+from snaffle.testing.scheduling import seeded_scheduler
+from snaffle.testing.steps import Load, Step, Swap, Unload, Use
+
+LIMIT = 60.0
+"""Seconds for a setup, or a call that nothing upsets."""
+
+Action = Callable[[Harness, ScriptedModel], Awaitable[object]]
+
+
+@attrs.frozen(kw_only=True)
+class Subject:
+    """A plugin, with all that it takes to run it."""
+
+    plugin: Target | str
+    config: Any
+    actions: Mapping[str, Action]
+    replaces: str | None
+    plugins: Sequence[Target]
+    profile: str
+    patches: Sequence[StrPath]
+    overrides: Sequence[Mapping[str, Any]]
+    grace: float
+
+
+@attrs.define
+class Findings:
+    problems: list[str] = attrs.Factory(list)
+    waits: int = 0
+    """How often the last `Load` or `Use` waited."""
+    providers: list[str] = attrs.Factory(list)
+    tools: list[str] = attrs.Factory(list)
+
+
+def run_trial(subject: Subject, steps: Sequence[Step], seed: int) -> Findings:
+    """Run in a daemon thread, because `trio.run` does not return while a leaked task refuses to end."""
+    results: queue.SimpleQueue[outcome.Outcome[Findings]] = queue.SimpleQueue()
+
+    async def main() -> None:
+        results.put(await outcome.acapture(_Trial(subject).run, steps, Path(folder)))
+
+    def run() -> None:
+        try:
+            trio.run(main)
+        except BaseException as error:
+            results.put(outcome.Error(error))
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, seeded_scheduler(seed):
+        thread = threading.Thread(target=run, name="snaffle check", daemon=True)
+        thread.start()
+        try:
+            findings = results.get(timeout=LIMIT * (len(steps) + 2)).unwrap()
+        except queue.Empty:
+            return Findings(["it blocked the event loop"])
+        thread.join(subject.grace)
+        return findings
+
+
+class _Waits(trio.abc.Instrument):
+    """Counts the times that certain tasks stop to wait, and does something at one of them."""
+
+    def __init__(self, counts: Callable[[trio.lowlevel.Task], bool], at: int, act: Callable[[], None]):
+        self.counts, self.at, self.act, self.seen = counts, at, act, 0
+
+    def after_task_step(self, task: trio.lowlevel.Task) -> None:
+        if getattr(task.coro, "cr_frame", None) and self.counts(task):
+            self.seen += 1
+            if self.seen == self.at:
+                self.act()
+
+
+class _Trial:
+    harness: Harness
+    plugin: Plugin
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.found = Findings()
+        self.model = ScriptedModel()
+        self.agents: list[Agent] = []
+        self.first_load: Counter[tuple[str, str]] | None = None
+
+    async def run(self, steps: Sequence[Step], folder: Path) -> Findings:
+        subject, (row, changes) = self.subject, self._row()
+        (workspace := folder / "workspace").mkdir()
+        at_start = leaks.in_process()
+        async with open_harness(
+            profile=subject.profile,
+            plugins=[self.model, *subject.plugins],
+            patches=subject.patches,
+            overrides=[*subject.overrides, *changes],
+            model=self.model.name,
+            home=folder / "home",
+            workspace=workspace,
+            on_notice=lambda notice: None,
+        ) as self.harness:
+            kernel = self.harness.kernel
+            kernel.on(Failure, self._note)
+            kernel.on(AgentOpened, lambda event: self.agents.append(event.agent))
+            kernel.on(ApprovalRequest, lambda event: Answer("once"))
+            if row:
+                await self._take_row(row)
+            without_it = leaks.in_kernel(kernel)
+            await self._load_first(row)
+            for step in [*steps, Unload()]:
+                try:
+                    await self._take(step)
+                except Exception as error:
+                    self.found.problems.append(f'"{step}" raised {describe(error)}')
+                    await self._unload()
+                    break
+            await self._look_for_leaks(partial(leaks.in_kernel, kernel), without_it)
+        # Only now, as a provider may rightly keep something open that it opened for the plugin.
+        await self._look_for_leaks(leaks.in_process, at_start)
+        return self.found
+
+    def _row(self) -> tuple[str | None, list[dict[str, Any]]]:
+        """Return the row that the plugin is in or takes over, if any, and the patch that puts it there."""
+        subject = self.subject
+        if not isinstance(name := subject.plugin, str):
+            return subject.replaces, []
+        change = {"config": subject.config} if subject.config else {}
+        if subject.replaces:
+            return subject.replaces, [{"id": subject.replaces, "name": name, **change}]
+        for row in PROFILES.get(subject.profile, ()):
+            if row.name == name:
+                return row.id, [{"id": row.id, "disabled": False, **change}]
+        return "plugin", [{"insert": [{"id": "plugin", "name": name, **change}]}]
+
+    async def _take_row(self, row: str) -> None:
+        if row not in (rows := self.harness.tree.plugins):
+            raise ConfigError(f'No enabled row has the id "{row}".{suggest(row, rows)}')
+        self.plugin = rows[row]
+        await self._unload()
+
+    async def _load_first(self, row: str | None) -> None:
+        target, config = self.subject.plugin, self.subject.config
+        with trio.move_on_after(LIMIT) as waiting:
+            if isinstance(target, str):
+                await self.plugin.reload()
+            elif row:
+                await self.plugin.reload(target, config)
+            else:
+                self.plugin = await self.harness.kernel.load(target, config)
+            await self.plugin.ready()
+        if waiting.cancelled_caught:
+            raise Stuck(f"The setup did not end within {LIMIT:g} s. Give work that goes on to ctx.spawn().")
+        self.first_load = self._registered()
+        self.found.tools = [label for kind, label in self.first_load if kind == "tool"]
+        self.found.providers = list(self._providers())
+
+    async def _take(self, step: Step) -> None:
+        match step:
+            case Load():
+                await self._unload()
+                await self._load(step)
+            case Use() if self.plugin.active:
+                await self._use(step)
+            case Swap() if provider := self._providers().get(step.provider):
+                await provider.reload()
+            case Unload():
+                await self._unload()
+        with trio.fail_after(LIMIT):
+            await self.harness.kernel.settle()
+
+    async def _load(self, step: Load) -> None:
+        with trio.fail_after(LIMIT), self._counting(self._is_its_own, step.at, self.plugin.undo):
+            await self.plugin.reload()
+        if self.plugin.active and not step.at and (now := self._registered()) != (first := self.first_load):
+            odd = ", ".join(f"{kind} {label}" for kind, label in (now - first) + (first - now))
+            self.found.problems.append(f"a reload differs from the first load in: {odd}")
+
+    async def _use(self, step: Use) -> None:
+        caller, scope, upset = trio.lowlevel.current_task(), trio.move_on_after(LIMIT), trio.Event()
+        # Calls into a service need not be marked, so a provider may be in use at any of the caller's waits.
+        provides = any(kind == "service" for kind, _ in self.plugin.holdings())
+
+        def counts(task: trio.lowlevel.Task) -> bool:
+            return self._is_its_own(task) or (
+                caller in lineage(task) and (provides or self._is_entered(task))
+            )
+
+        def act() -> None:
+            upset.set()
+            if step.upset == "cancel the caller":
+                scope.cancel()
+            elif step.upset == "unload it":
+                self.plugin.undo()
+            else:
+                for provider in self._providers().values():
+                    self.harness.kernel.submit("swap", provider.reload)
+
+        try:
+            with self._counting(counts, step.at, act), scope:
+                await self.subject.actions[step.what](self.harness, self.model)
+        except Exception:
+            if not upset.is_set():
+                raise
+        finally:
+            while self.agents:
+                await self.agents.pop().aclose()
+        if scope.cancelled_caught and not (upset.is_set() and step.upset == "cancel the caller"):
+            raise Stuck(f"It did not end within {LIMIT:g} s.")
+
+    async def _unload(self) -> None:
+        with contextlib.suppress(Stuck):  # It has been reported.
+            await self.plugin.unload()
+        await self.harness.kernel.settle()
+
+    @contextlib.contextmanager
+    def _counting(
+        self, counts: Callable[[trio.lowlevel.Task], bool], at: int, act: Callable[[], None]
+    ) -> Iterator[None]:
+        trio.lowlevel.add_instrument(waits := _Waits(counts, at, act))
+        try:
+            yield
+        finally:
+            trio.lowlevel.remove_instrument(waits)
+            self.found.waits = waits.seen
+
+    def _family(self) -> list[Plugin]:
+        return [self.plugin, *self.plugin.descendants()] if self.plugin.state is not State.REMOVED else []
+
+    def _is_its_own(self, task: trio.lowlevel.Task) -> bool:
+        return not {*map(self.harness.kernel.plugin_of, lineage(task))}.isdisjoint(self._family())
+
+    def _is_entered(self, task: trio.lowlevel.Task) -> bool:
+        tasks = lineage(task)
+        return any(work.task in tasks for p in self._family() if p.ctx for work in p.ctx._work.values())
+
+    def _providers(self) -> dict[str, Plugin]:
+        providers = [self.plugin.provider(need.key) for need in self.plugin.needs]
+        return {provider.name: provider for provider in providers if provider and provider.parent}
+
+    def _registered(self) -> Counter[tuple[str, str]]:
+        held = [entry for plugin in self._family() for entry in plugin.holdings()]
+        return Counter(entry for entry in held if entry[0] not in ("running", "cleanup"))
+
+    def _note(self, failure: Failure) -> None:
+        self.found.problems.append(f"{failure.plugin}, in its {failure.during}: {describe(failure.error)}")
+
+    async def _look_for_leaks(self, take_stock: Callable[[], leaks.Stock], before: leaks.Stock) -> None:
+        left = await leaks.left_over(take_stock, before, self.subject.grace)
+        self.found.problems += [f"leaked {name}" for name in left]
