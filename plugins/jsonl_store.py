@@ -1,80 +1,325 @@
-"""Keeps each session as a JSON Lines file in the home folder."""
+"""Keeps each session as a JSON Lines file, `ID.jsonl`, in a folder that only its owner can read.
 
+A listing reads only the start of each log. Where that does not give the title, `ID.title` does.
+"""
+
+import codecs
+import contextlib
 import fcntl
 import os
-from collections.abc import Sequence
+import resource
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
+import attrs
 import msgspec
 import trio
 
 from snaffle.kernel import Context
-from snaffle.services.content import text_of
 from snaffle.services.host import Host
-from snaffle.services.log import SessionEvent, SessionStart, UserMessage
-from snaffle.services.store import NoSession, SessionBusy, SessionInfo, SessionStore, StoreError
+from snaffle.services.lines import summarise
+from snaffle.services.store import (
+    Lines,
+    NoSession,
+    SessionBusy,
+    SessionInfo,
+    SessionStore,
+    StoreError,
+    check_id,
+    is_id,
+)
 
-_encoder = msgspec.json.Encoder()
-_decoder = msgspec.json.Decoder(SessionEvent)
+POLL = 0.1
+"""Seconds between a follower's looks at a log that another process may be writing."""
+
+_HEAD = 2048
+_LONGEST_HEADER = 64 * 1024
+_LARGE = 256 * 1024
+"""Bytes that are too many to read or write on the event loop."""
+_OPENING = b'{"type":"'
+
+_sync_data = getattr(os, "fdatasync", os.fsync)
+_writers: set["FileWriter"] = set()
+
+
+@attrs.frozen
+class Config:
+    folder: Path | None = None
+    """By default, `sessions` in the home folder."""
 
 
 class FileWriter:
-    def __init__(self, path: Path, flags: int) -> None:
-        self._path = path
-        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | flags, 0o600)
+    """Holds a log's lock. It writes at an offset, so lines offered again land on their own remains."""
+
+    def __init__(self, store: "JsonlStore", session: str, flags: int) -> None:
+        self._store = store
+        self._session = session
+        self._path = store.path(session)
+        self._fd = os.open(self._path, os.O_RDWR | flags, 0o600)
+        self._size = 0
+        self._mend: bytes | None = b""
+        """What the first write starts with, once any torn line is cut. None after that write."""
+        self._folders: Sequence[Path] = (self._path.parent, *store.unsynced)
+        self._lost: str | None = None
+        _writers.add(self)
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._fd)
-            raise SessionBusy(f"Session {path.stem} is open in another process.") from None
+            if os.fstat(self._fd).st_nlink == 0:
+                raise BlockingIOError  # Whoever held the lock a moment ago deleted the log.
+        except OSError:
+            self.close()
+            raise
+        _make_room(self._fd)
 
-    async def append(self, events: Sequence[SessionEvent], *, sync: bool) -> None:
+    def read(self) -> Lines:
+        with open(self._fd, "rb", buffering=0, closefd=False) as file:
+            data = file.readall()
+        lines, self._size = _split(data)
+        self._mend = b"\n" if lines and data[self._size - 1] != ord("\n") else b""
+        return lines
+
+    async def append(self, lines: Lines, *, sync: bool, title: str | None = None) -> None:
+        if self._lost:
+            raise StoreError(self._lost)
         try:
-            data = memoryview(_encoder.encode_lines(events))
-            while data:
-                data = data[os.write(self._fd, data) :]
-            if sync:
-                await trio.to_thread.run_sync(os.fsync, self._fd)
+            if sync or sum(map(len, lines)) > _LARGE:
+                await trio.to_thread.run_sync(self._write, lines, sync, title)
+            else:
+                self._write(lines, sync, title)
         except OSError as error:
             raise StoreError(f"Cannot write {self._path}: {error.strerror}.") from None
+        if woken := self._store.followed.pop(self._session, None):
+            woken.set()
 
     async def aclose(self) -> None:
-        os.close(self._fd)
+        if self in _writers:
+            fcntl.flock(self._fd, fcntl.LOCK_UN)  # A child that is about to exec still has the file open.
+        self.close()
+
+    def close(self) -> None:
+        if self in _writers:
+            _writers.remove(self)
+            self._lost = f"Session {self._session} is closed."
+            os.close(self._fd)
+
+    def _write(self, lines: Lines, sync: bool, title: str | None) -> None:
+        data, end = b"\n".join([*lines, b""]), self._size
+        if self._mend is not None:
+            # Not done on opening: a log that turns out to be damaged must stay as it is.
+            os.ftruncate(self._fd, end)
+            data = self._mend + data
+        rest = memoryview(data)
+        while rest:
+            written = os.pwrite(self._fd, rest, end)
+            rest, end = rest[written:], end + written
+        if title is not None:
+            self._keep_title(title, sync)
+        if sync:
+            self._sync()
+        self._size, self._mend = end, None
+
+    def _sync(self) -> None:
+        try:
+            _sync_data(self._fd)
+        except OSError as error:
+            # The system may have dropped earlier writes, and would not say so a second time.
+            self._lost = f"Cannot write {self._path}: {error.strerror}. Open the session again."
+            raise
+        for folder in self._folders:
+            # Some file systems cannot sync a folder, and we may not be allowed to read the home's parent.
+            with contextlib.suppress(OSError), _opened(folder) as fd:
+                os.fsync(fd)
+        self._folders = self._store.unsynced = ()
+
+    def _keep_title(self, title: str, sync: bool) -> None:
+        note = self._path.with_suffix(".title")
+        if note.exists() or summarise(self._session, _head(self._fd), 0).title != title:
+            draft = note.with_suffix(".draft")
+            with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(title.encode())
+                if sync:
+                    file.flush()
+                    _sync_data(file.fileno())
+            draft.replace(note)
+            self._folders = (*self._folders, note.parent)
 
 
 class JsonlStore:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
+        self.followed: dict[str, trio.Event] = {}
+        self.unsynced: Sequence[Path] = ()
+        """The folders above this one that have a new entry."""
+
+    def path(self, session: str) -> Path:
+        return self.folder / f"{check_id(session)}.jsonl"
 
     async def create(self, session: str) -> FileWriter:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        return FileWriter(self._path(session), os.O_CREAT | os.O_EXCL)
-
-    async def open(self, session: str) -> tuple[FileWriter, Sequence[SessionEvent]]:
-        events = await self.read(session)
-        return FileWriter(self._path(session), 0), events
-
-    async def read(self, session: str) -> Sequence[SessionEvent]:
         try:
-            return _decoder.decode_lines(self._path(session).read_bytes())
-        except FileNotFoundError:
-            raise NoSession(f"There is no session {session}.") from None
+            if not self.folder.is_dir():
+                self.unsynced = [
+                    path.parent for path in (self.folder, *self.folder.parents) if not path.exists()
+                ]
+                self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            # Not O_EXCL: a crash may have left the file with no header, and then the id is still free.
+            writer = FileWriter(self, session, os.O_CREAT)
+        except BlockingIOError:
+            raise SessionBusy(f"There is already a session {session}.") from None
+        except OSError as error:
+            raise StoreError(f"Cannot make a session in {self.folder}: {error.strerror}.") from None
+        if _head(writer._fd):
+            await writer.aclose()
+            raise SessionBusy(f"There is already a session {session}.")
+        return writer
+
+    async def open(self, session: str) -> tuple[FileWriter, Lines]:
+        with self._explained(session):
+            writer = FileWriter(self, session, 0)
+            try:
+                if lines := await trio.to_thread.run_sync(writer.read):
+                    return writer, lines
+                raise FileNotFoundError
+            except BaseException:
+                await writer.aclose()
+                raise
+
+    async def read(self, session: str) -> Lines:
+        with self._explained(session), _opened(self.path(session)) as fd:
+            if lines := _split(await _read_from(fd, 0))[0]:
+                return lines
+            raise FileNotFoundError
+
+    async def follow(self, session: str, after: int, deliver: Callable[[Lines], Awaitable[None]]) -> NoReturn:
+        with contextlib.ExitStack() as stack:
+            with self._explained(session):
+                fd, offset = stack.enter_context(_opened(self.path(session))), 0
+            stack.callback(self.followed.pop, session, None)
+            while os.fstat(fd).st_nlink:
+                woken = self.followed.setdefault(session, trio.Event())
+                with self._explained(session):
+                    lines, size = _split(await _read_from(fd, offset))
+                offset += size
+                if not offset:
+                    break
+                lines = [line for line in lines if line.strip()]
+                lines, after = lines[after:], max(after - len(lines), 0)
+                if lines:
+                    await deliver(lines)
+                with trio.move_on_after(POLL):
+                    await woken.wait()
+        raise NoSession(f"There is no session {session}.")
 
     async def list(self) -> Sequence[SessionInfo]:
-        found = []
-        for path in self._folder.glob("*.jsonl"):
-            header, *events = await self.read(path.stem)
-            assert isinstance(header, SessionStart)
-            title = next((text_of(event.content) for event in events if isinstance(event, UserMessage)), "")
-            found.append(SessionInfo(path.stem, title, header.workspace, path.stat().st_mtime, header.parent))
-        return sorted(found, key=lambda info: -info.updated)
+        return await trio.to_thread.run_sync(self._list)
 
     async def delete(self, session: str) -> None:
-        self._path(session).unlink()
+        with self._explained(session), contextlib.closing(FileWriter(self, session, 0)):
+            for suffix in (".title", ".draft", ".jsonl"):
+                self.path(session).with_suffix(suffix).unlink(missing_ok=True)
 
-    def _path(self, session: str) -> Path:
-        return self._folder / f"{session}.jsonl"
+    def _list(self) -> Sequence[SessionInfo]:
+        try:
+            names = set(os.listdir(folder := str(self.folder)))
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise StoreError(f"Cannot list {self.folder}: {error.strerror}.") from None
+        logs = [name[:-6] for name in names if name.endswith(".jsonl") and is_id(name[:-6])]
+        found = [_info(f"{folder}/{session}", session, f"{session}.title" in names) for session in logs]
+        return sorted(filter(None, found), key=lambda info: -info.updated)
+
+    @contextlib.contextmanager
+    def _explained(self, session: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise NoSession(f"There is no session {session}.") from None
+        except BlockingIOError:
+            raise SessionBusy(f"Session {session} is open elsewhere. Close it there, or fork it.") from None
+        except OSError as error:
+            raise StoreError(f"Cannot open {self.path(session)}: {error.strerror}.") from None
 
 
-def apply(ctx: Context, host: Host) -> None:
-    ctx.provide(SessionStore, JsonlStore(host.home / "sessions"))
+def _info(stem: str, session: str, titled: bool) -> SessionInfo | None:
+    try:
+        fd = os.open(f"{stem}.jsonl", os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            head, updated = _head(fd), os.fstat(fd).st_mtime
+        finally:
+            os.close(fd)
+        title = Path(f"{stem}.title").read_text("utf-8", "replace") if titled else None
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        return SessionInfo(session, "", "", 0, problem=f"Cannot open {stem}.jsonl: {error.strerror}.")
+    return summarise(session, head, updated, title or None) if head else None
+
+
+def _head(fd: int) -> Lines:
+    """Return the first few lines."""
+    data = os.pread(fd, _HEAD, 0)
+    if len(data) < _HEAD:
+        return _split(data)[0]
+    if b"\n" not in data:
+        data = os.pread(fd, _LONGEST_HEADER, 0)
+    return data.removeprefix(codecs.BOM_UTF8).split(b"\n")[:-1] or _split(data)[0]
+
+
+def _split(data: bytes) -> tuple[Lines, int]:
+    """Return the lines, without a last one that is being written or never will be, and their size."""
+    lines = data.removeprefix(codecs.BOM_UTF8).split(b"\n")
+    if _torn(last := lines[-1]):
+        del lines[-1]
+        return lines, len(data) - len(last) if lines else 0
+    return lines, len(data)
+
+
+def _torn(last: bytes) -> bool:
+    """An editor may drop the final newline, and a power cut may leave zeros. Other text is damage."""
+    if not _OPENING.startswith(last.partition(b"\0")[0][: len(_OPENING)]):
+        return False
+    try:
+        msgspec.json.decode(last, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return True
+    return False
+
+
+async def _read_from(fd: int, offset: int) -> bytes:
+    if (size := os.fstat(fd).st_size - offset) <= _LARGE:
+        await trio.lowlevel.checkpoint()
+        return os.pread(fd, max(size, 0), offset)
+    with open(fd, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        return await trio.to_thread.run_sync(file.readall)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _make_room(fd: int) -> None:
+    """Each open session holds a descriptor, and the usual soft limit on those is 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < 2 * fd and soft != hard:
+        with contextlib.suppress(OSError, ValueError):  # macOS has a ceiling below its hard limit.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * soft, hard) if hard > 0 else 4 * soft, hard))
+
+
+def _leave_to_parent() -> None:
+    """A forked child shares our locks, and would keep them after we die."""
+    for writer in list(_writers):
+        writer.close()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
+
+
+def apply(ctx: Context, host: Host, config: Config) -> None:
+    ctx.provide(SessionStore, JsonlStore(config.folder or host.home / "sessions"))

@@ -53,12 +53,16 @@ class Agent(Protocol):
 
         `on_event` gets each session event once it is stored, and the reply's chunks as they come.
         Running the same `key` again finishes that turn if it was cut short, and else repeats its reply.
+        A key belongs to one prompt: using it for another is an error.
         """
 
     def stream(
-        self, prompt: Input
+        self, prompt: Input, *, key: str | None = None
     ) -> AbstractAsyncContextManager[trio.abc.ReceiveChannel[SessionEvent | Chunk]]:
-        """`async with agent.stream(prompt) as events`. Leaving the block early stops the turn."""
+        """`async with agent.stream(prompt) as events`. Leaving the block early stops the turn.
+
+        A reader that falls behind holds up the turn's next step, so events never pile up.
+        """
 
     def steer(self, message: Input) -> None:
         """Add a user's message before the next step. A running turn does not end until it has seen it."""
@@ -68,6 +72,9 @@ class Agent(Protocol):
 
     def stop(self) -> None:
         """End the running turn, keeping what the model has said so far."""
+
+    async def compact(self, focus: str = "") -> bool:
+        """Summarise the history now, after any turns that are ahead. Says whether there was any to shorten."""
 
     async def aclose(self) -> None: ...
 
@@ -134,3 +141,12 @@ class StepFailed(Serial[bool], name="agent/error"):
 
     agent: Agent
     error: ModelError
+
+
+@attrs.frozen
+class Compact(Serial[bool], name="agent/compact"):
+    """Someone asks for the history to be summarised now. The answer says whether it was."""
+
+    agent: Agent
+    focus: str = ""
+    """What the summary should be sure to keep."""

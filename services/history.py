@@ -23,6 +23,11 @@ from snaffle.services.log import (
 )
 
 PRUNED = (Text("[This output was removed to save space.]"),)
+SUMMARY = "A summary of the conversation so far:\n\n"
+_SHORT = 200
+"""Characters of output that pruning leaves alone. Like the texts above, it is part of the log's format."""
+
+_encode = msgspec.json.Encoder().encode
 
 
 class History:
@@ -36,6 +41,10 @@ class History:
         self.unanswered: dict[str, ToolCall] = {}
         self.started: set[str] = set()
         """The unanswered calls whose tool may have run."""
+        self.keyed: dict[str, list[int]] = {}
+        """By key, the seq of each turn that was started under it."""
+        self.compacted = 0
+        """The seq of the latest compaction."""
         self._system = ""
         self._rewritten: Sequence[Message] = ()
         self._memo: dict[object, object] = {}
@@ -60,6 +69,8 @@ class History:
                 self.messages.append(event)
             case TurnStart():
                 self.turn, self.in_turn = event.turn, True
+                if event.key is not None:
+                    self.keyed.setdefault(event.key, []).append(event.seq)
             case TurnEnd():
                 self.in_turn = False
             case PromptSnapshot():
@@ -70,6 +81,17 @@ class History:
                 self._rewritten = (*base[: event.keep], *event.messages)
             case Compaction():
                 self._compact(event)
+
+    def holds(self, snapshot: PromptSnapshot) -> bool:
+        """Say whether the log's latest prompt is this one."""
+        last = self.snapshot
+        if not last or last.model != snapshot.model or last.sections != snapshot.sections:
+            return False
+        if last.tools is not snapshot.tools:
+            if last.tools != snapshot.tools or _encode(last.tools) != _encode(snapshot.tools):
+                return False  # Equal schemas can still differ on the wire, in the order of their keys.
+            self.snapshot = msgspec.structs.replace(last, tools=snapshot.tools)  # So next time is quick.
+        return True
 
     def request(self) -> Request:
         assert self.snapshot, "a step logs its prompt first"
@@ -98,12 +120,19 @@ class History:
         old = [message for message in self.messages if message.seq <= event.through]
         head: list[Message]
         if event.summary is None:
-            head = [msgspec.structs.replace(m, content=PRUNED) if type(m) is ToolResult else m for m in old]
+            head = [msgspec.structs.replace(m, content=PRUNED) if prunable(m) else m for m in old]
         else:
-            text = Text(f"A summary of the conversation so far:\n\n{event.summary}")
+            text = Text(SUMMARY + event.summary)
             head = [UserMessage((text,), session=event.session, seq=event.through, source=event.source)]
         self.messages[: len(old)] = head
+        self.compacted = event.seq
         self._memo = {}
+
+
+def prunable(message: Message) -> bool:
+    return type(message) is ToolResult and (
+        sum(len(block.text) if type(block) is Text else _SHORT + 1 for block in message.content) > _SHORT
+    )
 
 
 def request_at(events: Iterable[SessionEvent], step: int) -> Request:

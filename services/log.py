@@ -171,11 +171,13 @@ class RequestRetry(_Event, frozen=True, tag="llm/retry"):
 class Compaction(_Event, frozen=True, tag="history/compact"):
     """Shortens the history that the model sees, up to and including the message at seq `through`.
 
-    With a `summary`, that stands for those messages. Without, their tool output is left out.
+    With a `summary`, that stands for those messages. Without, their long tool output is left out.
     """
 
     through: int
     summary: str | None = None
+    usage: Usage = Usage()
+    """What the summary cost."""
 
 
 class PluginEvent(_Event, frozen=True, tag="plugin/event"):

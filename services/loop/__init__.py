@@ -48,7 +48,7 @@ class Loop(Service):
         if max_steps is not None and max_steps < 1:
             raise ConfigError(f"max_steps must be at least 1, not {max_steps}.")
         model = model or (parent.model if parent else None)
-        log = await self._resume(session, create) if session else None
+        log = await self._resume(session, create) if session is not None else None
         try:
             last_used = log.history.snapshot.model if log and log.history.snapshot else None
             model = self._spine.llm.resolve(model or last_used)
@@ -82,6 +82,7 @@ class Loop(Service):
             agent.scope.undo()
             del self._open[agent.id]
             try:
+                agent.inbox.close()
                 await agent.session.aclose()
             finally:
                 self.ctx.emit(AgentClosed(agent))

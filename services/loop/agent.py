@@ -1,20 +1,23 @@
 """A conversation: its turns, one at a time, and what users and plugins send between their steps."""
 
 import inspect
-import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import trio
 
 from snaffle.kernel import Context, Plugin, SnaffleError, ungroup
-from snaffle.services.agents import Agent, Input, OnEvent, Reply
-from snaffle.services.content import Content, Text, well_formed
+from snaffle.services.agents import Agent, Compact, Input, OnEvent, Reply
 from snaffle.services.llm import Chunk
 from snaffle.services.log import SessionEvent
-from snaffle.services.loop.turn import Inbox, Spine, Turn
+from snaffle.services.loop.feed import Feed
+from snaffle.services.loop.inbox import Inbox, content_of
+from snaffle.services.loop.turn import Spine, Turn
 from snaffle.services.sessions import Session
+
+T = TypeVar("T")
 
 
 class LoopAgent:
@@ -28,11 +31,12 @@ class LoopAgent:
         self.workspace = Path(session.header.workspace)
         self.parent = parent
         self.model = model
+        self.inbox = Inbox(session)
         self._spine = spine
         self._max_steps = max_steps
-        self._inbox: Inbox = []
         self._queue = trio.StrictFIFOLock()
-        self._turn: Turn | None = None
+        self._stops: list[Callable[[], None]] = []
+        """One for each piece of work in the queue. The first is running, or is about to."""
 
     @property
     def id(self) -> str:
@@ -40,36 +44,34 @@ class LoopAgent:
 
     @property
     def busy(self) -> bool:
-        return self._queue.locked()
+        return bool(self._stops)
 
     async def run(self, prompt: Input, *, on_event: OnEvent | None = None, key: str | None = None) -> Reply:
-        content = _content(prompt)
         if inspect.iscoroutinefunction(on_event):
             raise SnaffleError("on_event must be a plain def. To await between events, use agent.stream().")
-        with self.ctx.call("turn"):
-            async with self._queue:
-                self._turn = Turn(self, self._spine, self._inbox, self._max_steps, on_event)
-                try:
-                    return await self._turn.run(content, key)
-                finally:
-                    self._turn = None
+        content, turn = content_of(prompt), Turn(self, self._spine, self.inbox, self._max_steps, on_event)
+        return await self._in_order("turn", lambda: turn.run(content, key), turn.stop)
 
     @asynccontextmanager
-    async def stream(self, prompt: Input) -> AsyncIterator[trio.abc.ReceiveChannel[SessionEvent | Chunk]]:
-        send, receive = trio.open_memory_channel[SessionEvent | Chunk](math.inf)
+    async def stream(
+        self, prompt: Input, *, key: str | None = None
+    ) -> AsyncIterator[trio.abc.ReceiveChannel[SessionEvent | Chunk]]:
+        content, feed = content_of(prompt), Feed()
+        turn = Turn(self, self._spine, self.inbox, self._max_steps, feed.put, feed.pace)
         failures: list[Exception] = []
 
         async def run() -> None:
-            with send:
-                try:
-                    await self.run(prompt, on_event=send.send_nowait)
-                except Exception as error:
-                    failures.append(error)  # Raised later, so that the events before it are not lost.
+            try:
+                await self._in_order("turn", lambda: turn.run(content, key), turn.stop)
+            except Exception as error:
+                failures.append(error)  # Raised later, so that the events before it are not lost.
+            finally:
+                feed.end()
 
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(run)
-                yield receive
+                yield feed
                 nursery.cancel_scope.cancel()
         except BaseExceptionGroup as group:
             raise ungroup(group) from None
@@ -77,28 +79,35 @@ class LoopAgent:
             raise failures[0]
 
     def steer(self, message: Input) -> None:
-        self._inbox.append((_content(message), "user"))
+        self.inbox.put(message, "user")
 
     def inject(self, context: Input, source: str) -> None:
-        self._inbox.append((_content(context), source))
+        self.inbox.put(context, source)
 
     def stop(self) -> None:
-        if self._turn:
-            self._turn.stop()
+        if self._stops:
+            self._stops[0]()
+
+    async def compact(self, focus: str = "") -> bool:
+        scope = trio.CancelScope()
+
+        async def ask() -> bool:
+            with scope:
+                if (done := await self.ctx.serial(Compact(self, focus))) is None:
+                    raise SnaffleError("No plugin compacts histories. Enable the row `compaction`.")
+                return done
+            return False
+
+        return await self._in_order("compaction", ask, scope.cancel)
 
     async def aclose(self) -> None:
         await self.scope.unload()
 
-
-def _content(message: Input) -> tuple[Content, ...]:
-    blocks = [Text(message)] if isinstance(message, str) else message
-    if not all(isinstance(block, Content) for block in blocks):
-        raise SnaffleError("A message is a string, or a list of Text and Image blocks.")
-    content = tuple(
-        Text(well_formed(block.text)) if isinstance(block, Text) else block
-        for block in blocks
-        if not isinstance(block, Text) or block.text.strip()
-    )
-    if not content:
-        raise SnaffleError("The message is empty.")
-    return content
+    async def _in_order(self, label: str, work: Callable[[], Awaitable[T]], stop: Callable[[], None]) -> T:
+        self._stops.append(stop)
+        try:
+            with self.ctx.call(label):
+                async with self._queue:
+                    return await work()
+        finally:
+            self._stops.remove(stop)

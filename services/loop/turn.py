@@ -1,7 +1,7 @@
 """One turn: ask the model, run the tools that it calls, and repeat until it answers."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import attrs
 import msgspec
@@ -18,34 +18,24 @@ from snaffle.services.agents import (
     TurnEnded,
     TurnStarted,
 )
-from snaffle.services.content import Block, Content, Text, ToolCall, text_of, well_formed
+from snaffle.services.content import Block, Content, Text, ToolCall, well_formed
+from snaffle.services.lines import BadEvent
 from snaffle.services.llm import Chunk, Llm, ModelError, Request, Retrying, TextDelta
 from snaffle.services.log import (
     AssistantMessage,
-    EndReason,
-    FinishReason,
     PromptSnapshot,
     RequestRetry,
     SessionEvent,
     StepStart,
+    ToolResult,
     TurnEnd,
     TurnStart,
-    Usage,
     UserMessage,
 )
+from snaffle.services.loop.inbox import Inbox
+from snaffle.services.loop.progress import ENDINGS, Progress
 from snaffle.services.prompt import Prompt
 from snaffle.services.tools import Call, Tools
-
-Inbox = list[tuple[tuple[Content, ...], str]]
-"""Messages for the next step, each with its source."""
-
-_ENDINGS: dict[FinishReason, TurnEnd] = {
-    "stop": TurnEnd("completed"),
-    "length": TurnEnd("token-limit", "The reply was cut at the model's token limit."),
-    "refusal": TurnEnd("refusal", "The model refused."),
-    "stopped": TurnEnd("stopped"),
-}
-_UNFINISHED: set[EndReason] = {"interrupted", "error", "stopped"}
 
 
 @attrs.frozen
@@ -55,95 +45,104 @@ class Spine:
     prompt: Prompt
 
 
+@attrs.define(eq=False)
 class Turn:
-    def __init__(
-        self, agent: Agent, spine: Spine, inbox: Inbox, max_steps: int, on_event: OnEvent | None
-    ) -> None:
-        self._agent = agent
-        self._ctx = agent.ctx
-        self._session = agent.session
-        self._spine = spine
-        self._inbox = inbox
-        self._max_steps = max_steps
-        self._on_event = on_event
-        self._scope = trio.CancelScope()
-        self._observer_error: Exception | None = None
-        self._partial: list[str] = []
+    _agent: Agent
+    _spine: Spine
+    _inbox: Inbox
+    _max_steps: int
+    _on_event: OnEvent | None
+    _pace: Callable[[], Awaitable[None]] | None = None
+    """Waits until whoever reads the events is ready for another step's."""
+    _scope: trio.CancelScope = attrs.field(init=False, factory=trio.CancelScope)
+    _stopped: bool = attrs.field(init=False, default=False)
+    _observer_error: Exception | None = attrs.field(init=False, default=None)
+    _partial: list[str] = attrs.field(init=False, factory=list)
 
     def stop(self) -> None:
+        self._stopped = True
         self._scope.cancel()
 
     async def _steps(self) -> TurnEnd:
+        agent = self._agent
         for _ in range(self._max_steps):
-            if reason := await self._ctx.serial(PreStep(self._agent)):
-                return TurnEnd("stopped", reason)
-            self._read_inbox()
+            self._inbox.read()
+            if reason := await agent.ctx.serial(PreStep(agent)):
+                return TurnEnd("stopped", well_formed(str(reason)))
+            self._inbox.read()
             try:
                 message = await self._ask_model()
             except ModelError as error:
-                if await self._ctx.serial(StepFailed(self._agent, error)):
+                if await agent.ctx.serial(StepFailed(agent, error)):
                     continue
                 raise
             if calls := [block for block in message.content if type(block) is ToolCall]:
-                for batch in self._spine.tools.batches(calls, self._agent):
+                for batch in self._spine.tools.batches(calls, agent):
                     await self._run_tools(batch)
-            elif not any(source == "user" for _, source in self._inbox):
-                return _ENDINGS[message.finish]
+            elif not self._inbox.steered:
+                return ENDINGS[message.finish]
         return TurnEnd("step-limit", f"The turn reached its limit of {self._max_steps} steps.")
 
     async def run(self, prompt: tuple[Content, ...], key: str | None) -> Reply:
-        """However the steps end, every call gets its result and the turn gets its end, on disk."""
-        session = self._session
-        earlier = _turns_under(key, session.events)
-        if earlier and isinstance(end := earlier[-1], TurnEnd) and end.reason not in _UNFINISHED:
-            return _reply(earlier, end)
-        first = len(session.events)
+        session = self._agent.session
+        progress = Progress.under(key, prompt, session)
+        if progress.finished:
+            await session.flush(sync=True)  # The last attempt may have failed at just this.
+            return progress.reply()
         session.on_stored = self._observe
+        try:
+            reply = await self._turn(key, progress)
+            # Steering that came while the turn's end was being stored is owed an answer too.
+            while self._inbox.steered and reply.reason == "completed" and not self._stopped:
+                self._scope = trio.CancelScope()
+                reply = await self._turn(key, progress)
+        finally:
+            session.on_stored = None
+        if self._observer_error:
+            raise self._observer_error
+        return reply
+
+    async def _turn(self, key: str | None, progress: Progress) -> Reply:
+        """However the steps end, every call gets its result and the turn gets its end, on disk."""
+        agent, session = self._agent, self._agent.session
+        first = len(session.events)
         session.append(TurnStart(session.history.turn + 1, key), "agent")
-        if not any(isinstance(event, UserMessage) and event.source == "user" for event in earlier):
-            self._inbox.append((prompt, "user"))
-        self._ctx.emit(TurnStarted(self._agent))
         end = TurnEnd("stopped")
         try:
-            self._read_inbox()
+            self._inbox.read()
+            if not progress.asked:
+                session.append(UserMessage(progress.prompt), "user")
+            agent.ctx.emit(TurnStarted(agent))
+            progress.add(session.events[first:])
+            first = len(session.events)
             with self._scope:
-                end = self._answered(earlier) or await self._steps()
+                end = progress.answered or await self._steps()
         except Exception as error:
             end = TurnEnd("error", well_formed(str(error) or repr(error)))
             raise
         finally:
             session.answer_open_calls("The turn ended")
-            self._read_inbox()
+            self._inbox.read()
             session.append(end, "agent")
-            reply = _reply([*earlier, *session.events[first:]], end)
+            progress.add(session.events[first:])
             try:
                 await session.flush(sync=True)
             finally:
-                session.on_stored = None
-                self._ctx.emit(TurnEnded(self._agent, reply))
-        if self._observer_error:
-            raise self._observer_error
+                agent.ctx.emit(TurnEnded(agent, reply := progress.reply()))
         return reply
 
-    def _answered(self, earlier: Sequence[SessionEvent]) -> TurnEnd | None:
-        """Return the ending of a resumed turn that had all of its answer, and lacked only that."""
-        last = self._session.history.messages[-1]
-        done = earlier and isinstance(last, AssistantMessage) and last.finish != "stopped"
-        return _ENDINGS[last.finish] if done and isinstance(last, AssistantMessage) else None
-
-    def _read_inbox(self) -> None:
-        for content, source in self._inbox:
-            self._session.append(UserMessage(content), source)
-        self._inbox.clear()
-
     async def _ask_model(self) -> AssistantMessage:
-        session, agent, history = self._session, self._agent, self._session.history
-        snapshot = agent.model, self._spine.prompt.sections(agent), self._spine.prompt.tools(agent)
-        if not (last := history.snapshot) or (last.model, last.sections, last.tools) != snapshot:
-            session.append(PromptSnapshot(*snapshot), "agent")
+        agent, prompt = self._agent, self._spine.prompt
+        session, history = agent.session, agent.session.history
+        if not history.holds(
+            offer := PromptSnapshot(agent.model, prompt.sections(agent), prompt.tools(agent))
+        ):
+            session.append(offer, "agent")
         session.append(StepStart(history.step + 1), "agent")
         request = sent = history.request()
         await session.flush()
+        if self._pace:
+            await self._pace()
 
         def on_send(outgoing: Request) -> None:
             nonlocal sent
@@ -155,7 +154,7 @@ class Turn:
         try:
             reply = await self._spine.llm.stream(request, self._on_chunk, session=session.id, on_send=on_send)
         except BaseException as error:
-            if not isinstance(error, Exception) and (text := well_formed("".join(self._partial))):
+            if not isinstance(error, Exception) and (text := well_formed("".join(self._partial))).strip():
                 session.append(AssistantMessage((Text(text),), sent.model, "stopped"), "model")
             raise
         seconds = round(time.perf_counter() - started, 6)
@@ -165,7 +164,7 @@ class Turn:
         )
 
     def _with_unique_ids(self, content: Sequence[Block]) -> tuple[Block, ...]:
-        history, blocks = self._session.history, list(content)
+        history, blocks = self._agent.session.history, list(content)
         for index, block in enumerate(blocks):
             if type(block) is ToolCall:
                 call_id, attempt = block.call_id, 0
@@ -178,27 +177,40 @@ class Turn:
         return tuple(blocks)
 
     async def _run_tools(self, batch: Sequence[Call]) -> None:
-        session, tools = self._session, self._spine.tools
-        for call in batch:
-            session.append(call.record(), "model")
+        """Law 20: the calls are on disk first, and each gets one result whatever happens."""
+        session, recorded = self._agent.session, 0
         try:
+            for call in batch:
+                record = call.record()
+                try:
+                    session.append(record, "model")
+                except BadEvent:
+                    session.append(msgspec.structs.replace(record, card=None), "model")
+                recorded += 1
             await session.flush(sync=True)
-            await tools.run_all(batch)
+            await trio.lowlevel.checkpoint_if_cancelled()
+            await self._spine.tools.run_all(batch)
         except BaseExceptionGroup as group:
             raise ungroup(group) from None
         finally:
-            for call in batch:
-                session.append(call.result(), "tool")
+            for call in batch[:recorded]:
+                try:
+                    session.append(call.result(), "tool")
+                except BadEvent as error:
+                    text = Text(well_formed(f"The call ended, but its result is lost. {error}"))
+                    session.append(ToolResult(call.call_id, call.name, True, (text,)), "tool")
 
     def _on_chunk(self, chunk: Chunk) -> None:
+        agent = self._agent
         if type(chunk) is TextDelta:
             self._partial.append(chunk.text)
         elif type(chunk) is Retrying:
             self._partial.clear()
-            self._session.append(RequestRetry(chunk.attempt, chunk.delay, chunk.reason), "agent")
-        if self._ctx.listening(Streamed):
-            self._ctx.emit(Streamed(self._agent, chunk))
-        self._observe(chunk)
+            agent.session.append(RequestRetry(chunk.attempt, chunk.delay, well_formed(chunk.reason)), "agent")
+        if agent.ctx.listening(Streamed):
+            agent.ctx.emit(Streamed(agent, chunk))
+        if self._on_event:
+            self._observe(chunk)
 
     def _observe(self, event: SessionEvent | Chunk) -> None:
         """An `on_event` that raises stops the turn in good order, and `run` then raises its error."""
@@ -208,22 +220,3 @@ class Turn:
             except Exception as error:
                 self._on_event, self._observer_error = None, error
                 self.stop()
-
-
-def _turns_under(key: str | None, events: Sequence[SessionEvent]) -> list[SessionEvent]:
-    found: list[SessionEvent] = []
-    inside = False
-    for event in events if key else ():
-        inside = event.key == key if isinstance(event, TurnStart) else inside
-        if inside:
-            found.append(event)
-            inside = not isinstance(event, TurnEnd)
-    return found
-
-
-def _reply(events: Sequence[SessionEvent], end: TurnEnd) -> Reply:
-    messages = [event for event in events if type(event) is AssistantMessage]
-    text = text_of(messages[-1].content) if messages else ""
-    return Reply(
-        text, end.reason, end.detail, sum((message.usage for message in messages), Usage()), len(messages)
-    )

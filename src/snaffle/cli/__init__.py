@@ -8,6 +8,8 @@ COMMANDS = {
     "run": "Run one turn and print the answer.",
     "plugins": "List, check or start plugins.",
     "config": "Print the merged plugin tree.",
+    "sessions": "Look into and manage sessions.",
+    "tools": "List the tools, or run one with no model.",
     "auth": "Store providers' keys.",
 }
 

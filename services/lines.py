@@ -1,0 +1,154 @@
+"""Events as lines of JSON, and back."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+import msgspec
+
+from snaffle.kernel import SnaffleError
+from snaffle.services.content import text_of
+from snaffle.services.log import (
+    FORMAT,
+    PluginEvent,
+    SessionEvent,
+    SessionStart,
+    SessionTitle,
+    UserMessage,
+)
+from snaffle.services.store import Damaged, Lines, NewerFormat, SessionInfo, StoreError
+
+TITLE_LENGTH = 120
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder[SessionEvent](SessionEvent).decode
+_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_TYPES = {kind.__struct_config__.tag for kind in SessionEvent.__args__}
+_UNREADABLE = (msgspec.MsgspecError, UnicodeError, RecursionError)
+
+
+class BadEvent(SnaffleError):
+    """An event holds what the log could not give back."""
+
+
+class _Envelope(msgspec.Struct):
+    """What every event of every format has."""
+
+    type: str
+    seq: int = 0
+    session: str = ""
+    time: float = 0.0
+    source: str = ""
+    format: Any = None
+
+
+_envelope = msgspec.json.Decoder(_Envelope).decode
+
+
+@attrs.frozen
+class Log:
+    """As much of a log as can be read."""
+
+    events: Sequence[SessionEvent]
+    lines: Lines
+    """Those events as they are stored, with any fields that this version does not know."""
+    problem: StoreError | None = None
+    """Why the log cannot be read any further."""
+
+    def whole(self) -> "Log":
+        if self.problem:
+            raise self.problem
+        return self
+
+
+def encode(event: SessionEvent) -> bytes:
+    """Nothing checks a struct's fields as it is made, so only reading the line back shows it is sound."""
+    try:
+        line = _encode(event)
+        _decode(line)
+    except (*_UNREADABLE, TypeError, ValueError, OverflowError) as error:
+        raise BadEvent(f"This {event.type} event cannot be logged as JSON: {error}") from None
+    return line
+
+
+def decode(line: bytes) -> SessionEvent:
+    """An event of a type that this version does not know is kept, as a plugin's."""
+    try:
+        return _decode(line)
+    except msgspec.ValidationError:
+        if (known := _envelope(line)).type in _TYPES:
+            raise
+    data = {k: v for k, v in msgspec.json.decode(line).items() if k not in _Envelope.__struct_fields__}
+    return PluginEvent(
+        known.type, data, session=known.session, seq=known.seq, time=known.time, source=known.source
+    )
+
+
+def parse(session: str, lines: Lines, after: int = 0) -> Log:
+    """Decode lines up to the first damage. `after` events come before them."""
+    events: list[SessionEvent] = []
+    kept: list[bytes] = []
+    for number, line in enumerate(lines, after + 1):
+        seq = after + len(events) + 1
+        try:
+            if seq == 1 and type(version := _envelope(line).format) is int and version > FORMAT:
+                return Log((), (), _too_new(session, version))
+            event = decode(line)
+        except _UNREADABLE as error:
+            if not line.strip():
+                continue
+            cause = str(error)
+        else:
+            if event.seq == seq and (type(event) is SessionStart) == (seq == 1):
+                events.append(event)
+                kept.append(line)
+                continue
+            cause = f"found event {event.seq} ({event.type}) in place of event {seq}"
+        advice = f" `snaffle sessions fork {session}` copies the events before it." if seq > 1 else ""
+        damage = Damaged(f"The log of session {session} is damaged at line {number}: {cause}.{advice}")
+        return Log(events, kept, damage)
+    return Log(events, kept, None if events or after else Damaged(f"The log of session {session} is blank."))
+
+
+def amend(line: bytes, **fields: object) -> bytes:
+    """Set some of an event's fields, and leave the others as they are."""
+    return _encode({**_fields(line), **fields})
+
+
+def title_after(title: str, event: SessionEvent) -> str:
+    """A session is called by its first message until it is given a name."""
+    if type(event) is SessionTitle:
+        return event.title
+    if not title and type(event) is UserMessage and event.source == "user":
+        return as_title(text_of(event.content)) or "(image)"
+    return title
+
+
+def title_of(events: Iterable[SessionEvent]) -> str:
+    title = ""
+    for event in events:
+        if not title or type(event) is SessionTitle:
+            title = title_after(title, event)
+    return title
+
+
+def as_title(text: str) -> str:
+    line = " ".join(text.lstrip()[: TITLE_LENGTH * 8].split())
+    return line if len(line) <= TITLE_LENGTH else f"{line[: TITLE_LENGTH - 1]}…"
+
+
+def summarise(session: str, head: Lines, updated: float, title: str | None = None) -> SessionInfo:
+    """Make a listing's entry from a log's first lines. With a `title`, the header is enough."""
+    log = parse(session, head)
+    problem = str(log.problem) if log.problem else None
+    title = title_of(log.events) if title is None else title
+    if log.events and type(header := log.events[0]) is SessionStart:
+        return SessionInfo(session, title, header.workspace, updated, header.parent, problem)
+    return SessionInfo(session, title, "", updated, None, problem)
+
+
+def _too_new(session: str, version: int) -> NewerFormat:
+    return NewerFormat(
+        f"Session {session} is in log format {version}, and this Snaffle reads up to format {FORMAT}."
+        " Upgrade Snaffle to open it."
+    )

@@ -1,0 +1,51 @@
+"""The channel behind `agent.stream`."""
+
+from collections import deque
+
+import trio
+
+from snaffle.services.llm import Chunk
+from snaffle.services.log import SessionEvent
+
+BACKLOG = 256
+"""Unread events at which the turn waits for its reader before it asks the model again."""
+
+
+class Feed(trio.abc.ReceiveChannel[SessionEvent | Chunk]):
+    """Chunks come by a callback that cannot wait, so it holds at most `BACKLOG` events and one step's."""
+
+    def __init__(self) -> None:
+        self._events: deque[SessionEvent | Chunk] = deque()
+        self._readers = trio.lowlevel.ParkingLot()
+        self._turn = trio.lowlevel.ParkingLot()
+        self._ended = False
+
+    def put(self, event: SessionEvent | Chunk) -> None:
+        if not self._ended:
+            self._events.append(event)
+            if self._readers:
+                self._readers.unpark()
+
+    def end(self) -> None:
+        self._ended = True
+        self._readers.unpark_all()
+        self._turn.unpark_all()
+
+    async def pace(self) -> None:
+        if len(self._events) >= BACKLOG:
+            await self._turn.park()
+
+    async def receive(self) -> SessionEvent | Chunk:
+        await trio.lowlevel.checkpoint()
+        while not self._events:
+            if self._ended:
+                raise trio.EndOfChannel
+            await self._readers.park()
+        if len(self._events) <= BACKLOG and self._turn:
+            self._turn.unpark()
+        return self._events.popleft()
+
+    async def aclose(self) -> None:
+        self._events.clear()
+        self.end()
+        await trio.lowlevel.checkpoint()

@@ -1,0 +1,177 @@
+"""A log in words, for people: to show, export and search."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Literal, assert_never
+
+import attrs
+import msgspec
+
+from snaffle.services import log
+from snaffle.services.content import Block, Image, Reasoning, Text, ToolCall, text_of
+from snaffle.services.lines import Log, title_of
+from snaffle.services.log import SessionEvent
+
+ExportFormat = Literal["markdown", "jsonl"]
+
+_MARKUP = re.compile(r"[\\`*_\[\]<>&#|~!$]")
+
+
+@attrs.frozen
+class Entry:
+    """One event, as a headline and the text that goes with it. Both are plain text."""
+
+    headline: str
+    body: str = ""
+
+
+def describe(event: SessionEvent) -> Entry:
+    match event:
+        case log.SessionStart():
+            origin = f", forked from {event.forked_from}" if event.forked_from else ""
+            parent = f", a subagent of {event.parent}" if event.parent else ""
+            return Entry(f"in {event.workspace}{origin}{parent}")
+        case log.SessionTitle():
+            return Entry(event.title)
+        case log.TurnStart():
+            return Entry(f"turn {event.turn}" + (f", key {event.key}" if event.key else ""))
+        case log.UserMessage():
+            return Entry("", _words(event.content))
+        case log.PromptSnapshot():
+            parts = [f"section {part.name}{_by(part.owner)}: {part.text}" for part in event.sections]
+            for tool in event.tools:
+                parts += [f"tool {tool.name}{_by(tool.owner)}: {tool.description}"]
+                parts += [f"  parameters: {_json(tool.parameters)}"]
+            return Entry(f"{event.model}, {_count(len(event.tools), 'tool')} offered", "\n".join(parts))
+        case log.StepStart():
+            return Entry(f"step {event.step}")
+        case log.RequestRewrite():
+            changed = [part for part in ("model", "system", "tools") if getattr(event, part) is not None]
+            return Entry(f"the request has other {', '.join([*changed, f'messages after {event.keep}'])}")
+        case log.RequestRetry():
+            return Entry(f"retry {event.attempt} after {event.delay:g} s", event.reason)
+        case log.AssistantMessage():
+            finish = "" if event.finish == "stop" else f", {event.finish}"
+            tokens = f", {event.usage.input} tokens in, {event.usage.output} out" if event.usage.input else ""
+            return Entry(f"{event.model}, {event.seconds:.2f} s{tokens}{finish}", _words(event.content))
+        case log.ToolCalled():
+            return Entry(f"{event.name}{_by(event.owner)}", _json(event.arguments))
+        case log.ToolResult():
+            parts = [_words(event.content)]
+            if event.value is not None and _json(event.value) != _json_or_text(parts[0]):
+                parts.append(f"value: {_json(event.value)}")
+            for decision in event.decisions:
+                reason = f": {decision.reason}" if decision.reason else ""
+                parts.append(f"{decision.verdict} by {decision.by} at {decision.stage}{reason}")
+            took = f", {event.timings['execute']:.3f} s" if "execute" in event.timings else ""
+            return Entry(f"{event.name} {'failed' if event.is_error else 'ok'}{took}", "\n".join(parts))
+        case log.Compaction():
+            done = "tool output pruned" if event.summary is None else "summarised"
+            return Entry(f"{done} through event {event.through}", event.summary or "")
+        case log.PluginEvent():
+            return Entry(event.name, "" if event.data is None else _json(event.data))
+        case log.TurnEnd():
+            return Entry(event.reason, event.detail)
+        case _:
+            assert_never(event)
+
+
+def export(session: Log, format: ExportFormat) -> bytes:
+    """`jsonl` is the log as it is stored. `markdown` is the conversation, to read."""
+    if format == "jsonl":
+        return b"".join([line + b"\n" for line in session.lines])
+    return ("\n\n".join(_markdown(session.events)) + "\n").encode()
+
+
+def find(events: Sequence[SessionEvent], query: str) -> tuple[int, str, int] | None:
+    """Return the first matching event's seq, an excerpt of it, and the number of events that match."""
+    pattern = re.compile(r"\s+".join(map(re.escape, query.split())), re.IGNORECASE)
+    matches = [(event.seq, match) for event in events if (match := pattern.search(_said(event)))]
+    if not matches:
+        return None
+    seq, match = matches[0]
+    start, end = max(match.start() - 40, 0), match.end() + 80
+    excerpt = " ".join(match.string[start:end].split())
+    return seq, f"{'…' * (start > 0)}{excerpt}{'…' * (end < len(match.string))}", len(matches)
+
+
+def _said(event: SessionEvent) -> str:
+    match event:
+        case log.UserMessage() | log.AssistantMessage() | log.ToolResult():
+            return text_of(event.content)
+        case log.ToolCalled():
+            values = [value if isinstance(value, str) else _json(value) for value in event.arguments.values()]
+            return " ".join([event.name, *values])
+        case log.SessionTitle():
+            return event.title
+    return ""
+
+
+def _markdown(events: Sequence[SessionEvent]) -> Iterator[str]:
+    """All that users, models and tools wrote is fenced or escaped, so that it cannot pose as anything."""
+    yield f"# {_inline(title_of(events) or 'Session')}"
+    for event in events:
+        entry = describe(event)
+        match event:
+            case log.SessionStart():
+                yield _inline(f"Session {event.session}, {entry.headline}")
+            case log.TurnStart():
+                yield f"## Turn {event.turn}"
+            case log.UserMessage():
+                yield "### User" if event.source == "user" else f"### Context from {_inline(event.source)}"
+                yield _fenced(entry.body)
+            case log.AssistantMessage():
+                if said := _words([block for block in event.content if type(block) is not ToolCall]):
+                    yield f"### Assistant ({_inline(event.model)})"
+                    yield _fenced(said)
+            case log.TurnEnd(reason="completed") | log.StepStart() | log.RequestRewrite():
+                pass
+            case log.PromptSnapshot():
+                yield f"**Model** {_inline(entry.headline)}"
+            case _:
+                yield f"**{event.type}** {_inline(entry.headline)}"
+                if entry.body:
+                    yield _fenced(entry.body)
+
+
+def _inline(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}\n{text}\n{fence}"
+
+
+def _words(blocks: Sequence[Block]) -> str:
+    parts = []
+    for block in blocks:
+        match block:
+            case Text():
+                parts.append(block.text)
+            case Reasoning(text) if text:
+                parts.append(f"(thinking) {text}")
+            case Image():
+                parts.append(f"({block.media_type}, {len(block.data):,} bytes)")
+            case ToolCall():
+                parts.append(f"(calls {block.name}{f': {block.fault}' if block.fault else ''})")
+    return "\n".join(parts)
+
+
+def _json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+
+
+def _json_or_text(text: str) -> str:
+    try:
+        return msgspec.json.format(text, indent=0)
+    except (msgspec.DecodeError, RecursionError):
+        return text
+
+
+def _by(owner: str) -> str:
+    return f" (from {owner})" if owner else ""
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
