@@ -62,7 +62,7 @@ async def test_subagents_run_together_and_each_has_a_linked_log():
         reports = results(agent.session.events)
         assert sorted(text_of(report.content) for report in reports) == ["report 0", "report 1"]
         for report in reports:
-            header, *events = await harness.sessions.store.read(report.value["session"])
+            header, *events = await harness.sessions.read(report.value["session"])
             assert (header.parent, events[-1].reason) == (agent.id, "completed")
         assert [plugin.name for plugin in harness.kernel.plugins() if agent.id in plugin.parent.name] == []
 
@@ -130,6 +130,6 @@ async def test_stopping_the_parent_stops_the_subagents_tool():
         assert (await agent.run("top")).reason == "stopped"
         await harness.kernel.settle()
         assert seen == ["cancelled"]
-        (child,) = [info.id for info in await harness.sessions.store.list() if info.parent == agent.id]
-        *_, result, end = await harness.sessions.store.read(child)
+        (child,) = [info.id for info in await harness.sessions.list() if info.parent == agent.id]
+        *_, result, end = await harness.sessions.read(child)
     assert (result.is_error, end.reason) == (True, "stopped")
