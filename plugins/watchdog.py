@@ -8,6 +8,7 @@ import inspect
 import logging
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from functools import partial
@@ -37,6 +38,9 @@ class _Culprit:
     plugin: str
     place: str
 
+    def warning(self, verb: str, seconds: float) -> str:
+        return f"{self.plugin} {verb} the event loop for {seconds:.1f} s. {_ADVICE}\n  {self.place}"
+
 
 class _Watch:
     def __init__(self, ctx: Context, config: Config) -> None:
@@ -65,26 +69,23 @@ class _Watch:
         while not self._stopped.wait(self._interval) and not alive.is_set():
             frames = _plugin_frames(sys._current_frames()[self._loop])
             # A loop that is busy with many short steps is in another call at each look.
-            if (frames[-1] if frames else None) is not entry:
-                self._conclude(culprit, looks)
-                entry, culprit, looks = frames[-1] if frames else None, None, 0
+            if (outermost := frames[-1] if frames else None) is not entry:
+                entry, culprit, looks = outermost, None, 0
             looks += 1
+            seconds = looks * self._interval
             if looks >= _LOOKS and not culprit:
                 with suppress(RuntimeError):  # The loop has woken, and changed the tree under us.
                     culprit = _culprit(frames, self._ctx.kernel.plugins())
+                if culprit:
+                    self._token.run_sync_soon(self._tell, culprit, time.monotonic() - seconds)
             if culprit and looks == max(_LOOKS, round(self._config.stuck_after / self._interval)):
-                logging.getLogger("snaffle").warning("%s", self._warning(culprit, "has been blocking", looks))
-        self._conclude(culprit, looks)
+                logging.getLogger("snaffle").warning("%s", culprit.warning("has been blocking", seconds))
 
-    def _conclude(self, culprit: _Culprit | None, looks: int) -> None:
-        if culprit and culprit not in self._told:
+    def _tell(self, culprit: _Culprit, began: float) -> None:
+        """Runs on the loop, as soon as the block has ended."""
+        if culprit not in self._told:
             self._told.add(culprit)
-            notice = Notice(self._warning(culprit, "blocked", looks), "warning")
-            self._token.run_sync_soon(self._ctx.emit, notice)
-
-    def _warning(self, culprit: _Culprit, verb: str, looks: int) -> str:
-        seconds = looks * self._interval
-        return f"{culprit.plugin} {verb} the event loop for {seconds:.1f} s. {_ADVICE}\n  {culprit.place}"
+            self._ctx.emit(Notice(culprit.warning("blocked", time.monotonic() - began), "warning"))
 
 
 def _plugin_frames(innermost: FrameType) -> list[FrameType]:

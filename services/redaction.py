@@ -9,7 +9,8 @@ from snaffle.services.credentials import MASK, looks_secret
 _ONLY_A_VARIABLE = re.compile(r"(?:(?:Bearer|Basic) )?\$\{\w+\}")
 _URL_USER = re.compile(r"(?<=://)(?:([^/@:\s]*:)([^/\s]+)|([^/@:\s]{20,}))(?=@)")
 _SETTING = re.compile(
-    r"""(?<![\w.-])(--[\w-]+(?= [^-])|[\w.-]+(?=[=:]))(=|:? )((?:Bearer |Basic )?(?:"[^"]*"|'[^']*'|[^\s&;]+))"""
+    r"""(?<![\w.-])(--[\w-]+(?= [^-])|[\w.-]+(?=[=:]))(=|:? )"""
+    r"""((?:Bearer |Basic )?(?:"[^"]*"|'[^']*'|[^\s&;]+))"""
 )
 _DEFAULT = re.compile(r"\$\{(\w+):-[^{}]*\}")
 

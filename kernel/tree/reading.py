@@ -1,5 +1,7 @@
 """Reads a patch file's YAML into plain data, with the line of every value. It can run no code."""
 
+import re
+import unicodedata
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -38,7 +40,8 @@ def parse(path: Path, content: bytes) -> Patch:
         context = f" ({error.context}{began})" if error.context else ""
         tabs = " Indent with spaces, not tabs." if "'\\t'" in error.problem else ""
         origin = Origin(path, error.problem_mark.line + 1)
-        raise origin.error(f"this is not valid YAML: {error.problem}{context}.{tabs}") from None
+        advice = tabs or _lookalike(content)
+        raise origin.error(f"this is not valid YAML: {error.problem}{context}.{advice}") from None
     except ReaderError as error:
         origin = Origin(path, content.count(b"\n", 0, error.position) + 1)
         raise origin.error(f"this is not UTF-8 text ({error.reason}). Save the file as UTF-8.") from None
@@ -48,6 +51,14 @@ def parse(path: Path, content: bytes) -> Patch:
         return Patch([], Origin(path))
     operations, origin = _Walk(path, yaml).value(root, root, 0)
     return Patch([] if operations is None else operations, origin)
+
+
+def _lookalike(content: bytes) -> str:
+    """Point to a character from a web page or a Chinese keyboard that only looks like YAML's own."""
+    for number, line in enumerate(content.decode(errors="replace").split("\n"), 1):
+        if found := re.match(r"[ -]*\w*:?([\xa0\u3000\uff1a])", line):
+            return f" Line {number} has the character {unicodedata.name(found[1])}. Type the plain one."
+    return ""
 
 
 class _Walk:

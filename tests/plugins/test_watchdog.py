@@ -13,7 +13,8 @@ from snaffle.services.host import Notice
 
 SOURCES = {
     "setup": "def apply(release: Event):\n    release.wait(60)",
-    "task": "def apply(ctx: Context, release: Event):\n    async def work(): release.wait(60)\n    ctx.spawn(work)",
+    "task": "def apply(ctx: Context, release: Event):\n"
+    "    async def work(): release.wait(60)\n    ctx.spawn(work)",
 }
 
 
@@ -41,9 +42,7 @@ async def watch(tmp_path, release, source, then=lambda: None):
         await Tree(kernel, rows).apply()
         await trio.testing.wait_all_tasks_blocked()
         then()
-        while release.is_set() and not notices:
-            await trio.sleep(0.01)
-        await trio.sleep(0.05)
+        await trio.testing.wait_all_tasks_blocked()
     assert "snaffle watchdog" not in [thread.name for thread in threading.enumerate()]
     return notices
 

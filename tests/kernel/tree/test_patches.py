@@ -146,6 +146,12 @@ async def test_anchors_and_yaml_1_2(project):
         ("    - {id: x, name: ./greet.py, isolate: [Confg]}", "4: no enabled plugin", '"Config"?'),
         ("- id: greet\n\tdisabled: true", "5: this is not valid YAML", "not tabs"),
         ("- id: greet\n  config: {a: 1", "5: this is not valid YAML", "flow mapping"),
+        (
+            "- id:\xa0greet\n  disabled: true",
+            "5: this is not valid YAML",
+            "Line 4 has the character NO-BREAK",
+        ),
+        ("- id：greet\n  disabled: true", "5: this is not valid YAML", "FULLWIDTH COLON"),
         ("---\n- id: greet", "4: this is not valid YAML", "single document"),
         ("- !!python/object/apply:os.getcwd []", "4: a patch takes no YAML tags", "runs no code"),
     ],
