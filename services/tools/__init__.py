@@ -1,10 +1,16 @@
 """The `tools` service: what a tool is, who may see it, and the pipeline that each call goes through."""
 
+import attrs
+
 from snaffle.kernel import Context
 from snaffle.services.approval import Approval
+from snaffle.services.credentials import Credentials
+from snaffle.services.jobs import Jobs
 from snaffle.services.tools.call import Call, Outcome, Progress, current_call
-from snaffle.services.tools.definition import Tool, ToolError, define_tool, tool
-from snaffle.services.tools.registry import Tools
+from snaffle.services.tools.definition import Match, Matcher, Tool, ToolError, define_tool, tool
+from snaffle.services.tools.policies import Policies
+from snaffle.services.tools.registry import Listing, Tools
+from snaffle.services.tools.schemas import map_text
 from snaffle.services.tools.stages import (
     AddContext,
     Allow,
@@ -30,6 +36,9 @@ __all__ = [
     "Execute",
     "Finished",
     "Guard",
+    "Listing",
+    "Match",
+    "Matcher",
     "Outcome",
     "PostExecute",
     "PreExecute",
@@ -41,9 +50,22 @@ __all__ = [
     "Tools",
     "current_call",
     "define_tool",
+    "map_text",
     "tool",
 ]
 
 
-def apply(ctx: Context, approval: Approval) -> None:
-    ctx.provide(Tools, Tools(ctx, approval))
+@attrs.frozen
+class Config:
+    max_parallel: int = attrs.field(default=16, validator=attrs.validators.ge(1))
+    """Calls of one agent that may overlap."""
+    policy_timeout: float = attrs.field(default=60, validator=attrs.validators.gt(0))
+    """Seconds that a policy may take to answer. After that it denies."""
+
+
+def apply(
+    ctx: Context, approval: Approval, jobs: Jobs | None, credentials: Credentials | None, config: Config
+) -> None:
+    mask = credentials.mask if credentials else str
+    policies = Policies(ctx, approval, config.policy_timeout, mask)
+    ctx.provide(Tools, Tools(ctx, policies, jobs, mask, config.max_parallel))

@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import io
+import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import msgspec
+import trio
 
 from snaffle.kernel import Context, Emit, SnaffleError
 from snaffle.services.cards import Card
 from snaffle.services.content import Content, Text, well_formed
 from snaffle.services.log import Decision, ToolCalled, ToolResult
-from snaffle.services.tools.definition import Tool
+from snaffle.services.tools.schemas import too_deep
 
 if TYPE_CHECKING:
     from snaffle.services.agents import Agent
+    from snaffle.services.tools.definition import Tool
+
+BACKGROUND = "run_in_background"
+MAX_LOGGED_VALUE = 4096
+"""Bytes of JSON."""
+MAX_OUTPUT = 1_000_000
+"""Characters of a call's progress that are kept."""
 
 running: contextvars.ContextVar[Call] = contextvars.ContextVar("call")
 
 
 def current_call() -> Call:
-    """Inside a tool, return the call that it is serving."""
+    """Inside a tool, its `render` or its presenters, return the call that it is serving."""
     try:
         return running.get()
     except LookupError:
@@ -36,16 +48,46 @@ class Outcome:
     value: Any = None
     """What the tool returned, checked against its schema, as plain JSON data."""
     card: Card | None = None
+    cause: Exception | None = None
+    """What the tool raised."""
 
     @classmethod
-    def error(cls, message: str) -> Outcome:
-        return cls((Text(well_formed(message)),), is_error=True)
+    def error(cls, message: str, cause: Exception | None = None) -> Outcome:
+        return cls((Text(well_formed(message)),), True, cause=cause)
 
 
 @attrs.frozen
 class Progress(Emit, name="tools/progress"):
+    """More of a running call's output. It is live: no policy has seen it, and it is not logged."""
+
     call: Call
     text: str
+
+
+class Output:
+    """The end of what a call has reported. Positions count from its very start."""
+
+    def __init__(self) -> None:
+        self._buffer = io.StringIO()
+        self._lock = threading.Lock()
+        self.dropped = 0
+
+    def write(self, text: str) -> None:
+        with self._lock:
+            self._buffer.write(text)
+            if self._buffer.tell() > 2 * MAX_OUTPUT:
+                whole = self._buffer.getvalue()
+                # Half a word may be half a secret, which masking would miss.
+                kept = "".join(whole[-MAX_OUTPUT:].split(None, 1)[1:]) or whole[-MAX_OUTPUT:]
+                self.dropped += len(whole) - len(kept)
+                self._buffer = io.StringIO()
+                self._buffer.write(kept)
+
+    def read(self, start: int = 0) -> tuple[int, str]:
+        """Return the text from `start` on, as far as it is kept, and the position where that begins."""
+        with self._lock:
+            start = max(start, self.dropped)
+            return start, self._buffer.getvalue()[start - self.dropped :]
 
 
 @attrs.define
@@ -53,10 +95,16 @@ class Trace:
     """What the pipeline has seen of a call so far."""
 
     outcome: Outcome = Outcome.error("The turn ended before this call ran.")
+    """What to log if the call ends now. It holds nothing of the tool's until every policy has seen that."""
     decisions: list[Decision] = attrs.Factory(list)
     timings: dict[str, float] = attrs.Factory(dict)
+    output: Output = attrs.Factory(Output)
+    runs: int = 0
+    cancelled: bool = False
     abandoned: bool = False
     """The tool was cancelled and did not end, so it may still be at work."""
+    ended: bool = False
+    token: trio.lowlevel.TrioToken = attrs.Factory(trio.lowlevel.current_trio_token)
 
 
 @attrs.frozen(eq=False)
@@ -69,6 +117,10 @@ class Call:
     """None if the agent can see no tool of this name."""
     owner: Context | None
     fault: str | None = None
+    """Why it cannot run, if that was clear from the start."""
+    background: bool = False
+    card: Card | None = None
+    """How the tool presents the call."""
     trace: Trace = attrs.field(factory=Trace, repr=False)
 
     @property
@@ -76,34 +128,55 @@ class Call:
         """A fresh copy each time, so that no stage can change what another has checked."""
         return msgspec.json.decode(self.json)  # type: ignore[no-any-return]
 
-    def progress(self, text: str) -> None:
-        if self.owner:
-            self.owner.emit(Progress(self, text))
+    @property
+    def cancelled(self) -> bool:
+        """Nothing can interrupt a thread, so a plain `def` that takes long should look at this."""
+        return self.trace.cancelled or bool(self.owner and self.owner.closed)
 
-    def present(self) -> Card | None:
-        if not (self.tool and self.owner and self.tool.present_call):
-            return None
+    def progress(self, text: str) -> None:
+        """Report more output, from any thread. The pieces are joined as they are."""
+        trace, owner = self.trace, self.owner
+        if trace.ended or not owner:
+            return
+        trace.output.write(text := well_formed(text))
+        if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is trace.token:
+            owner.emit(Progress(self, text))
+        else:
+            with contextlib.suppress(trio.RunFinishedError):
+                trace.token.run_sync_soon(owner.emit, Progress(self, text))
+
+    def within(self, fn: Callable[..., Any], *args: object) -> Any:
+        """Call `fn` with this as the current call."""
+        token = running.set(self)
         try:
-            return self.tool.present_call(self.arguments)
-        except Exception:
-            return None
+            return fn(*args)
+        finally:
+            running.reset(token)
 
     def record(self) -> ToolCalled:
-        owner = self.owner.name if self.owner else ""
-        return ToolCalled(self.call_id, self.name, self.arguments, owner, self.present())
+        arguments = self.arguments | {BACKGROUND: True} if self.background else self.arguments
+        return ToolCalled(
+            self.call_id, self.name, arguments, self.owner.name if self.owner else "", self.card
+        )
 
     def result(self) -> ToolResult:
         outcome, trace = self.trace.outcome, self.trace
-        value = (
-            None if isinstance(outcome.value, str) and not (self.tool and self.tool.render) else outcome.value
-        )
         return ToolResult(
             self.call_id,
             self.name,
             outcome.is_error,
             outcome.content,
-            value,
+            _worth_logging(outcome),
             outcome.card,
             tuple(trace.decisions),
-            trace.timings,
+            dict(trace.timings),
         )
+
+
+def _worth_logging(outcome: Outcome) -> Any:
+    """Return a copy of the value, unless it is large or is just the text of the content."""
+    value = outcome.value
+    if value is None or (isinstance(value, str) and outcome.content[:1] == (Text(value),)):
+        return None
+    json = msgspec.json.encode(value)
+    return None if len(json) > MAX_LOGGED_VALUE or too_deep(json, value) else msgspec.json.decode(json)

@@ -1,19 +1,24 @@
 """A tool, and the two ways to write one."""
 
-from __future__ import annotations
-
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, TypedDict, Unpack, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import attrs
 
-from snaffle.kernel import SnaffleError
+from snaffle.kernel import PluginError, SnaffleError
 from snaffle.services.cards import Card
 from snaffle.services.content import Content
-from snaffle.services.tools.schemas import Shape, json_shape, signature_shapes
+from snaffle.services.tools.call import Call, current_call
+from snaffle.services.tools.hints import read_signature
+from snaffle.services.tools.schemas import ANYTHING, Shape, json_shape
 
 Arguments = dict[str, Any]
+
+Match = Literal["all", "some", "none", "unsure"]
+"""How many of an argument's parts (the commands in a shell line, say) some pattern matches."""
+
+Matcher = Callable[[Call, Sequence[str]], Match]
 
 
 class ToolError(SnaffleError):
@@ -22,35 +27,40 @@ class ToolError(SnaffleError):
 
 class Options(TypedDict, total=False):
     render: Callable[[Arguments, Any], str | Content | Sequence[Content]]
-    timeout: float
+    timeout: float | Callable[[Arguments], float | None]
     parallel: bool
     idempotent: bool
     background: bool
-    present_call: Callable[[Arguments], Card]
-    present_result: Callable[[Arguments, Any], Card]
+    present_call: Callable[[Arguments], Card | None]
+    present_result: Callable[[Arguments, Any], Card | None]
+    matchers: Mapping[str, Matcher]
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Tool:
     name: str
-    description: str
-    input: Shape
-    output: Shape
+    description: str = ""
+    input: Shape = ANYTHING
+    output: Shape = ANYTHING
     execute: Callable[[Any], Any]
     """Gets what `input` has parsed."""
-    blocking: bool
+    blocking: bool = False
     """Whether `execute` is a plain function, which runs in a worker thread."""
     render: Callable[[Arguments, Any], str | Content | Sequence[Content]] | None = None
-    timeout: float | None = None
-    """Seconds. None takes the configured default."""
+    timeout: float | Callable[[Arguments], float | None] | None = None
+    """Seconds, or a function that reads them from the arguments. None takes the configured default."""
     parallel: bool = False
     """Whether it is safe to overlap with other such tools."""
     idempotent: bool = False
     """Whether it is safe to run again after a failure."""
     background: bool = False
     """Whether it takes `run_in_background`."""
-    present_call: Callable[[Arguments], Card] | None = None
-    present_result: Callable[[Arguments, Any], Card] | None = None
+    present_call: Callable[[Arguments], Card | None] | None = None
+    present_result: Callable[[Arguments, Any], Card | None] | None = None
+    matchers: Mapping[str, Matcher] = attrs.Factory(dict)
+    """By argument: how permission rules are matched against it, where a glob would be unsafe."""
+    fault: str | None = None
+    """What is wrong with the definition. Registering it raises this, as the plugin can then be named."""
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -67,15 +77,14 @@ def define_tool(
     **options: Unpack[Options],
 ) -> Tool:
     """Make a tool from JSON Schemas. `execute`, sync or async, gets the arguments as a dict."""
-    return Tool(
-        name=name,
-        description=description,
-        input=json_shape(parameters),
-        output=json_shape(output),
-        execute=execute,
-        blocking=not inspect.iscoroutinefunction(execute),
-        **options,
-    )
+    made = Tool(name=name, description=description, execute=execute, blocking=_blocks(execute), **options)
+    try:
+        made = attrs.evolve(made, input=json_shape(parameters), output=json_shape(output))
+    except (TypeError, ValueError, RecursionError) as error:
+        return attrs.evolve(made, fault=f"its JSON Schema is not valid: {error}")
+    if made.parameters.setdefault("type", "object") != "object":
+        return attrs.evolve(made, fault='its parameters must be a schema with "type": "object"')
+    return made
 
 
 @overload
@@ -92,18 +101,32 @@ def tool(
     description: str | None = None,
     **options: Unpack[Options],
 ) -> Tool | Callable[[Callable[..., Any]], Tool]:
-    """Make a tool from a function's type hints and docstring. A plain `def` runs in a worker thread."""
+    """Make a tool from a function's type hints and docstring. A plain `def` runs in a worker thread.
+
+    A parameter typed `Call` gets the call, and is not shown to the model.
+    """
 
     def decorate(fn: Callable[..., Any]) -> Tool:
-        summary, input, output = signature_shapes(fn)
+        title = str(getattr(fn, "__name__", "")) if name is None else name
+        try:
+            signature = read_signature(fn, Call)
+        except (TypeError, ValueError, NameError, AttributeError) as error:
+            return Tool(name=title, execute=fn, fault=str(error))
+        injected = signature.injected
         return Tool(
-            name=name or fn.__name__,
-            description=summary if description is None else description,
-            input=input,
-            output=output,
-            execute=lambda arguments: fn(**arguments),
-            blocking=not inspect.iscoroutinefunction(fn),
+            name=title,
+            description=signature.description if description is None else description,
+            input=signature.input,
+            output=signature.output,
+            execute=lambda arguments: fn(**arguments, **dict.fromkeys(injected, current_call())),
+            blocking=_blocks(fn),
             **options,
         )
 
+    if fn is not None and not callable(fn):
+        raise PluginError(f"Write @tool(name={fn!r}), not @tool({fn!r}).")
     return decorate(fn) if fn else decorate
+
+
+def _blocks(fn: Callable[..., Any]) -> bool:
+    return not (inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__))

@@ -2,176 +2,173 @@
 
 import inspect
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import attrs
-import msgspec
+import trio
 
-from snaffle.kernel import Context, SnaffleError, ungroup
-from snaffle.services.approval import Approval
-from snaffle.services.content import Content, Text, well_formed
-from snaffle.services.log import Decision
-from snaffle.services.tools.call import Call, Outcome, running
+from snaffle.kernel import Context, PluginError, Unloaded
+from snaffle.services.content import Text
+from snaffle.services.jobs import Jobs
+from snaffle.services.tools.call import Call, Outcome, Trace
+from snaffle.services.tools.outcomes import explain, returned, sanitized
+from snaffle.services.tools.policies import ROUNDS, Policies, Refused, blame, clock, withheld
 from snaffle.services.tools.schemas import Invalid
-from snaffle.services.tools.stages import (
-    AddContext,
-    Allow,
-    Ask,
-    Block,
-    Execute,
-    Finished,
-    Guard,
-    PostExecute,
-    PreExecute,
-    Replace,
-    Revision,
-    Rewrite,
-)
+from snaffle.services.tools.stages import Ask, Execute, Finished
 
 GRACE = 1.0
 """Seconds that a cancelled tool gets to end in, before the session goes on without it."""
 
+UNKNOWN = "Its outcome is unknown: check before repeating it."
+_RUNNING = Outcome.error(f"The turn ended while this call was running. {UNKNOWN}")
+_UNREVIEWED = Outcome.error("The tool ran, but the turn ended before its result could be checked.")
 
-class _Refused(Exception):
-    pass
+
+class _Stale(Exception):
+    """The policies have changed since they allowed the call."""
 
 
+@attrs.define
+class _Permit:
+    """What the checks before a call leave for its execution."""
+
+    parsed: Any
+    approved: list[Ask] = attrs.Factory(list)
+    roster: object = None
+    """The policies that allowed it."""
+    produced: Outcome | None = None
+
+
+@attrs.frozen
 class Pipeline:
-    def __init__(self, ctx: Context, approval: Approval) -> None:
-        self._ctx = ctx
-        self._approval = approval
+    _ctx: Context
+    _policies: Policies
+    _jobs: Jobs | None
+    _mask: Callable[[str], str]
+    _withdrawn: Callable[[Call], str | None]
+    """Says why a call's tool is no longer there for its agent."""
 
     async def run(self, call: Call) -> None:
+        try:
+            await self._conclude(call, self._admit)
+        finally:
+            self.finish(call)
+
+    def finish(self, call: Call) -> None:
+        if self._ctx.listening(Finished):
+            self._ctx.emit(Finished(call, call.result()))
+
+    async def _conclude(self, call: Call, produce: Callable[[Call], Any]) -> None:
         trace = call.trace
         try:
             try:
-                outcome = await self._check_and_execute(call)
-            except _Refused as refusal:
+                outcome = await produce(call)
+            except Refused as refusal:
                 outcome = Outcome.error(str(refusal))
             except Exception as error:
-                outcome = Outcome.error(_describe(error))
+                blame(self._ctx, f"A stage of {call.name}", error, self._mask)
+                state = f"The call failed around the tool. {UNKNOWN}" if trace.runs else "It did not run."
+                outcome = Outcome.error(f"{explain(error).removesuffix('.')}. {state}")
+            if outcome.cause and call.owner:
+                blame(self._ctx, f"The tool {call.name} of {call.owner.name}", outcome.cause, self._mask)
+            if trace.runs and not trace.cancelled:
+                trace.outcome = _UNREVIEWED
             started = time.perf_counter()
-            trace.outcome = await self._post_execute(call, outcome)
-            trace.timings["post-execute"] = round(time.perf_counter() - started, 6)
+            try:
+                trace.outcome = await self._policies.review(call, outcome)
+            except Exception as error:
+                trace.outcome = withheld(call, f": {self._mask(explain(error))}")
+            clock(call, "post-execute", started)
         finally:
-            if self._ctx.listening(Finished):
-                self._ctx.emit(Finished(call, call.result()))
+            trace.ended = True
 
-    async def _check_and_execute(self, call: Call) -> Outcome:
+    async def _admit(self, call: Call) -> Outcome:
         if call.fault or not call.tool:
-            raise _Refused(call.fault)
+            raise Refused(call.fault)
         try:
-            call.tool.input.parse(call.json)
+            permit = _Permit(call.tool.input.parse(call.json))
         except Invalid as error:
-            raise _Refused(f"Invalid arguments for {call.name}: {error}") from None
-        started = time.perf_counter()
-        asks = await self._pre_execute(call)
-        call.trace.timings["pre-execute"] = round(time.perf_counter() - started, 6)
-        for ask in asks:
-            answer = await self._approval.request(call, ask)
-            if answer.choice == "reject":
-                raise _deny(call, "approval", answer.by, answer.reason)
-            call.trace.decisions.append(Decision("approval", answer.by, "allow", answer.reason))
-        for plugin, reason in await self._ctx.poll(Guard(call)):
-            raise _deny(
-                call, "guard", plugin, _describe(reason) if isinstance(reason, Exception) else str(reason)
-            )
-        started = time.perf_counter()
+            raise Refused(f"Invalid arguments for {call.name}: {error}") from None
+        await self._authorize(call, permit)
+        if not call.background:
+            return await self._execute(permit, call)
+        assert self._jobs
+        await trio.lowlevel.checkpoint_if_cancelled()
+        own = attrs.evolve(call, trace=Trace())
+        job = self._jobs.start(own, partial(self._conclude, own, partial(self._execute, permit)))
+        call.trace.outcome = Outcome((Text(f"Started {job.id}. Read its output with job_output."),))
+        return call.trace.outcome
+
+    async def _authorize(self, call: Call, permit: _Permit) -> None:
+        for _ in range(ROUNDS):
+            roster = await self._policies.roster()
+            self._still_there(call)
+            if await self._policies.authorize(call, permit.approved):
+                permit.roster = roster
+                return
+        raise Refused("The policies kept changing while this call was checked. It did not run.")
+
+    async def _execute(self, permit: _Permit, call: Call) -> Outcome:
+        for _ in range(ROUNDS):
+            started = time.perf_counter()
+            try:
+                answer = await self._ctx.waterfall(Execute(call), partial(self._run_tool, call, permit))
+                break
+            except _Stale:
+                pass
+            finally:
+                clock(call, "execute", started)
+            await self._authorize(call, permit)
+        else:
+            raise Refused("The policies kept changing while this call was checked. It did not run.")
+        if answer is None:
+            raise PluginError("A tools/execute middleware returned None. Write `return await next(event)`.")
+        if answer is permit.produced:
+            return answer
+        if not isinstance(answer, Outcome):
+            return returned(call, answer)
+        if answer.value is not None and (checked := returned(call, answer.value)).is_error:
+            return checked
+        return sanitized(answer)
+
+    async def _run_tool(self, call: Call, permit: _Permit, _: Execute) -> Outcome:
+        """Run the tool as a task of its plugin, so that one which ignores cancellation can be left behind."""
+        tool, owner, trace = call.tool, call.owner, call.trace
+        assert tool and owner
+        # Approval and middleware take time. From this check to the tool's start, nothing else runs.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if await self._policies.roster() != permit.roster:
+            raise _Stale
+        self._still_there(call)
+        if trace.ended or (trace.runs and not tool.idempotent):
+            raise PluginError(f"A middleware tried to run {call.name} again, which it is not safe to do.")
+        # The first run may have changed what it was given.
+        parsed = tool.input.parse(call.json) if trace.runs else permit.parsed
+        label = f"tool {call.name}"
+        task = call.within(
+            owner.submit_blocking if tool.blocking else owner.submit, label, tool.execute, parsed
+        )
+        trace.runs += 1
+        trace.outcome, trace.cancelled = _RUNNING, False
         try:
-            return await self._ctx.waterfall(Execute(call), lambda _: _execute(call))
-        finally:
-            call.trace.timings["execute"] = round(time.perf_counter() - started, 6)
-
-    async def _pre_execute(self, call: Call) -> list[Ask]:
-        verdicts = await self._ctx.poll(PreExecute(call))
-        for plugin, verdict in verdicts:
-            if not isinstance(verdict, Allow | Ask):
-                reason = _describe(verdict) if isinstance(verdict, Exception) else verdict.reason
-                raise _deny(call, "pre-execute", plugin, reason)
-            word = "allow" if isinstance(verdict, Allow) else "ask"
-            call.trace.decisions.append(Decision("pre-execute", plugin, word, verdict.reason))  # type: ignore[arg-type]
-        allowed = any(isinstance(verdict, Allow) for _, verdict in verdicts)
-        return [ask for _, ask in verdicts if isinstance(ask, Ask) and not (allowed and ask.unless_allowed)]
-
-    async def _post_execute(self, call: Call, outcome: Outcome) -> Outcome:
-        def revise(plugin: str, revision: Revision | Exception) -> PostExecute:
-            nonlocal outcome
-            match revision:
-                case Replace(value):
-                    outcome = _returned(call, value)
-                case Rewrite(content, card):
-                    outcome = Outcome(content, outcome.is_error, card=card)
-                case AddContext(text):
-                    outcome = attrs.evolve(outcome, content=(*outcome.content, Text(well_formed(text))))
-                case _:
-                    reason = revision.reason if isinstance(revision, Block) else _describe(revision)
-                    outcome = Outcome.error(f"The result was withheld by {plugin}: {reason}")
-                    call.trace.decisions.append(Decision("post-execute", plugin, "deny", reason))
-                    return PostExecute(call, outcome)
-            call.trace.decisions.append(Decision("post-execute", plugin, "replace"))
-            return PostExecute(call, outcome)
-
-        try:
-            await self._ctx.fold(PostExecute(call, outcome), revise)
-        except SnaffleError as error:
-            return Outcome.error(str(error))
-        return outcome
-
-
-async def _execute(call: Call) -> Outcome:
-    """Run the tool as a task of its plugin, so that one which ignores cancellation can be left behind."""
-    tool, owner = call.tool, call.owner
-    assert tool and owner
-    submit = owner.submit_blocking if tool.blocking else owner.submit
-    token = running.set(call)
-    try:
-        task = submit(f"tool {call.name}", tool.execute, tool.input.parse(call.json))
-    finally:
-        running.reset(token)
-    call.trace.outcome = Outcome.error("The turn ended while this call was running. Its outcome is unknown.")
-    try:
-        value = await task.result()
-        if tool.blocking and inspect.isawaitable(value):
-            task = owner.submit(f"tool {call.name}", lambda: value)
             value = await task.result()
-    except Exception as error:
-        return Outcome.error(_describe(error))
-    except BaseException:
-        call.trace.abandoned = not await task.stop(GRACE)
-        raise
-    return _returned(call, value)
+            if tool.blocking and inspect.isawaitable(value):
+                task = call.within(owner.submit, label, lambda: value)
+                value = await task.result()
+        except Exception as error:
+            if isinstance(error, Unloaded) and owner.closed:
+                return Outcome.error(f"{error} {UNKNOWN}")
+            permit.produced = Outcome.error(explain(error), error)
+        except BaseException:
+            trace.cancelled = True
+            trace.abandoned = not await task.stop(GRACE)
+            raise
+        else:
+            permit.produced = returned(call, value)
+        return permit.produced
 
-
-def _returned(call: Call, value: Any) -> Outcome:
-    tool = call.tool
-    assert tool
-    try:
-        encoded = msgspec.json.encode(well_formed(value) if isinstance(value, str) else value)
-        tool.output.parse(encoded)
-    except (Invalid, TypeError) as error:
-        return Outcome.error(f"{call.name} returned a value that breaks its output schema: {error}")
-    plain = msgspec.json.decode(encoded)
-    try:
-        shown = tool.render(call.arguments, value) if tool.render else None
-    except Exception as error:
-        return Outcome.error(f"{call.name} ran, but its result could not be rendered: {_describe(error)}")
-    if shown is None:
-        shown = plain if isinstance(plain, str) else encoded.decode()
-    content = (
-        (Text(shown),) if isinstance(shown, str) else (shown,) if isinstance(shown, Content) else tuple(shown)
-    )
-    try:
-        card = tool.present_result(call.arguments, value) if tool.present_result else None
-    except Exception:
-        card = None
-    return Outcome(content, False, plain, card)
-
-
-def _deny(call: Call, stage: Any, by: str, reason: str) -> _Refused:
-    call.trace.decisions.append(Decision(stage, by, "deny", reason))
-    return _Refused(f"Denied by {by}: {reason}")
-
-
-def _describe(error: BaseException) -> str:
-    error = ungroup(error)
-    return str(error) if isinstance(error, SnaffleError) else f"{type(error).__name__}: {error}"
+    def _still_there(self, call: Call) -> None:
+        if why := self._withdrawn(call):
+            raise Refused(f"{call.name} did not run: {why}")

@@ -1,76 +1,110 @@
-"""Schemas, and the checks that go with them."""
+"""JSON Schemas, and checks against them whose errors give the path and what was expected."""
 
-import inspect
-from collections.abc import Callable
-from typing import Annotated, Any
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import attrs
 import msgspec
 
+MAX_DEPTH = 100
+MAX_ERRORS = 5
+
+Schema = dict[str, Any]
+
 
 class Invalid(Exception):
-    """A value does not fit its schema. The message gives the path and what was expected."""
+    """A value does not fit its schema."""
 
 
 @attrs.frozen
 class Shape:
-    schema: dict[str, Any]
+    schema: Schema
     parse: Callable[[str | bytes], Any]
     """Checks JSON against the schema, and returns it as the tool wants it. Raises `Invalid`."""
 
 
-def json_shape(schema: dict[str, Any] | None) -> Shape:
-    if schema is None:
-        return Shape({}, msgspec.json.decode)
-    import jsonschema_rs
+ANYTHING = Shape({}, msgspec.json.decode)
 
-    validator = jsonschema_rs.validator_for(schema, offline=True)
+
+def json_shape(schema: Schema | None) -> Shape:
+    """Raises `ValueError` or `TypeError` if the schema is broken, or refers to anything outside itself."""
+    if schema is None:
+        return ANYTHING
+    own: Schema = msgspec.json.decode(msgspec.json.encode(schema), type=Schema)
+    check = checker(own)
 
     def parse(text: str | bytes) -> Any:
-        value = msgspec.json.decode(text)
-        for error in validator.iter_errors(value):
-            raise Invalid(f"{error.message} - at {'.'.join(map(str, error.instance_path))}")
+        check(value := msgspec.json.decode(text))
         return value
 
-    return Shape(schema, parse)
+    return Shape(own, parse)
 
 
-def signature_shapes(fn: Callable[..., Any]) -> tuple[str, Shape, Shape]:
-    import docstring_parser
+def checker(schema: Schema) -> Callable[[Any], None]:
+    import jsonschema_rs
 
-    doc = docstring_parser.parse(inspect.getdoc(fn) or "")
-    about = {param.arg_name: param.description for param in doc.params}
-    signature = inspect.signature(fn, eval_str=True)
-    fields: list[Any] = []
-    for name, parameter in signature.parameters.items():
-        hint: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
-        hint = Annotated[hint, msgspec.Meta(description=about[name])] if about.get(name) else hint
-        fields.append(
-            (name, hint) if parameter.default is parameter.empty else (name, hint, parameter.default)
-        )
-    arguments = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
-    (_,), definitions = msgspec.json.schema_components([arguments])
-    schema = definitions.pop("Arguments")
-    del schema["title"]
-    returns = Any if signature.return_annotation is signature.empty else signature.return_annotation
-    decode = _decoder(arguments)
-    return (
-        (doc.description or "").strip(),
-        Shape(
-            schema | ({"$defs": definitions} if definitions else {}),
-            lambda text: msgspec.structs.asdict(decode(text)),
-        ),
-        Shape(msgspec.json.schema(returns), _decoder(returns)),
-    )
+    try:
+        validator = jsonschema_rs.validator_for(schema, offline=True)
+    except jsonschema_rs.ValidationError as error:
+        raise ValueError(problem(error.instance_path, error.message)) from None
+
+    def check(value: Any) -> None:
+        if not validator.is_valid(value):
+            errors = itertools.islice(_causes(validator.iter_errors(value)), MAX_ERRORS)
+            raise Invalid("; ".join(problem(error.instance_path, error.message) for error in errors))
+
+    return check
 
 
-def _decoder(hint: Any) -> Callable[[str | bytes], Any]:
-    decoder = msgspec.json.Decoder(hint)
+def _causes(errors: Iterable[Any]) -> Iterator[Any]:
+    """In place of "matches no branch of anyOf", give the errors of the branch that was probably meant."""
+    for error in errors:
+        branches = error.kind.context if error.kind.name in ("anyOf", "oneOf") else ()
+        depth = len(error.instance_path)
+        meant = [
+            branch
+            for branch in branches
+            if branch and not any(e.kind.name == "type" and len(e.instance_path) == depth for e in branch)
+        ]
+        if meant or branches:
+            yield from _causes(min(meant, key=_distance) if meant else itertools.chain(*branches))
+        if not any(branches):
+            yield error
 
-    def decode(text: str | bytes) -> Any:
-        try:
-            return decoder.decode(text)
-        except msgspec.ValidationError as error:
-            raise Invalid(str(error)) from None
 
-    return decode
+def _distance(branch: list[Any]) -> tuple[int, int]:
+    """A wrong constant is most often the tag of another branch."""
+    return sum(error.kind.name in ("const", "enum") for error in branch), len(branch)
+
+
+def problem(path: Iterable[str | int], message: str) -> str:
+    way = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+    text = f"{way}: {message}" if way else message
+    return text if len(text) <= 500 else f"{text[:200]} ... {text[-300:]}"
+
+
+def too_deep(json: str | bytes, value: Any) -> bool:
+    if len(json) <= 2 * MAX_DEPTH:
+        return False
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        if not level:
+            break
+        groups = (item.values() if type(item) is dict else item for item in level)
+        level = [child for group in groups for child in group if type(child) in (dict, list)]
+    return bool(level)
+
+
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of JSON-like data or a struct, with `change` applied to each string in it."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {map_text(key, change): map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_text(item, change) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, msgspec.Struct):
+        return type(value)(**{key: map_text(getattr(value, key), change) for key in value.__struct_fields__})
+    return value

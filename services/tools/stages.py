@@ -24,9 +24,14 @@ class Allow:
 @attrs.frozen
 class Ask:
     reason: str
-    """Shown to the user. "Allow for the session" covers later calls of this tool with the same reason."""
+    """Shown to the user."""
     unless_allowed: bool = False
     """True for a default, which another listener's `Allow` waives."""
+    covers: str | None = None
+    """What "allow for the session" allows, in words that the user is shown: "reading files under /etc".
+
+    It then answers each later `Ask` for this tool with the same words. If None, only this very call again.
+    """
 
 
 @attrs.frozen
@@ -50,7 +55,11 @@ class Guard(Serial[str], name="tools/guard", gate="tools"):
 
 @attrs.frozen
 class Execute(Waterfall[Outcome], name="tools/execute", gate="tools"):
-    """Wraps the tool. Whatever event is passed on, the call that runs is the one that was checked."""
+    """Wraps the tool. Whatever event is passed on, the call that runs is the one that was checked.
+
+    Middleware may return a value of its own in place of an `Outcome`, which is checked as the tool's is.
+    Only an idempotent tool can be run twice.
+    """
 
     call: Call
 
@@ -68,6 +77,8 @@ class Rewrite:
 
     content: tuple[Content, ...]
     card: Card | None = None
+    reason: str = ""
+    """For the log."""
 
 
 @attrs.frozen
@@ -100,3 +111,13 @@ class PostExecute(Serial[Revision], name="tools/post-execute", gate="tools"):
 class Finished(Emit, name="tools/result"):
     call: Call
     result: ToolResult
+
+
+@attrs.frozen
+class Gate(Serial[None], name="tools/gate", gate="tools"):
+    """Dispatched, with no listeners, to wait until every policy is in place."""
+
+
+@attrs.frozen
+class Restricting(Serial[None], name="tools/restrict", gate="tools"):
+    """Never dispatched. A plugin that restricts an agent listens to it, and so counts as a policy."""

@@ -13,6 +13,7 @@ from snaffle.kernel import ConfigError, Failure, Kernel, Target, open_kernel, su
 from snaffle.kernel.tree import Tree
 from snaffle.profiles import PROFILES
 from snaffle.services.agents import Agent, Agents
+from snaffle.services.approval import ApprovalRequest, Approver, answering
 from snaffle.services.blame import describe
 from snaffle.services.host import Host, Notice
 from snaffle.services.sessions import Sessions
@@ -106,13 +107,15 @@ async def open_harness(
     home: StrPath | None = None,
     overrides: Sequence[Mapping[str, Any]] = (),
     on_notice: Callable[[Notice], None] = log_notice,
+    approve: Approver | None = None,
     hot_reload: bool = False,
     allow_waiting: bool = False,
 ) -> AsyncIterator[Harness]:
     """Load the profile, the home patch, `patches`, `overrides` (a patch as data) and then `plugins`.
 
     Raises if any of them fails or, unless `allow_waiting`, waits for a service that nothing provides. Later
-    failures and other news go to `on_notice`, by default the `snaffle` logger.
+    failures and other news go to `on_notice`, by default the `snaffle` logger. `approve`, sync or async, is
+    asked about each call that needs approval, and returns an `Answer` or a bool.
     """
     host = Host(find_home(home), _folder(workspace))
 
@@ -122,6 +125,8 @@ async def open_harness(
     async with open_kernel() as kernel:
         tree = build_tree(kernel, host.home, profile, patches, model, base_url, overrides, hot_reload)
         kernel.on(Notice, on_notice)
+        if approve:
+            kernel.on(ApprovalRequest, answering(approve))
         kernel.provide(Host, host)
         kernel.provide(Tree, tree)
         await tree.apply()

@@ -1,12 +1,22 @@
 """Shows a turn as it happens."""
 
+import time
+import weakref
+
 import click
 import msgspec
 
+from snaffle.cli import cards
 from snaffle.cli.terminal import clean, one_line, say
-from snaffle.services.content import ToolCall, text_of
+from snaffle.kernel import Context
+from snaffle.services import tools
+from snaffle.services.cards import TerminalCard
+from snaffle.services.content import Image, ToolCall, text_of
+from snaffle.services.credentials import Credentials
 from snaffle.services.llm import Chunk, Retrying, TextDelta
 from snaffle.services.log import AssistantMessage, Compaction, SessionEvent, ToolCalled, ToolResult, TurnEnd
+
+CARD_LINES = 8
 
 
 class Progress:
@@ -29,11 +39,10 @@ class Progress:
                     say(text)
             case AssistantMessage() | TurnEnd():
                 self._end_line()
-            case ToolCalled(name=name, arguments=arguments):
-                say(f"→ {name} {one_line(msgspec.json.encode(arguments).decode())}", fg="cyan")
-            case ToolResult(content=content, is_error=is_error):
-                mark, colour = ("✗", "red") if is_error else ("←", "green")
-                say(f"{mark} {one_line(text_of(content))}", fg=colour)
+            case ToolCalled():
+                show_call(event)
+            case ToolResult():
+                show_result(event)
             case Compaction():
                 say("The history was compacted.", dim=True)
 
@@ -41,3 +50,36 @@ class Progress:
         if self._mid_line:
             click.echo()
             self._mid_line = False
+
+
+def show_call(event: ToolCalled) -> None:
+    about = cards.headline(event.card) if event.card else msgspec.json.encode(event.arguments).decode()
+    say(f"→ {one_line(event.name)} {one_line(about)}", fg="cyan")
+
+
+def show_result(event: ToolResult) -> None:
+    mark, colour = ("✗", "red") if event.is_error else ("←", "green")
+    if event.card and not event.is_error:
+        say(f"{mark} {event.name} {one_line(cards.headline(event.card))}", fg=colour)
+        cards.show(cards.draw(event.card, CARD_LINES))
+        return
+    images = "".join(f" [{block.media_type}]" for block in event.content if type(block) is Image)
+    # An error often ends with what to do about it.
+    say(f"{mark} {one_line(text_of(event.content), 600 if event.is_error else 200)}{images}", fg=colour)
+
+
+def show_output(ctx: Context, credentials: Credentials | None) -> None:
+    """A plugin that shows the latest line of each running call's progress, at most once a second."""
+    shown: weakref.WeakKeyDictionary[tools.Call, float] = weakref.WeakKeyDictionary()
+
+    def show(event: tools.Progress) -> None:
+        call, now = event.call, time.monotonic()
+        # A command that ends within its first second has only its card.
+        last = shown.setdefault(call, now if isinstance(call.card, TerminalCard) else now - 1)
+        if call.background or now - last < 0.999 or not event.text.strip():
+            return
+        shown[call] = now
+        line = call.trace.output.read()[1].rstrip().rpartition("\n")[2].rpartition("\r")[2]
+        say(f"  {call.name}: {one_line(credentials.mask(line) if credentials else line)}", dim=True)
+
+    ctx.on(tools.Progress, show)

@@ -4,8 +4,9 @@ import sys
 
 import click
 
+from snaffle.cli import approve
 from snaffle.cli.options import Options, common_options
-from snaffle.cli.progress import Progress
+from snaffle.cli.progress import Progress, show_output
 from snaffle.cli.runner import DONE, FAILED, complain, run_command
 from snaffle.cli.start import open_agent
 from snaffle.cli.terminal import clean, print_json, say
@@ -42,7 +43,7 @@ def command(
             progress(event)
 
     async def body() -> int:
-        async with options.open() as harness:
+        async with options.open(plugins=[approve.apply, show_output]) as harness:
             agent = await open_agent(harness, session, resume, max_steps)
             try:
                 reply = await agent.run(text, on_event=on_event)

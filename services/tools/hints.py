@@ -1,0 +1,215 @@
+"""Schemas and checks, from a function's type hints and docstring."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+from typing import Annotated, Any
+
+import attrs
+import msgspec
+
+from snaffle.services.tools.schemas import (
+    ANYTHING,
+    MAX_ERRORS,
+    Invalid,
+    Schema,
+    Shape,
+    checker,
+    json_shape,
+    problem,
+)
+
+
+@attrs.frozen
+class Signature:
+    description: str
+    input: Shape
+    """Parses to keyword arguments."""
+    output: Shape
+    injected: tuple[str, ...]
+
+
+def read_signature(fn: Callable[..., Any], inject: type) -> Signature:
+    """Raises `TypeError`, `ValueError` or `NameError` for what cannot be described to a model."""
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise TypeError("it is a generator. Return the result, and report with call.progress()")
+    signature = inspect.signature(fn, eval_str=True)
+    given = signature.parameters.values()
+    injected = tuple(each.name for each in given if each.annotation in (inject, inject | None))
+    description, about = _read_docstring(inspect.getdoc(getattr(fn, "func", fn)) or "")
+    arguments = _arguments([each for each in given if each.name not in injected], about)
+    try:
+        output = _returns(signature.return_annotation)
+    except TypeError as error:
+        raise TypeError(f"its return type cannot be described: {error}") from None
+    return Signature(description, arguments, output, injected)
+
+
+def to_json(value: Any) -> Any:
+    """Convert what msgspec cannot encode by itself."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "__pydantic_serializer__"):
+        return value.model_dump(mode="json", by_alias=True)
+    raise TypeError(f"{type(value).__name__} has no form in JSON")
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    if ":" not in text and "---" not in text:  # It has no sections, so the parser need not be imported.
+        return text.strip(), {}
+    import docstring_parser
+
+    doc = docstring_parser.parse(text)
+    about = {param.arg_name: param.description for param in doc.params if param.description}
+    return (doc.description or "").strip(), about
+
+
+def _arguments(parameters: list[inspect.Parameter], about: dict[str, str]) -> Shape:
+    fields, adapters, factories = [], {}, {}
+    for parameter in parameters:
+        name, default = parameter.name, parameter.default
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f'a model cannot pass "{parameter}". Name each parameter, or use define_tool()')
+        hint: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
+        notes = [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]
+        if notes:
+            about.setdefault(name, notes[0])
+        if _from_pydantic(type(default)) and hasattr(default, "is_required"):  # x: int = Field(gt=0)
+            hint, factories[name] = Annotated[hint, default], default
+            default = parameter.empty if default.is_required() else default
+        try:
+            if _needs_pydantic(hint):
+                adapters[name], hint = sys.modules["pydantic"].TypeAdapter(hint), Any
+            _decoder(hint)
+            msgspec.json.schema(hint, schema_hook=_describe)
+        except TypeError as error:
+            raise TypeError(f'the type of "{name}" cannot be described: {error}') from None
+        fields.append((name, hint) if default is parameter.empty else (name, hint, msgspec.UNSET))
+
+    struct = msgspec.defstruct("_Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+    _, definitions = msgspec.json.schema_components([struct], schema_hook=_describe)
+    schema = definitions.pop("_Arguments")
+    del schema["title"]
+    properties = schema["properties"]
+    if adapters:
+        wanted = [(name, "validation", adapter) for name, adapter in adapters.items()]
+        theirs, shared = sys.modules["pydantic"].TypeAdapter.json_schemas(wanted)
+        properties |= {name: each for (name, _), each in theirs.items()}
+        for title, definition in shared.get("$defs", {}).items():
+            if title in definitions:  # The same class, or a namesake: keep each library's own.
+                for node in _nodes([theirs, shared]):
+                    if node.get("$ref") == f"#/$defs/{title}":
+                        node["$ref"] += "_"
+                title += "_"
+            definitions[title] = definition
+    for parameter in parameters:
+        if parameter.name in about:
+            properties[parameter.name].setdefault("description", about[parameter.name])
+        if parameter.default is not parameter.empty and parameter.name not in factories:
+            properties[parameter.name] |= _default(parameter.default)
+    if definitions:
+        schema["$defs"] = definitions
+    records = [each for each in definitions.values() if "properties" in each]
+    for record in records:
+        record.setdefault("additionalProperties", False)
+    # msgspec and pydantic drop unknown keys in nested records, which only the schema refuses.
+    decode = _checked(_decoder(struct), schema, always=bool(records))
+
+    def parse(text: str | bytes) -> dict[str, Any]:
+        decoded = msgspec.structs.asdict(decode(text))
+        values = {name: value for name, value in decoded.items() if value is not msgspec.UNSET}
+        for name, adapter in adapters.items():
+            if name in values:
+                values[name] = _validate(adapter, msgspec.json.encode(values[name]), name)
+            elif name in factories:
+                values[name] = factories[name].get_default(call_default_factory=True)
+        return values
+
+    return Shape(schema, parse)
+
+
+def _returns(hint: Any) -> Shape:
+    if hint in (inspect.Signature.empty, Any, object):
+        return ANYTHING
+    if _needs_pydantic(hint):
+        adapter = sys.modules["pydantic"].TypeAdapter(hint)
+        return json_shape(adapter.json_schema(mode="serialization"))
+    schema = msgspec.json.schema(hint, schema_hook=_describe)
+    return Shape(schema, _checked(_decoder(hint), schema, always=False))
+
+
+def _checked(decoder: msgspec.json.Decoder[Any], schema: Schema, always: bool) -> Callable[[Any], Any]:
+    """msgspec is quick to say yes. The schema is better at saying what was expected."""
+    check = functools.cache(lambda: checker(schema))
+    if always:
+        check()
+
+    def decode(text: str | bytes) -> Any:
+        try:
+            value = decoder.decode(text)
+        except msgspec.ValidationError as error:
+            with contextlib.suppress(ValueError):  # A pattern that only Python's `re` understands.
+                check()(msgspec.json.decode(text))
+            message, _, path = str(error).partition(" - at `$")
+            raise Invalid(problem([path.strip(".`")], message)) from None
+        if always:
+            check()(msgspec.json.decode(text))
+        return value
+
+    return decode
+
+
+def _decoder(hint: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(hint, dec_hook=lambda kind, raw: raw if kind is object else kind(raw))
+
+
+def _describe(kind: type) -> Schema:
+    if kind is object or issubclass(kind, PurePath):
+        return {} if kind is object else {"type": "string"}
+    raise TypeError(f"{kind.__name__} has no form in JSON. Use a dataclass, TypedDict or plain type")
+
+
+def _default(value: Any) -> Schema:
+    try:
+        return {"default": msgspec.json.decode(msgspec.json.encode(value, enc_hook=to_json))}
+    except TypeError:
+        return {}  # A sentinel, which the function still gets.
+
+
+def _nodes(schema: Any) -> Iterator[Schema]:
+    if isinstance(schema, dict):
+        yield schema
+    for child in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from _nodes(child)
+
+
+def _from_pydantic(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("pydantic", "pydantic_core", "annotated_types")
+
+
+def _needs_pydantic(hint: Any, seen: set[type] | None = None) -> bool:
+    """Say whether a model or a constraint of pydantic's is anywhere in a hint. msgspec would ignore it."""
+    if "pydantic" not in sys.modules:
+        return False
+    seen = set() if seen is None else seen
+    inner: Any = typing.get_args(hint)
+    if isinstance(hint, type) and hint not in seen:
+        seen.add(hint)
+        if hasattr(hint, "__pydantic_validator__") or _from_pydantic(hint):
+            return True
+        if hasattr(hint, "__dataclass_fields__") or hasattr(hint, "__total__"):
+            inner = typing.get_type_hints(hint, include_extras=True).values()
+    return _from_pydantic(type(hint)) or any(_needs_pydantic(each, seen) for each in inner)
+
+
+def _validate(adapter: Any, json: bytes, name: str) -> Any:
+    try:
+        return adapter.validate_json(json)
+    except sys.modules["pydantic"].ValidationError as error:
+        errors = error.errors()[:MAX_ERRORS]
+        raise Invalid("; ".join(problem([name, *each["loc"]], each["msg"]) for each in errors)) from None

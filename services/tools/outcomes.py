@@ -1,0 +1,121 @@
+"""Turns whatever a tool or a policy hands back into an outcome that is safe to log and to send."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from snaffle.kernel import SnaffleError, ungroup
+from snaffle.services.cards import Card
+from snaffle.services.content import Content, Image, Text, well_formed
+from snaffle.services.tools.call import Call, Outcome
+from snaffle.services.tools.hints import to_json
+from snaffle.services.tools.schemas import Invalid, map_text
+
+_ENCODER = msgspec.json.Encoder(enc_hook=to_json)
+_ASYNCIO_SIGNS = ("no running event loop", "no current event loop", "unrecognized yield message")
+
+
+def returned(call: Call, value: Any) -> Outcome:
+    """Check a value against the tool's output schema, then render and present it."""
+    tool, owner = call.tool, call.owner
+    assert tool and owner
+    shown, plain = value, None
+    if not _is_content(value):
+        try:
+            plain, shown = _checked(call, value)
+        except (Invalid, TypeError, ValueError, RecursionError, OverflowError) as error:
+            return Outcome.error(f"{call.name} returned a value that breaks its output schema: {error}")
+    try:
+        content = as_content(call.within(tool.render, call.arguments, value) if tool.render else shown)
+    except Exception as error:
+        owner.report(error, f"render for {call.name}")
+        return Outcome.error(f"{call.name} ran, but its result could not be rendered: {explain(error)}")
+    card = present(call, tool.present_result, value) if tool.present_result else None
+    return Outcome(content, False, plain, card)
+
+
+def _checked(call: Call, value: Any) -> tuple[Any, str]:
+    """Return the value as plain data, and as the text that stands for it by default."""
+    assert call.tool
+    output = call.tool.output
+    if type(value) is str and output.schema in ({}, {"type": "string"}):
+        return (text := well_formed(value)), text
+    output.parse(json := encode(value))
+    plain = msgspec.json.decode(json)
+    return plain, plain if isinstance(plain, str) else json.decode()
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return _ENCODER.encode(value)
+    except UnicodeEncodeError:
+        return _ENCODER.encode(map_text(msgspec.to_builtins(value, enc_hook=to_json), well_formed))
+
+
+def sanitized(outcome: Outcome) -> Outcome:
+    """Check an outcome that a policy made by itself. Raises if it cannot be logged."""
+    value = msgspec.json.decode(encode(outcome.value))
+    content, card = as_content(outcome.content), as_card(outcome.card)
+    return Outcome(content, bool(outcome.is_error), value, card, outcome.cause)
+
+
+def _is_content(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(isinstance(item, Content) for item in value)
+    return isinstance(value, Content)
+
+
+def as_content(shown: Any) -> tuple[Content, ...]:
+    if isinstance(shown, str):
+        return (Text(well_formed(shown)),)
+    return tuple(_block(item) for item in (shown if isinstance(shown, list | tuple) else [shown]))
+
+
+def _block(item: Any) -> Content:
+    match item:
+        case str(text) | Text(str(text)):
+            return Text(well_formed(text))
+        case Image(str(media_type), bytes(data)) if data and media_type.isascii() and "image/" in media_type:
+            return item
+        case Image():
+            raise TypeError('an Image takes a type such as "image/png", and the bytes of the file')
+    raise TypeError(f"expected a string, Text or Image, not {type(item).__name__}")
+
+
+def as_card(card: Any) -> Card | None:
+    """Structs do not check their fields when they are made, and a wrong one would make the log unreadable."""
+    if card is None:
+        return None
+    if not isinstance(card, Card):
+        raise TypeError(f"expected a card, not {type(card).__name__}")
+    return msgspec.json.decode(encode(card), type=type(card))
+
+
+def present(call: Call, presenter: Callable[..., Any], *value: Any) -> Card | None:
+    """A presenter that fails is reported, and the call is shown in the generic way."""
+    assert call.owner
+    try:
+        return as_card(call.within(presenter, call.arguments, *value))
+    except Exception as error:
+        call.owner.report(error, f"presenter for {call.name}")
+        return None
+
+
+def explain(error: BaseException) -> str:
+    """Say what went wrong, for the model: no traceback, and no type if the message was written to be read."""
+    error = ungroup(error)
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(explain, error.exceptions))
+    try:
+        message = well_formed(str(error))
+    except Exception:
+        message = ""
+    if isinstance(error, RuntimeError | TypeError) and any(sign in message for sign in _ASYNCIO_SIGNS):
+        return (
+            "It used asyncio, but plugins run on trio. Use trio or anyio, or a plain def with asyncio.run()."
+            " In an asyncio program, use snaffle.aio and mark the function with @on_host."
+        )
+    if isinstance(error, SnaffleError) and message:
+        return message
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

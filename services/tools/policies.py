@@ -1,0 +1,190 @@
+"""Asks the policies: before a call whether it may run, and after it what the model may read."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from snaffle.kernel import Context, PluginError, SnaffleError, Unloaded
+from snaffle.services.approval import Approval
+from snaffle.services.blame import describe
+from snaffle.services.content import Text, well_formed
+from snaffle.services.host import Notice
+from snaffle.services.log import Decision
+from snaffle.services.tools.call import Call, Outcome
+from snaffle.services.tools.outcomes import as_card, as_content, explain, returned
+from snaffle.services.tools.stages import (
+    AddContext,
+    Allow,
+    Ask,
+    Block,
+    Deny,
+    Gate,
+    Guard,
+    PostExecute,
+    PreExecute,
+    Replace,
+    Revision,
+    Rewrite,
+)
+
+ROUNDS = 10
+"""How often the policies are asked about one call, if they keep changing meanwhile."""
+
+_GATE = Gate()
+
+
+class Refused(Exception):
+    """The call may not run. The message is for the model."""
+
+
+class Policies:
+    def __init__(self, ctx: Context, approval: Approval, patience: float, mask: Callable[[str], str]) -> None:
+        self._ctx = ctx
+        self._approval = approval
+        self._patience = patience
+        self._mask = mask
+
+    async def roster(self) -> object:
+        """Wait until every policy is in place. What they decide holds for as long as this stays equal."""
+        await self._ctx.serial(_GATE)
+        return self._ctx.roster(PreExecute), self._ctx.roster(Guard)
+
+    async def authorize(self, call: Call, approved: list[Ask]) -> bool:
+        """Raise `Refused` unless the call may run. Return False if a policy reloaded and must be asked again.
+
+        What the user approves is added to `approved`, and is not asked a second time.
+        """
+        started = time.perf_counter()
+        verdicts = await self._ctx.poll(PreExecute(call), self._patience)
+        clock(call, "pre-execute", started)
+        if verdicts:
+            if await self._reloaded(verdicts):
+                return False
+            if asks := [ask for ask in self._weigh(call, verdicts) if ask not in approved]:
+                await self._approve(call, asks)
+                approved += asks
+        if not self._ctx.listening(Guard):
+            return True
+        started = time.perf_counter()
+        objections = await self._ctx.poll(Guard(call), self._patience)
+        clock(call, "guard", started)
+        if await self._reloaded(objections):
+            return False
+        for plugin, reason in objections:
+            reason = reason if isinstance(reason, str) else self._failed(plugin, reason, "a reason")
+            raise self._deny(call, "guard", plugin, reason)
+        return True
+
+    def _weigh(self, call: Call, verdicts: list[tuple[str, Any]]) -> list[Ask]:
+        refusals = []
+        for plugin, verdict in verdicts:
+            if isinstance(verdict, Allow | Ask):
+                word = "allow" if isinstance(verdict, Allow) else "ask"
+                self._note(call, "pre-execute", plugin, word, verdict.reason)
+            elif isinstance(verdict, Deny):
+                refusals.append(self._deny(call, "pre-execute", plugin, verdict.reason))
+            else:
+                reason = self._failed(plugin, verdict, "Allow, Ask, Deny")
+                refusals.append(self._deny(call, "pre-execute", plugin, reason))
+        if refusals:
+            raise refusals[0]
+        allowed = any(isinstance(verdict, Allow) for _, verdict in verdicts)
+        return [ask for _, ask in verdicts if isinstance(ask, Ask) and not (allowed and ask.unless_allowed)]
+
+    async def _approve(self, call: Call, asks: list[Ask]) -> None:
+        started = time.perf_counter()
+        try:
+            answer = await self._approval.request(call, asks)
+        except Exception as error:
+            raise self._deny(call, "approval", "approval", self._failed("approval", error, "")) from None
+        finally:
+            clock(call, "approval", started)
+        if answer.choice not in ("once", "session"):
+            raise self._deny(call, "approval", answer.by, answer.reason or "No reason was given.")
+        reason = answer.reason or ("for the session" if answer.choice == "session" else "once")
+        self._note(call, "approval", answer.by, "allow", reason)
+
+    async def review(self, call: Call, outcome: Outcome) -> Outcome:
+        """Return what is left of `outcome` when every `tools/post-execute` listener has seen it."""
+        for _ in range(ROUNDS):
+            revised, failures = await self._fold(call, outcome)
+            if not (failures and await self._reloaded(failures)):
+                break
+        return revised
+
+    async def _fold(self, call: Call, outcome: Outcome) -> tuple[Outcome, list[tuple[str, Any]]]:
+        failures: list[tuple[str, Any]] = []
+
+        def revise(plugin: str, revision: Revision | Exception) -> PostExecute:
+            nonlocal outcome
+            try:
+                if isinstance(revision, Replace | Rewrite | AddContext):
+                    outcome = _revised(call, outcome, revision)
+                    self._note(call, "post-execute", plugin, "replace", getattr(revision, "reason", ""))
+                    return PostExecute(call, outcome)
+            except Exception as error:
+                revision = error
+            if isinstance(revision, Block):
+                reason = revision.reason
+            else:
+                failures.append((plugin, revision))
+                reason = self._failed(plugin, revision, "Replace, Rewrite, AddContext, Block")
+            outcome = withheld(
+                call, f" by {plugin}: {self._note(call, 'post-execute', plugin, 'deny', reason)}"
+            )
+            return PostExecute(call, outcome)
+
+        await self._ctx.fold(PostExecute(call, outcome), revise, self._patience)
+        return outcome, failures
+
+    async def _reloaded(self, answers: list[tuple[str, Any]]) -> bool:
+        """Say whether policies were lost in mid-answer, and all of them are back."""
+        lost = {plugin for plugin, answer in answers if isinstance(answer, Unloaded)}
+        if not lost:
+            return False
+        await self._ctx.serial(_GATE)
+        return lost <= {plugin.name for plugin in self._ctx.kernel.plugins() if plugin.active}
+
+    def _failed(self, plugin: str, answer: object, expected: str) -> str:
+        if not isinstance(answer, Exception):
+            return f"It answered with {type(answer).__name__}, where {expected} or None is expected."
+        blame(self._ctx, plugin, answer, self._mask)
+        return explain(answer)
+
+    def _deny(self, call: Call, stage: str, by: str, reason: str) -> Refused:
+        return Refused(f"Denied by {by}: {self._note(call, stage, by, 'deny', reason)}")
+
+    def _note(self, call: Call, stage: Any, by: str, verdict: Any, reason: str) -> str:
+        """Decisions go to the log without passing `tools/post-execute`, so they are masked here."""
+        reason = self._mask(well_formed(str(reason))) if reason else ""
+        call.trace.decisions.append(Decision(stage, well_formed(str(by)), verdict, reason))
+        return reason
+
+
+def _revised(call: Call, outcome: Outcome, revision: Replace | Rewrite | AddContext) -> Outcome:
+    match revision:
+        case Replace(value):
+            return returned(call, value) if call.tool else outcome
+        case Rewrite(content, card):
+            return Outcome(as_content(content), outcome.is_error, card=as_card(card))
+        case AddContext(text):
+            return attrs.evolve(outcome, content=(*outcome.content, Text(f"\n\n{well_formed(text)}")))
+
+
+def withheld(call: Call, why: str) -> Outcome:
+    """The model must know whether the tool ran, or it may repeat what is already done."""
+    start = "The tool ran, but its" if call.trace.runs else "The tool did not run, and its"
+    return Outcome.error(f"{start} result was withheld{why}")
+
+
+def blame(ctx: Context, who: str, error: Exception, mask: Callable[[str], str]) -> None:
+    """Show the user the file and line of an exception that was not raised for the model to read."""
+    if isinstance(error, PluginError) or not isinstance(error, SnaffleError):
+        ctx.emit(Notice(mask(well_formed(f"{who} raised {describe(error)}")), "warning"))
+
+
+def clock(call: Call, stage: str, started: float) -> None:
+    timings = call.trace.timings
+    timings[stage] = round(timings.get(stage, 0) + time.perf_counter() - started, 6)

@@ -1,0 +1,97 @@
+"""`snaffle tools`: list the tools, and run one with no model."""
+
+import sys
+
+import click
+import msgspec
+
+from snaffle.cli import approve
+from snaffle.cli.options import Options, common_options
+from snaffle.cli.progress import show_output
+from snaffle.cli.runner import DONE, FAILED, run_command
+from snaffle.cli.terminal import clean, print_json, say
+from snaffle.kernel import ConfigError, suggest
+from snaffle.services.content import Text
+from snaffle.services.tools import Listing
+from snaffle.services.tools.call import BACKGROUND
+
+
+class _ListByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        named = args and (not args[0].startswith("-") or args[0] in ctx.help_option_names)
+        return super().parse_args(ctx, args if named else ["list", *args])
+
+
+@click.group("tools", cls=_ListByDefault)
+def command() -> None:
+    """List the tools, or run one with no model."""
+
+
+@command.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a tool.")
+@common_options
+def list_tools(options: Options, as_json: bool) -> None:
+    """Show each tool's owner and schema, and why any is hidden from the model."""
+
+    async def body() -> None:
+        async with options.open(allow_waiting=True) as harness:
+            listings = harness.tools.list()
+            for listing in listings:
+                if as_json:
+                    print_json(msgspec.structs.asdict(listing.schema) | {"hidden": listing.hidden})
+                else:
+                    _show(listing)
+            if all(listing.hidden for listing in listings):
+                say("The model is offered no tools.")
+            idle = [f"{row.id} (disabled)" for row in harness.tree.rows if row.disabled]
+            idle += [f"{each.name} ({each.state})" for each in harness.kernel.plugins() if not each.active]
+            if idle:
+                say(f"Not running, so any tools of theirs are missing: {', '.join(idle)}.", dim=True)
+
+    run_command(body)
+
+
+def _show(listing: Listing) -> None:
+    schema = listing.schema
+    click.echo(f"{click.style(schema.name, bold=True)}  from {clean(listing.owner)}")
+    if listing.hidden:
+        click.secho(f"  Hidden. {clean(listing.hidden)}", fg="yellow")
+    for line in clean(schema.description).splitlines():
+        click.echo(f"  {line}")
+    parameters = msgspec.json.format(msgspec.json.encode(schema.parameters).decode(), indent=0)
+    click.secho(f"  {clean(parameters)}\n", dim=True)
+
+
+@command.command("call")
+@click.argument("name")
+@click.argument("arguments", metavar="[JSON]", default="{}")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole result, with decisions and timings.")
+@common_options
+def call_tool(options: Options, name: str, arguments: str, as_json: bool) -> None:
+    """Run a tool through the whole pipeline, with no model. JSON holds its arguments, or is - for stdin."""
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig") if arguments == "-" else arguments
+        values = msgspec.json.decode(text, type=dict[str, object])
+    except (ValueError, RecursionError) as error:
+        raise click.UsageError(f"""The arguments must be like '{{"name": "Ada"}}': {error}.""") from None
+    if values.get(BACKGROUND) is True:
+        raise click.UsageError(f"A job would end with this command. Leave {BACKGROUND} out.")
+
+    async def body() -> int:
+        async with options.open(plugins=[approve.apply, show_output]) as harness:
+            if name not in (names := [schema.name for schema in harness.tools.schemas()]):
+                raise ConfigError(f'There is no tool named "{name}".{suggest(name, names)}')
+            result = await harness.tools.call(name, values)
+            if as_json:
+                print_json(result)
+                return FAILED if result.is_error else DONE
+            for made in result.decisions:
+                say(f"{made.stage}: {made.verdict} by {made.by}. {made.reason}".strip(), dim=True)
+            parts = [
+                each.text if isinstance(each, Text) else f"[{each.media_type}, {len(each.data):,} bytes]\n"
+                for each in result.content
+            ]
+            click.echo(clean("".join(parts)).removesuffix("\n"))
+            return FAILED if result.is_error else DONE
+
+    run_command(body)
