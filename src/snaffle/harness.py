@@ -131,8 +131,10 @@ async def open_harness(
         kernel.provide(Tree, tree)
         await tree.apply()
         loaded = [await kernel.load(plugin) for plugin in plugins]
-        for part in () if allow_waiting else (tree, *loaded):
-            await part.ready()
+        if not allow_waiting:
+            await tree.ready()
+            for plugin in loaded:
+                await plugin.ready()
         for failure in kernel.errors:
             on_failure(failure)
         kernel.on(Failure, on_failure)
