@@ -1,0 +1,156 @@
+"""Turns the harness's events into spans, under the GenAI semantic conventions."""
+
+from collections.abc import Iterable
+
+import msgspec
+from opentelemetry import trace
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
+
+from snaffle.kernel import Context, Next
+from snaffle.services.agents import TurnEnded, TurnStarted
+from snaffle.services.content import Block, Image, ToolCall, text_of
+from snaffle.services.llm import Completion, Stream
+from snaffle.services.log import AssistantMessage, Message, ToolResult, Usage
+from snaffle.services.tools import Call, Execute, Finished, Outcome
+
+
+class Spans:
+    def __init__(self, ctx: Context, tracer: Tracer, content: bool) -> None:
+        self._tracer = tracer
+        self._content = content
+        self._turns: dict[str | None, Span] = {}
+        self._calls: dict[Call, Span] = {}
+        ctx.on(TurnStarted, self._turn_started)
+        ctx.on(TurnEnded, self._turn_ended)
+        ctx.on(Stream, self._request)
+        ctx.on(Execute, self._execute)
+        ctx.on(Finished, self._finished)
+        ctx.defer(self._end_all)
+
+    def _start(
+        self, operation: str, subject: str, session: str | None, kind: SpanKind = SpanKind.INTERNAL
+    ) -> Span:
+        """A span is a child of its turn. A turn is a child of whatever span the caller is in."""
+        turn = self._turns.get(session)
+        attributes = {"gen_ai.operation.name": operation} | (
+            {"gen_ai.conversation.id": session} if session else {}
+        )
+        parent = trace.set_span_in_context(turn) if turn else None
+        return self._tracer.start_span(f"{operation} {subject}".strip(), parent, kind, attributes)
+
+    def _turn_started(self, event: TurnStarted) -> None:
+        self._turns[event.agent.id] = span = self._start("invoke_agent", "", event.agent.id)
+        _set_model(span, event.agent.model)
+
+    def _turn_ended(self, event: TurnEnded) -> None:
+        if span := self._turns.pop(event.agent.id, None):
+            _set_ending(span, event.reply.reason, event.reply.usage)
+            if event.reply.reason not in ("completed", "stopped"):
+                _fail(span, event.reply.reason)
+            span.end()
+
+    async def _request(self, event: Stream, next: Next[Stream, Completion]) -> Completion:
+        request = event.request
+        span = self._start("chat", request.model_name, event.session, SpanKind.CLIENT)
+        _set_model(span, request.model)
+        if self._content:
+            span.set_attribute(
+                "gen_ai.system_instructions", _json([{"type": "text", "content": request.system}])
+            )
+            span.set_attribute("gen_ai.input.messages", _json([*map(_message, request.messages)]))
+        # An exception's text may quote the conversation, so only its type is recorded.
+        with trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False):
+            try:
+                reply = await next(event)
+            except Exception as error:
+                _fail(span, type(error).__name__)
+                raise
+            _set_ending(span, reply.finish, reply.usage)
+            if self._content:
+                said = {"role": "assistant", "parts": _parts(reply.content), "finish_reason": reply.finish}
+                span.set_attribute("gen_ai.output.messages", _json([said]))
+            return reply
+
+    def _call_span(self, call: Call) -> Span:
+        span = self._start(
+            "execute_tool", call.name if call.tool else "", call.agent.id if call.agent else None
+        )
+        span.set_attributes({"gen_ai.tool.call.id": call.call_id, "gen_ai.tool.type": "function"})
+        if call.tool:
+            span.set_attribute("gen_ai.tool.name", call.name)
+        if self._content:
+            span.set_attribute("gen_ai.tool.call.arguments", call.json)
+        return span
+
+    async def _execute(self, event: Execute, next: Next[Execute, Outcome]) -> Outcome:
+        """The span is current while the tool runs. It ends with the result, which policies have then seen."""
+        call = event.call
+        span = self._calls.get(call) or self._call_span(call)
+        if not call.background:  # A job's result is only that it has started.
+            self._calls[call] = span
+        with trace.use_span(span, call.background, record_exception=False, set_status_on_exception=False):
+            return await next(event)
+
+    def _finished(self, event: Finished) -> None:
+        span = self._calls.pop(event.call, None) or self._call_span(event.call)
+        if event.result.is_error:
+            denied = any(decision.verdict == "deny" for decision in event.result.decisions)
+            _fail(span, "denied" if denied else "tool_error")
+        if self._content:
+            span.set_attribute("gen_ai.tool.call.result", text_of(event.result.content))
+        span.end()
+
+    def _end_all(self) -> None:
+        for span in [*self._calls.values(), *self._turns.values()]:
+            span.end()
+
+
+def _set_model(span: Span, model: str) -> None:
+    provider, _, name = model.partition("/")
+    span.set_attributes({"gen_ai.provider.name": provider, "gen_ai.request.model": name})
+
+
+def _set_ending(span: Span, reason: str, usage: Usage) -> None:
+    span.set_attributes(
+        {
+            "gen_ai.response.finish_reasons": [reason],
+            "gen_ai.usage.input_tokens": usage.input,
+            "gen_ai.usage.output_tokens": usage.output,
+            "gen_ai.usage.cache_read.input_tokens": usage.cache_read,
+            "gen_ai.usage.cache_creation.input_tokens": usage.cache_write,
+        }
+    )
+
+
+def _fail(span: Span, kind: str) -> None:
+    span.set_status(StatusCode.ERROR)
+    span.set_attribute("error.type", kind)
+
+
+def _message(message: Message) -> dict[str, object]:
+    if isinstance(message, ToolResult):
+        part = {"type": "tool_call_response", "id": message.call_id, "response": text_of(message.content)}
+        return {"role": "tool", "parts": [part]}
+    return {
+        "role": "assistant" if isinstance(message, AssistantMessage) else "user",
+        "parts": _parts(message.content),
+    }
+
+
+def _parts(blocks: Iterable[Block]) -> list[dict[str, object]]:
+    return [
+        {
+            "type": "tool_call",
+            "id": block.call_id,
+            "name": block.name,
+            "arguments": msgspec.Raw(block.arguments),
+        }
+        if isinstance(block, ToolCall)
+        else {"type": block.__struct_config__.tag, "content": block.text}
+        for block in blocks
+        if not isinstance(block, Image)
+    ]
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,5 @@
+from snaffle.testing import call
+
+
+def check_options(request):
+    yield {"calls": [call("subagent", prompt="Report.")]}
