@@ -1,7 +1,7 @@
 """Names a plugin that blocks the event loop, with the line.
 
-A thread asks the loop for a sign of life a few times a second, and looks at its stack only when none comes.
-So running tasks pay nothing.
+A thread looks at the loop's stack a few times a second. If it finds a plugin's code there, it asks the loop
+for a sign of life. So tasks pay nothing for each step, and an idle loop is not woken.
 """
 
 import inspect
@@ -57,20 +57,16 @@ class _Watch:
         self._thread.join()
 
     def _run(self) -> None:
-        with suppress(trio.RunFinishedError):
-            while not self._stopped.is_set():
-                alive = threading.Event()
-                self._token.run_sync_soon(alive.set)
-                self._await(alive)
-
-    def _await(self, alive: threading.Event) -> None:
         """Count looks and not seconds, so that a suspended process blames nobody."""
-        entry, culprit, looks = None, None, 0
-        while not self._stopped.wait(self._interval) and not alive.is_set():
-            frames = _plugin_frames(sys._current_frames()[self._loop])
-            # A loop that is busy with many short steps is in another call at each look.
-            if (outermost := frames[-1] if frames else None) is not entry:
-                entry, culprit, looks = outermost, None, 0
+        entry, alive, culprit, looks = None, threading.Event(), None, 0
+        while not self._stopped.wait(self._interval):
+            if not (frames := _plugin_frames(sys._current_frames().get(self._loop))):
+                entry = None
+                continue
+            if frames[-1] is not entry or alive.is_set():
+                entry, alive, culprit, looks = frames[-1], threading.Event(), None, 0
+                self._token.run_sync_soon(alive.set)
+                continue
             looks += 1
             seconds = looks * self._interval
             if looks >= _LOOKS and not culprit:
@@ -88,9 +84,9 @@ class _Watch:
             self._ctx.emit(Notice(culprit.warning("blocked", time.monotonic() - began), "warning"))
 
 
-def _plugin_frames(innermost: FrameType) -> list[FrameType]:
+def _plugin_frames(innermost: FrameType | None) -> list[FrameType]:
     """Return the frames of other people's code that Snaffle has called in this task, innermost first."""
-    stack = [frame for frame, _ in traceback.walk_stack(innermost)]
+    stack = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
     # Only the running task's frames are in a coroutine. Those around them started the loop.
     while stack and not (
         _package(stack[-1]) == "snaffle" and stack[-1].f_code.co_flags & inspect.CO_COROUTINE

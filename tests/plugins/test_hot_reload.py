@@ -4,6 +4,7 @@ import trio
 from snaffle import open_harness
 from snaffle.testing import ScriptedModel, call
 
+MEMORY = {"id": "session-store", "name": "snaffle.plugins.memory_store"}
 PLUGIN = """\
 import trio
 from snaffle import Tools, tool
@@ -42,7 +43,7 @@ class Bench:
 
 
 @pytest.fixture
-def bench(tmp_path, autojump_clock):
+def bench(tmp_path):
     return Bench(tmp_path)
 
 
@@ -50,7 +51,7 @@ def names(schemas):
     return [schema.name for schema in schemas]
 
 
-async def test_a_save_is_applied_within_a_third_of_a_second(bench, home):
+async def test_a_save_is_applied_within_a_third_of_a_second(bench, autojump_clock, home):
     async with bench.open() as harness:
         assert await bench.news() == ""
         bench.save("two")
@@ -63,7 +64,7 @@ async def test_a_save_is_applied_within_a_third_of_a_second(bench, home):
 
 
 @pytest.mark.parametrize("setup", ["1 / 0", "1 /"])
-async def test_a_broken_edit_is_shown_once_and_the_old_version_stays(bench, setup):
+async def test_a_broken_edit_is_shown_once_and_the_old_version_stays(bench, autojump_clock, setup):
     async with bench.open() as harness:
         bench.save("two", setup)
         news = await bench.news()
@@ -74,7 +75,7 @@ async def test_a_broken_edit_is_shown_once_and_the_old_version_stays(bench, setu
         assert await bench.news() == "The files are back to what is running."
 
 
-async def test_a_patch_that_is_empty_for_a_moment_unloads_nothing(bench):
+async def test_a_patch_that_is_empty_for_a_moment_unloads_nothing(bench, autojump_clock):
     async with bench.open():
         text = bench.patch.read_text()
         await trio.sleep(0.05)
@@ -84,7 +85,7 @@ async def test_a_patch_that_is_empty_for_a_moment_unloads_nothing(bench):
         assert await bench.news() == ""
 
 
-async def test_a_turn_goes_on_with_the_new_tools_at_its_next_step(bench):
+async def test_a_turn_goes_on_with_the_new_tools_at_its_next_step(bench, autojump_clock):
     async def edit(request):
         bench.save("two", "await trio.sleep(5)")
         await trio.sleep(0.3)  # The reload is now under way, and neither tool is there.
@@ -97,10 +98,7 @@ async def test_a_turn_goes_on_with_the_new_tools_at_its_next_step(bench):
     assert (reply.text, model.requests[-1].messages[-1].content[0].text) == ("Done.", "two")
 
 
-MEMORY = {"id": "session-store", "name": "snaffle.plugins.memory_store"}
-
-
-async def test_a_patch_can_turn_it_off(bench):
+async def test_a_patch_can_turn_it_off(bench, autojump_clock):
     async with bench.open():
         bench.patch.write_text(bench.patch.read_text() + "\n- {id: hot-reload, disabled: true}")
         await bench.news()

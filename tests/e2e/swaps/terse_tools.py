@@ -4,6 +4,7 @@ import msgspec
 
 from snaffle import Context, Tools
 from snaffle.services.approval import Approval
+from snaffle.services.tools.policies import Policies
 
 
 class TerseTools(Tools):
@@ -15,4 +16,4 @@ class TerseTools(Tools):
 
 
 def apply(ctx: Context, approval: Approval):
-    ctx.provide(Tools, TerseTools(ctx, approval))
+    ctx.provide(Tools, TerseTools(ctx, Policies(ctx, approval, 60, str), None, str, 1))
