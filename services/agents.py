@@ -74,7 +74,7 @@ class Agent(Protocol):
         """End the running turn, keeping what the model has said so far."""
 
     async def compact(self, focus: str = "") -> bool:
-        """Summarise the history now, after any turns that are ahead. Says whether there was any to shorten."""
+        """Summarise the history now, after any turns that are ahead. Says whether it did."""
 
     async def aclose(self) -> None: ...
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from snaffle.kernel import SnaffleError
-from snaffle.services.content import Text, ToolCall
+from snaffle.services.content import Text, ToolCall, text_of
 from snaffle.services.llm import Request
 from snaffle.services.log import (
     AssistantMessage,
@@ -127,6 +127,14 @@ class History:
         self.messages[: len(old)] = head
         self.compacted = event.seq
         self._memo = {}
+
+
+def is_summary(message: Message) -> bool:
+    return (
+        type(message) is UserMessage
+        and message.source != "user"
+        and text_of(message.content).startswith(SUMMARY)
+    )
 
 
 def prunable(message: Message) -> bool:

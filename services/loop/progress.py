@@ -9,6 +9,7 @@ from snaffle.services.agents import Reply
 from snaffle.services.content import Content, ToolCall, text_of
 from snaffle.services.log import (
     AssistantMessage,
+    Compaction,
     FinishReason,
     SessionEvent,
     TurnEnd,
@@ -64,6 +65,8 @@ class Progress:
             elif type(event) is UserMessage and event.source == "user":
                 self.asked = self.asked or event.content == self.prompt
                 self.answered = None
+            elif type(event) is Compaction:
+                self._usage += event.usage
             elif type(event) is TurnEnd:
                 self._end = event
 

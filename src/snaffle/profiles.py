@@ -21,6 +21,7 @@ _MODELS = (
     Row("providers", "snaffle.plugins.providers"),
     Row("local", "snaffle.plugins.local"),
     Row("retry", "snaffle.plugins.retry"),
+    Row("compaction", "snaffle.plugins.compaction"),
 )
 
 _UPKEEP = (

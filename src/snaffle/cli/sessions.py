@@ -9,13 +9,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import click
 import msgspec
 import trio
 
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import DONE, FAILED, complain, run_command
-from snaffle.cli.terminal import clean, one_line, print_json, say
+from snaffle.cli.terminal import clean, one_line, print_json, say, show_notice
 from snaffle.harness import Harness
 from snaffle.kernel import SnaffleError, suggest
 from snaffle.services import trajectory
@@ -238,6 +239,40 @@ async def request(harness: Harness, session: str | None, step: int | None) -> No
     else:
         sys.stdout.buffer.write(body + b"\n")
         sys.stdout.buffer.flush()
+
+
+@command.command()
+@_session
+@common_options
+def replay(options: Options, session: str | None) -> None:
+    """Run a session's recorded replies against today's plugins, and show the results that differ.
+
+    SESSION may also be an exported .jsonl file. No model is asked, but the tools really run: in an empty
+    scratch folder, unless --workspace names one. The status is 1 if any result differs.
+    """
+    from snaffle.cli import approve
+    from snaffle.testing import replaying
+
+    source = click.get_current_context().get_parameter_source("workspace")
+    workspace = None if source is click.core.ParameterSource.DEFAULT else options.workspace
+
+    async def body() -> int:
+        recording: str | Sequence[SessionEvent]
+        if session and session.endswith(".jsonl"):
+            recording = session
+        else:
+            async with options.open() as harness:
+                recording = await harness.sessions.read(await harness.sessions.resolve(session))
+        say(f"Replaying in {workspace or 'an empty scratch folder (--workspace names another)'}.", dim=True)
+        settings = attrs.asdict(options) | {"workspace": workspace}
+        found = await replaying.replay(recording, plugins=[approve.apply], on_notice=show_notice, **settings)
+        for difference in found.differences:
+            for line in clean(f"{difference!r}\n").split("\n"):
+                click.secho(line, fg={"+": "green", "-": "red"}.get(line[:1]))
+        click.echo(f"{len(found.differences)} of {found.calls} tool results differ.")
+        return FAILED if found.differences else DONE
+
+    run_command(body)
 
 
 def _format(event: SessionEvent, full: bool) -> str:

@@ -12,15 +12,19 @@ if TYPE_CHECKING:
     from snaffle.testing.checker import check_plugin as check_plugin
     from snaffle.testing.model import ScriptedModel as ScriptedModel
     from snaffle.testing.model import call as call
+    from snaffle.testing.replaying import replay as replay
+    from snaffle.testing.stores import StoreContract as StoreContract
 else:
     _HOMES = {
         "AdapterContract": "adapters",
         "CheckFailed": "checker",
         "ScriptedModel": "model",
+        "StoreContract": "stores",
         "call": "model",
         "check_plugin": "checker",
+        "replay": "replaying",
     }
-    _NEEDS = {"adapters": ["pytest"], "checker": ["hypothesis", "psutil"]}
+    _NEEDS = {"stores": ["pytest"], "adapters": ["pytest"], "checker": ["hypothesis", "psutil"]}
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:

@@ -1,0 +1,145 @@
+"""Runs a recorded session's model replies against today's plugins, and finds the results that differ."""
+
+import codecs
+import difflib
+import os
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import msgspec
+
+from snaffle.harness import StrPath, open_harness
+from snaffle.kernel import Context, Next, SnaffleError, Target
+from snaffle.services.content import Content, Image, Text, ToolCall, text_of
+from snaffle.services.lines import parse
+from snaffle.services.llm import Completion, ModelError, Stream
+from snaffle.services.log import AssistantMessage, SessionEvent, ToolCalled, ToolResult, TurnEnd, UserMessage
+from snaffle.testing.model import ScriptedModel
+
+_IN_MEMORY = {"id": "session-store", "name": "snaffle.plugins.memory_store"}
+
+
+@attrs.frozen(repr=False)
+class Difference:
+    call: ToolCalled
+    recorded: ToolResult
+    replayed: ToolResult | None
+    """None if the call was not reached, because a plugin ended the turn."""
+
+    def __repr__(self) -> str:
+        arguments = msgspec.json.encode(self.call.arguments).decode()
+        diff = difflib.unified_diff(
+            _lines(self.recorded), _lines(self.replayed), "recorded", "replayed", lineterm=""
+        )
+        return "\n".join([f"event {self.call.seq}: {self.call.name} {arguments}", *diff])
+
+
+@attrs.frozen
+class Replay:
+    calls: int
+    """How many were run and compared."""
+    differences: Sequence[Difference]
+
+    def check(self) -> None:
+        """Raise AssertionError, with a diff of each result that differs."""
+        if self.differences:
+            heading = f"{len(self.differences)} of {self.calls} tool results differ."
+            raise AssertionError("\n\n".join([heading, *map(repr, self.differences)]))
+
+
+async def replay(
+    recording: StrPath | Sequence[SessionEvent],
+    *,
+    plugins: Iterable[Target] = (),
+    workspace: StrPath | None = None,
+    overrides: Sequence[Mapping[str, Any]] = (),
+    **options: Any,
+) -> Replay:
+    """Replay a log file, or its events. The other options are those of `open_harness`.
+
+    No model is asked and no session is kept, but the tools really run, under today's policies. So unless
+    `workspace` is given they run in an empty scratch folder.
+    """
+    events = _read(Path(recording)) if isinstance(recording, str | os.PathLike) else recording
+    recorded = {e.call_id: e for e in events if type(e) is ToolResult and not _cut_short(e)}
+    model, main = ScriptedModel(), ""
+
+    def offline(ctx: Context) -> None:
+        async def answer(event: Stream, next: Next[Stream, Completion]) -> Completion:
+            if event.session != main:
+                raise ModelError("A replay asks no model, and this request is not in the recording.")
+            return await model.stream(event.request, event.on_chunk)
+
+        ctx.on(Stream, answer)
+
+    with tempfile.TemporaryDirectory(prefix="snaffle-replay-") as scratch:
+        async with open_harness(
+            plugins=[*plugins, model, offline],
+            workspace=workspace or scratch,
+            overrides=[*overrides, _IN_MEMORY],
+            **options,
+        ) as harness:
+            agent = await harness.agent(model=model.name, max_steps=len(events) + 1)
+            main = agent.id
+            for prompt, replies in _exchanges(events, recorded):
+                model.script[:] = replies
+                await agent.run(prompt)
+                model.requests.clear()
+            replayed = {e.call_id: e for e in agent.session.events if type(e) is ToolResult}
+    calls = [event for event in events if type(event) is ToolCalled and event.call_id in recorded]
+    pairs = [Difference(call, recorded[call.call_id], replayed.get(call.call_id)) for call in calls]
+    return Replay(len(calls), [pair for pair in pairs if _seen(pair.recorded) != _seen(pair.replayed)])
+
+
+def _read(path: Path) -> Sequence[SessionEvent]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise SnaffleError(f"Cannot read {path}: {error.strerror}.") from None
+    return parse(path.stem, data.removeprefix(codecs.BOM_UTF8).split(b"\n")).whole().events
+
+
+def _cut_short(result: ToolResult) -> bool:
+    """A call that was stopped, or lost in a crash, has no result to compare with, and is not run."""
+    stopped = result.is_error and text_of(result.content).startswith("The turn ended ")
+    return stopped or result.source == "session"
+
+
+def _exchanges(
+    events: Sequence[SessionEvent], recorded: Mapping[str, ToolResult]
+) -> Iterator[tuple[Sequence[Content], list[Completion]]]:
+    """Yield each prompt, with the replies up to the first that calls no tool."""
+    prompt: Sequence[Content] = (Text("Go on."),)
+    replies: list[Completion] = []
+    for event in [*events, TurnEnd("interrupted")]:
+        if type(event) is UserMessage and event.source == "user" and not replies:
+            prompt = event.content
+        elif type(event) is AssistantMessage:
+            content = tuple(b for b in event.content if type(b) is not ToolCall or b.call_id in recorded)
+            replies.append(Completion(content))
+            if ToolCall not in map(type, content):
+                yield prompt, replies
+                replies = []
+        elif type(event) is TurnEnd and replies:
+            yield prompt, [*replies, Completion((Text("(The recorded turn ends here.)"),))]
+            replies = []
+
+
+def _seen(result: ToolResult | None) -> object:
+    return result and (result.is_error, result.content)
+
+
+def _lines(result: ToolResult | None) -> list[str]:
+    if result is None:
+        return ["(not reached)"]
+    lines = ["(error)"] if result.is_error else []
+    for block in result.content:
+        if isinstance(block, Image):
+            lines.append(f"({block.media_type}, {len(block.data):,} bytes, CRC {zlib.crc32(block.data):08x})")
+        else:
+            lines += block.text.split("\n")
+    return lines
