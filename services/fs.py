@@ -1,0 +1,42 @@
+"""The contract for the `fs` service: the files that tools work on, wherever those are.
+
+Every method but `resolve` takes a resolved path, and follows no symbolic link in any part of it. So the path
+that a policy has judged is the path that is used. Failures are `OSError`s: a link gives `ELOOP`.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Protocol
+
+import attrs
+
+Kind = Literal["file", "folder", "link", "special"]
+
+
+@attrs.frozen
+class Entry:
+    name: str
+    kind: Kind
+
+
+class Fs(Protocol):
+    def resolve(self, path: str | Path, folder: Path) -> Path:
+        """Return where `path` leads from `folder`, with `~`, `..` and links resolved. It need not exist.
+
+        This is not async, as cards and permission rules use it. It should be quick.
+        """
+
+    async def kind(self, path: Path) -> Kind | None:
+        """Return None if nothing is there."""
+
+    async def list(self, folder: Path) -> Sequence[Entry]:
+        """Return the entries, sorted by name."""
+
+    async def read(self, path: Path, limit: int) -> bytes:
+        """Return at most the first `limit` bytes of a regular file. Any other kind is refused unopened."""
+
+    async def write(self, path: Path, data: bytes, *, replacing: bytes | None) -> None:
+        """Replace or create a file in one step, keeping its mode and making the folders that it needs.
+
+        Raises `FileExistsError` unless the file holds `replacing` or, if that is None, does not exist.
+        """

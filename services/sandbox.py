@@ -1,0 +1,54 @@
+"""The contract for the `sandbox` service, which decides what tools may do to files and processes.
+
+Tools that need it depend on it, so with its row disabled or crashed they are gone, never unguarded.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import attrs
+
+from snaffle.kernel import Handle
+from snaffle.services.shell import Confinement
+from snaffle.services.tools import Call, Match, Tool
+
+
+@attrs.frozen
+class Reads:
+    """A file, or a folder with all that is not hidden in it."""
+
+    path: Path
+
+
+@attrs.frozen
+class Writes:
+    path: Path
+
+
+@attrs.frozen
+class Runs:
+    unconfined: bool = False
+    """Whether the command asks to leave the sandbox."""
+
+
+Claim = Reads | Writes | Runs
+
+
+class Sandbox(Protocol):
+    def watch(self, tool: Tool, claim: Callable[[Call], Claim]) -> Handle:
+        """Judge each call of `tool` by what `claim` says that it will do. Call this before registering it."""
+
+    def workspace(self, call: Call) -> Path: ...
+
+    def locate(self, call: Call, path: str) -> Path:
+        """Resolve a path once for the whole call, so that its card, its verdict and its work agree."""
+
+    def match(self, call: Call, path: str, patterns: Sequence[str]) -> Match:
+        """Match a path against the patterns of permission rules."""
+
+    def hidden(self, workspace: Path) -> Sequence[Path]:
+        """Return the files and folders that nothing which works in `workspace` may show to a model."""
+
+    async def confinement(self, call: Call, claim: Reads | Runs) -> Confinement | None:
+        """Return what to run a program under, in a call that was allowed with this claim."""
