@@ -6,6 +6,7 @@ import click
 
 COMMANDS = {
     "run": "Run one turn and print the answer.",
+    "web": "Serve the web UI.",
     "plugins": "List, check or start plugins.",
     "config": "Print the merged plugin tree.",
     "sessions": "Look into and manage sessions.",

@@ -1,0 +1,109 @@
+"""What is going on right now. Streams read this when it changes, so a slow one costs a turn nothing."""
+
+import collections
+
+import attrs
+import trio
+
+from snaffle.kernel import Context, Failure, StateChanged
+from snaffle.kernel.tree import Changed, ChangeFailed
+from snaffle.services.agents import Streamed, TurnEnded, TurnStarted
+from snaffle.services.host import Notice
+from snaffle.services.llm import ReasoningDelta, Retrying, TextDelta
+from snaffle.services.log import AssistantMessage, SessionTitle, StepStart, ToolResult, UserMessage
+from snaffle.services.sessions import Logged
+from snaffle.services.tools import Progress
+
+PROGRESS_TAIL = 4000
+
+
+@attrs.define(eq=False)
+class Draft:
+    """The reply that is streaming. A retry or the next step starts a new one."""
+
+    after: int
+    """The seq of its `step/start`."""
+    retry: Retrying | None = None
+    text: list[str] = attrs.Factory(list)
+    reasoning: list[str] = attrs.Factory(list)
+
+
+@attrs.define
+class Turn:
+    draft: Draft | None = None
+    progress: dict[str, str] = attrs.Factory(dict)
+    """The end of each running call's output."""
+
+
+class Activity:
+    def __init__(self, ctx: Context) -> None:
+        self.turns: dict[str, Turn] = {}
+        """The running ones, by session."""
+        self.notices: collections.deque[tuple[int, Notice]] = collections.deque(maxlen=20)
+        self.sessions_version = self.plugins_version = self.noticed = 0
+        self._changed, self._changed_is_taken = trio.Event(), False
+        ctx.on(TurnStarted, self._turn_started)
+        ctx.on(TurnEnded, self._turn_ended)
+        ctx.on(Streamed, self._streamed)
+        ctx.on(Progress, self._progress)
+        ctx.on(Logged, self._logged)
+        ctx.on(Notice, self._notice)
+        for event in (StateChanged, Changed, ChangeFailed, Failure):
+            ctx.on(event, self._plugins_changed)
+
+    def next_change(self) -> trio.Event:
+        """Take this before reading, and wait on it afterwards, so that no change falls between."""
+        self._changed_is_taken = True
+        return self._changed
+
+    def touch(self, *, sessions: bool = False) -> None:
+        self.sessions_version += sessions
+        if self._changed_is_taken:
+            self._changed.set()
+            self._changed, self._changed_is_taken = trio.Event(), False
+
+    def _turn_started(self, event: TurnStarted) -> None:
+        self.turns[event.agent.id] = Turn()
+        self.touch()
+
+    def _turn_ended(self, event: TurnEnded) -> None:
+        self.turns.pop(event.agent.id, None)
+        self.touch(sessions=True)
+
+    def _streamed(self, event: Streamed) -> None:
+        if (turn := self.turns.get(event.agent.id)) and turn.draft:
+            match event.chunk:
+                case TextDelta(text):
+                    turn.draft.text.append(text)
+                case ReasoningDelta(text):
+                    turn.draft.reasoning.append(text)
+                case Retrying() as retry:
+                    turn.draft = Draft(turn.draft.after, retry)
+            self.touch()
+
+    def _progress(self, event: Progress) -> None:
+        agent, id = event.call.agent, event.call.call_id
+        if agent and not event.call.background and (turn := self.turns.get(agent.id)):
+            turn.progress[id] = (turn.progress.get(id, "") + event.text)[-PROGRESS_TAIL:]
+            self.touch()
+
+    def _logged(self, logged: Logged) -> None:
+        event = logged.event
+        if turn := self.turns.get(event.session):
+            match event:
+                case StepStart():
+                    turn.draft = Draft(event.seq)
+                case AssistantMessage():
+                    turn.draft = None
+                case ToolResult():
+                    turn.progress.pop(event.call_id, None)
+        self.touch(sessions=isinstance(event, SessionTitle | UserMessage))
+
+    def _notice(self, notice: Notice) -> None:
+        self.noticed += 1
+        self.notices.append((self.noticed, notice))
+        self.touch()
+
+    def _plugins_changed(self, event: object) -> None:
+        self.plugins_version += 1
+        self.touch()

@@ -1,0 +1,180 @@
+"""The JSON API for sessions, turns and approvals. The UI uses it too."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import attrs
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from snaffle.kernel import SnaffleError
+from snaffle.plugins.web.messages import Body, json, number, read, while_connected
+from snaffle.plugins.web.site import Routes, Site
+from snaffle.services import trajectory
+from snaffle.services.approval import Answer
+from snaffle.services.history import request_at
+from snaffle.services.host import Host
+from snaffle.services.llm import Llm
+from snaffle.services.sessions import Sessions
+
+
+class NewSession(Body, frozen=True):
+    workspace: str | None = None
+    model: str | None = None
+
+
+class Title(Body, frozen=True):
+    title: str
+
+
+class ForkPoint(Body, frozen=True):
+    at: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
+class NewTurn(Body, frozen=True):
+    text: str
+    model: str | None = None
+    steer: bool = False
+    wait: bool = False
+
+
+class Choice(Body, frozen=True):
+    choice: Literal["once", "session", "reject"]
+    reason: str = ""
+
+
+class Words(Body, frozen=True):
+    text: str
+
+
+async def list_sessions(site: Site, request: Request) -> Response:
+    sessions, query = site.kernel.get(Sessions), request.query_params.get("q", "").strip()
+    limit = number(request.query_params.get("limit"), "limit", 100)
+    found = (
+        [hit.info for hit in await sessions.search(query, limit=limit)] if query else await sessions.list()
+    )
+    return json([attrs.asdict(info) | {"state": site.state(info.id)} for info in found[:limit]])
+
+
+async def create(site: Site, request: Request) -> Response:
+    wanted = await read(request, NewSession)
+    workspace = _folder(site.kernel.get(Host).workspace, wanted.workspace or "")
+    agent = await site.conversations.start(workspace, wanted.model)
+    return json({"id": agent.id, "model": agent.model, "workspace": str(agent.workspace)}, 201)
+
+
+def _folder(default: Path, typed: str) -> Path:
+    try:
+        if (folder := default / Path(typed.strip()).expanduser()).is_dir():
+            return folder
+    except (OSError, RuntimeError):
+        pass
+    raise SnaffleError(f"The workspace {typed[:500]} is not a folder.")
+
+
+async def describe(site: Site, request: Request) -> Response:
+    log = await site.log(request)
+    facts = {"id": log.id, "title": log.title, "workspace": log.header.workspace, "model": log.model or None}
+    return json(facts | {"state": site.state(log.id), "seq": len(log.events), "usage": log.usage})
+
+
+async def rename(site: Site, request: Request) -> Response:
+    await site.kernel.get(Sessions).rename(request.path_params["session"], (await read(request, Title)).title)
+    return json({})
+
+
+async def delete(site: Site, request: Request) -> Response:
+    session = request.path_params["session"]
+    await site.conversations.delete(session)
+    site.logs.forget(session)
+    site.recent = [listed for listed in site.recent if listed.info.id != session]
+    site.activity.touch(sessions=True)
+    return json({})
+
+
+async def fork(site: Site, request: Request) -> Response:
+    at = (await read(request, ForkPoint)).at
+    id = await site.kernel.get(Sessions).fork(request.path_params["session"], at=at)
+    site.activity.touch(sessions=True)
+    return json({"id": id}, 201)
+
+
+async def export(site: Site, request: Request) -> Response:
+    session, format = request.path_params["session"], request.query_params.get("format", "jsonl")
+    if format not in ("jsonl", "markdown"):
+        raise HTTPException(400, "The format is jsonl or markdown.")
+    stored = await site.kernel.get(Sessions).load(session)
+    if not stored.events:
+        stored.whole()
+    data = trajectory.export(stored, "jsonl" if format == "jsonl" else "markdown")
+    name = f"{session}.{'jsonl' if format == 'jsonl' else 'md'}"
+    return Response(data, 200, {"content-disposition": f'attachment; filename="{name}"'}, "text/plain")
+
+
+async def turn(site: Site, request: Request) -> Response:
+    wanted = await read(request, NewTurn)
+    if wanted.steer and wanted.wait:
+        raise HTTPException(400, "Give steer or wait, not both: a steering message has no reply of its own.")
+    session = request.path_params["session"]
+    queued = await site.conversations.send(session, wanted.text, wanted.model, steer=wanted.steer)
+    if not (queued and wanted.wait):
+        return json({"queued": queued and queued.id}, 202)
+    async with while_connected(request.receive):
+        await queued.done.wait()
+    return json(queued.reply)
+
+
+async def unqueue(site: Site, request: Request) -> Response:
+    if unsent := site.conversations.unqueue(request.path_params["session"], request.path_params["id"]):
+        return json({"unsent": unsent})
+    raise HTTPException(404, "This message is no longer in the queue.")
+
+
+async def stop(site: Site, request: Request) -> Response:
+    return json({"unsent": site.conversations.stop(request.path_params["session"])})
+
+
+async def events(site: Site, request: Request) -> Response:
+    return json((await site.log(request)).events[number(request.query_params.get("after"), "after") :])
+
+
+async def sent(site: Site, request: Request) -> Response:
+    rebuilt = request_at((await site.log(request)).events, number(request.path_params["step"], "The step"))
+    body = site.kernel.get(Llm).provider(rebuilt.model).adapter.body(rebuilt)
+    return Response(body, media_type="application/json")
+
+
+async def approvals(site: Site, request: Request) -> Response:
+    return json([pending.as_json() for pending in site.approvals.pending.values()])
+
+
+async def answer(site: Site, request: Request) -> Response:
+    given = await read(request, Choice)
+    site.approvals.answer(request.path_params["id"], Answer(given.choice, given.reason.strip()))
+    return json({})
+
+
+async def reply(site: Site, request: Request) -> Response:
+    site.approvals.answer(request.path_params["id"], (await read(request, Words)).text)
+    return json({})
+
+
+ROUTES: Routes = {
+    "GET /api/sessions": list_sessions,
+    "POST /api/sessions": create,
+    "GET /api/sessions/{session}": describe,
+    "PATCH /api/sessions/{session}": rename,
+    "DELETE /api/sessions/{session}": delete,
+    "POST /api/sessions/{session}/fork": fork,
+    "GET /api/sessions/{session}/export": export,
+    "POST /api/sessions/{session}/turns": turn,
+    "DELETE /api/sessions/{session}/queue/{id}": unqueue,
+    "POST /api/sessions/{session}/stop": stop,
+    "GET /api/sessions/{session}/events": events,
+    "GET /api/sessions/{session}/steps/{step}/request": sent,
+    "GET /api/approvals": approvals,
+    "POST /api/approvals/{id}": answer,
+    "POST /api/questions/{id}": reply,
+}

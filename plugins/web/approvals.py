@@ -1,0 +1,80 @@
+"""The calls that wait for the user's word: approvals, and tools' questions."""
+
+import contextvars
+import secrets
+
+import attrs
+import trio
+from starlette.exceptions import HTTPException
+
+from snaffle.kernel import Context
+from snaffle.plugins.web.activity import Activity
+from snaffle.services.approval import Answer, ApprovalRequest
+from snaffle.services.questions import Question
+
+from_browser = contextvars.ContextVar("from_browser", default=False)
+"""True in the tasks that the UI started. A host's own agents are not ours to ask about."""
+
+
+@attrs.define(eq=False)
+class Pending:
+    id: str
+    request: ApprovalRequest | Question
+    sessions: tuple[str, ...]
+    """The caller's, then its parents'. Empty for a tool that is tried from a form."""
+    answer: Answer | str | None = None
+    answered: trio.Event = attrs.Factory(trio.Event)
+
+    @property
+    def kind(self) -> str:
+        return "question" if isinstance(self.request, Question) else "approval"
+
+    def as_json(self) -> dict[str, object]:
+        request, call = self.request, self.request.call
+        common = {"type": f"{self.kind}/request", "id": self.id, "session": next(iter(self.sessions), None)}
+        about = common | {"call_id": call.call_id, "name": call.name, "arguments": call.arguments}
+        if isinstance(request, Question):
+            return about | {"text": request.text, "options": request.options}
+        return about | {"reason": request.reason, "covers": request.covers, "card": request.card}
+
+
+class Approvals:
+    def __init__(self, ctx: Context, activity: Activity) -> None:
+        self.pending: dict[str, Pending] = {}
+        self._activity = activity
+        ctx.on(ApprovalRequest, self._approve)
+        ctx.on(Question, self._question)
+
+    def of(self, session: str) -> list[Pending]:
+        return [pending for pending in self.pending.values() if session in pending.sessions]
+
+    def answer(self, id: str, answer: Answer | str) -> None:
+        pending = self.pending.get(id)
+        if not pending or isinstance(answer, str) != isinstance(pending.request, Question):
+            raise HTTPException(404, "No call waits for this answer. It may have had one already.")
+        del self.pending[id]
+        pending.answer = answer
+        pending.answered.set()
+
+    async def _approve(self, request: ApprovalRequest) -> Answer | None:
+        return answer if isinstance(answer := await self._ask(request), Answer) else None
+
+    async def _question(self, request: Question) -> str | None:
+        return answer if isinstance(answer := await self._ask(request), str) else None
+
+    async def _ask(self, request: ApprovalRequest | Question) -> Answer | str | None:
+        if not from_browser.get():
+            return None
+        sessions, agent = [], request.call.agent
+        while agent:
+            sessions.append(agent.id)
+            agent = agent.parent
+        pending = Pending(secrets.token_hex(8), request, tuple(sessions))
+        self.pending[pending.id] = pending
+        self._activity.touch()
+        try:
+            await pending.answered.wait()
+        finally:
+            self.pending.pop(pending.id, None)
+            self._activity.touch()
+        return pending.answer

@@ -1,0 +1,125 @@
+"""The page that starts a session, and a session's chat."""
+
+import contextlib
+from collections.abc import Iterable
+
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from snaffle.kernel import SnaffleError
+from snaffle.plugins.web.logs import Log
+from snaffle.plugins.web.messages import Body, json, number, read
+from snaffle.plugins.web.site import Routes, Site
+from snaffle.services.commands import Commands, is_command
+from snaffle.services.host import Host
+from snaffle.services.llm import Llm, NoModel
+from snaffle.services.log import SessionEvent, ToolCalled, ToolResult
+
+PAGE = 120
+"""Events that a chat shows at first, and then for each scroll to its top."""
+
+_UNSEEN = {"session/start", "session/title", "turn/start", "prompt/snapshot", "step/start", "llm/rewrite"}
+
+
+class Said(Body, frozen=True):
+    text: str
+    model: str | None = None
+    steer: bool = True
+
+
+def items(site: Site, log: Log, events: Iterable[SessionEvent]) -> str:
+    """A call and its result are one item, so a result renders its call again."""
+    calls_too = (log.uses[e.seq].call if type(e) is ToolResult and e.seq in log.uses else e for e in events)
+    shown = {event.seq: event for event in calls_too if event.type not in _UNSEEN}
+    return "".join(
+        call(site, log, event) if type(event) is ToolCalled else site.part("chat.item", event)
+        for event in shown.values()
+    )
+
+
+def call(site: Site, log: Log, event: ToolCalled) -> str:
+    use, turn = log.uses[event.seq], site.activity.turns.get(log.id)
+    if use.result:
+        denied = any(decision.verdict == "deny" for decision in use.result.decisions)
+        status = "denied" if denied else "failed" if use.result.is_error else "done"
+    elif any(pending.request.call.call_id == event.call_id for pending in site.approvals.of(log.id)):
+        status = "waiting"
+    else:
+        status = "running" if turn else "unfinished"
+    progress = turn.progress.get(event.call_id, "") if turn else ""
+    return site.part("chat.tool", use, status, progress and site.mask(progress))
+
+
+def history(site: Site, log: Log, before: int) -> str:
+    start = max(before - PAGE, 0)
+    events = [event for event in log.events[start:before] if type(event) is not ToolResult]
+    return site.part("chat.earlier", log.id, start) + items(site, log, events)
+
+
+def model_of(site: Site, log: Log) -> str:
+    conversation = site.conversations.open.get(log.id)
+    return conversation.agent.model if conversation else site.conversations.chosen.get(log.id, log.model)
+
+
+def regions(site: Site, log: Log) -> dict[str, str]:
+    turn, conversation = site.activity.turns.get(log.id), site.conversations.open.get(log.id)
+    draft = turn.draft if turn and turn.draft and turn.draft.after == log.open_step else None
+    window = None
+    with contextlib.suppress(SnaffleError):
+        window = site.kernel.get(Llm).provider(log.model).context_window(log.model.partition("/")[2])
+    return {
+        "draft": site.part("chat.draft", draft),
+        "approvals": site.part("cards.approvals", site.approvals.of(log.id)),
+        "queue": site.part("chat.queue", log.id, conversation),
+        "meter": site.part("chat.meter", log.usage, log.context_used, window),
+    }
+
+
+def _choices(site: Site) -> dict[str, object]:
+    llm, commands = site.kernel.find(Llm), site.kernel.find(Commands)
+    ready = []
+    for provider in llm.providers() if llm else ():
+        with contextlib.suppress(SnaffleError):
+            if provider.default_model and not provider.lacks():
+                ready.append(f"{provider.name}/{provider.default_model}")
+    return {"models": ready, "commands": commands.list() if commands else []}
+
+
+async def new(site: Site, request: Request) -> Response:
+    try:
+        model = site.kernel.get(Llm).resolve()
+    except NoModel:
+        return RedirectResponse("/settings/models", 303)
+    workspace = str(site.kernel.get(Host).workspace)
+    workspaces = dict.fromkeys([workspace, *(listed.info.workspace for listed in await site.list_sessions())])
+    return site.page("new.html", model=model, workspaces=list(workspaces), **_choices(site))
+
+
+async def page(site: Site, request: Request) -> Response:
+    log = await site.log(request)
+    values = {"history": history(site, log, len(log.events)), "regions": regions(site, log)}
+    return site.page("chat.html", log=log, model=model_of(site, log), **values, **_choices(site))
+
+
+async def earlier(site: Site, request: Request) -> Response:
+    before = number(request.query_params.get("before"), "before")
+    return json({"html": history(site, await site.log(request), before)})
+
+
+async def say(site: Site, request: Request) -> Response:
+    said = await read(request, Said)
+    async with site.conversations.use(request.path_params["session"], said.model) as conversation:
+        agent = conversation.agent
+        if is_command(said.text):
+            output = await site.kernel.get(Commands).run(agent, said.text)
+            return json({"model": agent.model, "output": output})
+        await site.conversations.send(agent.id, said.text, said.model, steer=said.steer)
+    return json({"model": said.model or agent.model})
+
+
+ROUTES: Routes = {
+    "GET /": new,
+    "GET /sessions/{session}": page,
+    "GET /ui/sessions/{session}/earlier": earlier,
+    "POST /ui/sessions/{session}/say": say,
+}

@@ -1,0 +1,195 @@
+"""The agents that the UI has open. Their turns run in tasks of the plugin, so they outlive any browser."""
+
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import attrs
+import trio
+from starlette.exceptions import HTTPException
+
+from snaffle.kernel import Context, SnaffleError
+from snaffle.plugins.web.activity import Activity
+from snaffle.plugins.web.approvals import from_browser
+from snaffle.services.agents import Agent, AgentClosed, Agents, Reply
+from snaffle.services.blame import describe
+from snaffle.services.content import text_of
+from snaffle.services.host import Notice
+from snaffle.services.jobs import Jobs
+from snaffle.services.llm import Llm, ModelError
+from snaffle.services.log import UserMessage
+from snaffle.services.sessions import Logged, Sessions, new_id
+
+MAX_WAITING = 100
+
+
+@attrs.define(eq=False)
+class Queued:
+    text: str
+    model: str | None
+    id: str = attrs.Factory(lambda: secrets.token_hex(8))
+    reply: Reply = Reply("", "stopped", "The message was taken out of the queue.")
+    done: trio.Event = attrs.Factory(trio.Event)
+
+
+@attrs.define(eq=False)
+class Conversation:
+    agent: Agent
+    queue: list[Queued] = attrs.Factory(list)
+    steering: list[str] = attrs.Factory(list)
+    """Sent to the running turn, and not yet in its log."""
+    running: bool = False
+    users: int = 0
+    wake: trio.Event = attrs.Factory(trio.Event)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.queue)
+
+
+class Conversations:
+    def __init__(self, ctx: Context, activity: Activity, idle_seconds: float) -> None:
+        self.open: dict[str, Conversation] = {}
+        self.chosen: dict[str, str] = {}
+        """The model of each closed session whose log does not yet name it."""
+        self._ctx = ctx
+        self._activity = activity
+        self._idle_seconds = idle_seconds
+        self._opening = trio.Lock()
+        ctx.on(Logged, self._logged)
+        ctx.on(AgentClosed, self._closed)
+
+    async def start(self, workspace: Path | None, model: str | None) -> Agent:
+        agents = self._ctx.kernel.get(Agents)
+        agent = await agents.open(session=new_id(), create=True, workspace=workspace, model=model)
+        self._adopt(agent)
+        self._activity.touch(sessions=True)
+        return agent
+
+    @contextlib.asynccontextmanager
+    async def use(self, session: str, model: str | None = None) -> AsyncIterator[Conversation]:
+        """Open the session's agent if need be, and keep it open for the block."""
+        async with self._opening:
+            if not (conversation := self.open.get(session)):
+                model = model or self.chosen.get(session)
+                agent = await self._ctx.kernel.get(Agents).open(session=session, model=model)
+                conversation = self._adopt(agent)
+            conversation.users += 1
+        try:
+            yield conversation
+        finally:
+            conversation.users -= 1
+            conversation.wake.set()
+            self._activity.touch()
+
+    async def send(self, session: str, text: str, model: str | None, *, steer: bool) -> Queued | None:
+        """Queue a turn. With `steer`, join the running one instead, if there is one, and return None."""
+        if not text.strip():
+            raise SnaffleError("The message is empty.")
+        model = model and self._ctx.kernel.get(Llm).resolve(model)
+        async with self.use(session, model) as conversation:
+            if len(conversation.queue) + len(conversation.steering) >= MAX_WAITING:
+                raise HTTPException(429, f"At most {MAX_WAITING} messages can wait in a session.")
+            agent = conversation.agent
+            if steer and conversation.running:
+                agent.model = model or agent.model
+                agent.steer(text)
+                conversation.steering.append(text)
+                return None
+            conversation.queue.append(queued := Queued(text, model))
+            return queued
+
+    def unqueue(self, session: str, id: str | None = None) -> list[str]:
+        """Take one message, or all, out of the queue, and return their texts."""
+        queue = self.open[session].queue if session in self.open else []
+        taken = [queued for queued in queue if id in (None, queued.id)]
+        for queued in taken:
+            queue.remove(queued)
+            queued.done.set()
+        self._activity.touch()
+        return [queued.text for queued in taken]
+
+    def stop(self, session: str) -> list[str]:
+        """Stop the turn, and hand back what was queued behind it."""
+        if (agents := self._ctx.kernel.find(Agents)) and (agent := agents.find(session)):
+            agent.stop()
+        return self.unqueue(session)
+
+    async def delete(self, session: str) -> None:
+        async with self._opening:
+            if conversation := self.open.get(session):
+                if conversation.busy or conversation.users:
+                    raise HTTPException(409, "This session is running. Stop it first.")
+                await conversation.agent.aclose()
+            await self._ctx.kernel.get(Sessions).delete(session)
+            self.chosen.pop(session, None)
+
+    def _adopt(self, agent: Agent) -> Conversation:
+        self.open[agent.id] = conversation = Conversation(agent)
+        self.chosen.pop(agent.id, None)
+        self._ctx.spawn(self._converse, conversation)
+        return conversation
+
+    async def _converse(self, conversation: Conversation) -> None:
+        from_browser.set(True)
+        agent = conversation.agent
+        try:
+            while not agent.ctx.closed:
+                if conversation.queue:
+                    await self._take_turn(conversation, conversation.queue.pop(0))
+                    continue
+                conversation.wake = trio.Event()
+                with trio.move_on_after(self._idle_seconds) as idle:
+                    await conversation.wake.wait()
+                async with self._opening:
+                    if idle.cancelled_caught and not self._in_use(conversation):
+                        await self._close(agent)
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._close(agent)
+            for queued in conversation.queue:
+                queued.done.set()
+                self._ctx.emit(Notice(f"The session was closed before this was sent: {queued.text}", "error"))
+
+    def _in_use(self, conversation: Conversation) -> bool:
+        jobs = self._ctx.kernel.find(Jobs)
+        has_jobs = jobs is not None and any(job.state == "running" for job in jobs.of(conversation.agent))
+        return conversation.busy or conversation.agent.busy or conversation.users > 0 or has_jobs
+
+    async def _close(self, agent: Agent) -> None:
+        try:
+            await agent.aclose()
+        except SnaffleError as error:
+            self._ctx.report(error, f"closing of session {agent.id}")
+
+    async def _take_turn(self, conversation: Conversation, queued: Queued) -> None:
+        agent = conversation.agent
+        agent.model = queued.model or agent.model
+        conversation.running = True
+        try:
+            queued.reply = await agent.run(queued.text)
+        except Exception as error:
+            queued.reply = Reply("", "error", describe(error))
+            if not isinstance(error, ModelError):  # The log may be the very thing that failed.
+                self._ctx.emit(Notice(f"The turn failed: {queued.reply.detail}", "error"))
+        finally:
+            conversation.running = False
+            conversation.steering.clear()
+            queued.done.set()
+            self._activity.touch()
+
+    def _logged(self, logged: Logged) -> None:
+        event = logged.event
+        if isinstance(event, UserMessage) and (conversation := self.open.get(event.session)):
+            with contextlib.suppress(ValueError):
+                conversation.steering.remove(text_of(event.content))
+
+    def _closed(self, event: AgentClosed) -> None:
+        agent = event.agent
+        if (conversation := self.open.get(agent.id)) and conversation.agent is agent:
+            del self.open[agent.id]
+            if not (logged := agent.session.history.snapshot) or logged.model != agent.model:
+                self.chosen[agent.id] = agent.model
+            conversation.wake.set()
+            self._activity.touch()

@@ -1,0 +1,169 @@
+"""The two event streams: HTML for a page, and JSON for other clients.
+
+Neither has a queue. Each remembers how far it has got, and reads on from there once its client has taken
+the last write. So a client that stalls holds nothing up, and one that comes back misses nothing.
+"""
+
+import time
+from collections.abc import Awaitable, Callable, Iterator
+
+import trio
+from starlette.requests import Request
+from starlette.responses import Response
+
+from snaffle.plugins.web import chat, plugins
+from snaffle.plugins.web.activity import Draft
+from snaffle.plugins.web.logs import Log
+from snaffle.plugins.web.messages import EventStream, Write, frame, number
+from snaffle.plugins.web.site import RELIST_SECONDS, Routes, Site
+from snaffle.services.llm import ReasoningDelta, TextDelta
+
+FRAME_SECONDS = 0.04
+SPARE = 9
+"""A stream rests this many times as long as it took to render, which leaves the event loop to turns."""
+BATCH = 200
+
+
+def _stream(site: Site, log: Log | None, news: Callable[[], Awaitable[bytes]]) -> EventStream:
+    async def follow(log: Log, scope: trio.CancelScope) -> None:
+        await site.logs.follow(log, site.activity.touch)
+        scope.cancel()
+
+    async def produce(write: Write) -> None:
+        async with trio.open_nursery() as nursery:
+            if log:
+                nursery.start_soon(follow, log, nursery.cancel_scope)
+            while True:
+                changed, started = site.activity.next_change(), time.thread_time()
+                data = await news()
+                rest = max(FRAME_SECONDS, min((time.thread_time() - started) * SPARE, 2))
+                if data:
+                    await write(data)
+                await trio.sleep(rest)
+                with trio.move_on_after(RELIST_SECONDS) as quiet:
+                    await changed.wait()
+                if quiet.cancelled_caught:
+                    await write(b":\n\n")
+
+    return EventStream(produce)
+
+
+class PageFeed:
+    def __init__(self, site: Site, log: Log | None, request: Request) -> None:
+        query = request.query_params
+        self._site, self._log = site, log
+        self._view, self._item, self._search = (query.get(key, "") for key in ("view", "item", "q"))
+        self._after = number(query.get("after"), "after")
+        self._noticed = site.activity.noticed
+        self._listed = site.recent
+        self._seen: dict[str, object] = {}
+
+    async def news(self) -> bytes:
+        site, log = self._site, self._log
+        if self._is_new("listing", self._search or site.listing_version()):
+            self._listed = await site.list_sessions(self._search)
+        regions = {id: html for id, html in self._regions() if self._is_new(f"#{id}", html)}
+        notices = [notice for serial, notice in site.activity.notices if serial > self._noticed]
+        self._noticed = site.activity.noticed
+        update: dict[str, object] = {"regions": regions, "notices": notices}
+        if log:
+            update |= self._session_news(log)
+        return frame(update) if any(update.values()) else b""
+
+    def _is_new(self, key: str, value: object) -> bool:
+        seen, self._seen[key] = self._seen.get(key, self), value
+        return seen != value
+
+    def _regions(self) -> Iterator[tuple[str, str]]:
+        site, log = self._site, self._log
+        states = [site.state(listed.info.id) for listed in self._listed]
+        if self._is_new("sessions", (self._listed, states)):
+            yield "sessions", site.part("frame.sessions", site, self._listed, log, self._search)
+        if self._is_new("plugins", (site.activity.plugins_version, site.listing_version())):
+            yield "health", site.part("frame.health", site.troubled())
+            if self._view == "plugins":
+                yield from plugins.regions(site, self._item).items()
+        if self._view == "tools":
+            direct = [pending for pending in site.approvals.pending.values() if not pending.sessions]
+            yield "approvals", site.part("cards.approvals", direct)
+        if log:
+            yield "title", site.part("frame.title", log)
+        if log and self._view == "chat":
+            yield from chat.regions(site, log).items()
+
+    def _session_news(self, log: Log) -> dict[str, object]:
+        site, update = self._site, dict[str, object]()
+        fresh = log.events[self._after :]
+        if self._view == "chat":
+            if len(fresh) > BATCH:
+                fresh = fresh[:BATCH]
+                site.activity.touch()
+            running = {
+                use.call.seq: chat.call(site, log, use.call)
+                for use in log.open_calls.values()
+                if use.call.seq <= self._after
+            }
+            again = "".join(running.values()) if self._is_new("running", running) else ""
+            update["items"] = again + chat.items(site, log, fresh)
+        if fresh:
+            update["after"] = self._after = fresh[-1].seq
+        now = site.state(log.id)
+        state = {"busy": now != "idle", "waiting": now == "waiting", "model": chat.model_of(site, log)}
+        if self._is_new("state", state := state | {"title": log.title or "New session"}):
+            update["state"] = state
+        return update
+
+
+class ClientFeed:
+    def __init__(self, site: Site, log: Log, after: int) -> None:
+        self._site, self._log, self._after = site, log, after
+        self._draft: Draft | None = None
+        self._reasoning = self._text = 0
+        self._asked: dict[str, str] = {}
+        self._state = ""
+
+    async def news(self) -> bytes:
+        fresh = self._log.events[self._after : self._after + BATCH]
+        self._after += len(fresh)
+        frames = [frame(event, event.seq) for event in fresh]
+        if self._after < len(self._log.events):
+            self._site.activity.touch()
+        else:
+            frames += map(frame, self._live())
+        return b"".join(frames)
+
+    def _live(self) -> Iterator[object]:
+        site, log = self._site, self._log
+        turn = site.activity.turns.get(log.id)
+        if turn and (draft := turn.draft) and draft.after == log.open_step:
+            if draft is not self._draft:
+                self._draft, self._reasoning, self._text = draft, 0, 0
+                yield from [draft.retry] if draft.retry else []
+            if reasoning := "".join(draft.reasoning[self._reasoning :]):
+                yield ReasoningDelta(reasoning)
+            if text := "".join(draft.text[self._text :]):
+                yield TextDelta(text)
+            self._reasoning, self._text = len(draft.reasoning), len(draft.text)
+        waiting = {pending.id: pending for pending in site.approvals.of(log.id)}
+        yield from (
+            {"type": f"{kind}/closed", "id": id} for id, kind in self._asked.items() if id not in waiting
+        )
+        yield from (pending.as_json() for id, pending in waiting.items() if id not in self._asked)
+        self._asked = {id: pending.kind for id, pending in waiting.items()}
+        if self._state != (state := site.state(log.id)):
+            self._state = state
+            yield {"type": "state", "state": state}
+
+
+async def for_page(site: Site, request: Request) -> Response:
+    log = await site.logs.get(session) if (session := request.query_params.get("session")) else None
+    return _stream(site, log, PageFeed(site, log, request).news)
+
+
+async def for_client(site: Site, request: Request) -> Response:
+    after = number(request.headers.get("last-event-id") or request.query_params.get("after"), "after")
+    log = await site.log(request)
+    return _stream(site, log, ClientFeed(site, log, after).news)
+
+
+ROUTES: Routes = {"GET /ui/live": for_page, "GET /api/sessions/{session}/stream": for_client}

@@ -1,0 +1,36 @@
+"""Lays out the dependency graph in columns, each plugin to the right of all that it needs."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+WIDTH, HEIGHT = 132, 28
+COLUMN, ROW = 184, 40
+
+
+@attrs.frozen
+class Layout:
+    places: dict[str, tuple[int, int]]
+    width: int
+    height: int
+    node_width: int = WIDTH
+
+
+def lay_out(needs: Mapping[str, Sequence[str]]) -> Layout:
+    depths = dict.fromkeys(needs, 0)
+    # Rows can need each other through their children. The bound ends such a cycle.
+    for _ in range(min(len(needs), 12)):
+        depths = {id: max((depths[other] + 1 for other in needs[id]), default=0) for id in needs}
+    needed = {other for others in needs.values() for other in others}
+    places: dict[str, tuple[int, int]] = {}
+
+    def pull(id: str) -> float:
+        """The height of what it needs: being level with that keeps edges from crossing."""
+        heights = [places[other][1] for other in needs[id] if other in places]
+        return sum(heights) / len(heights) if heights else 0 if id in needed else 1
+
+    for column, depth in enumerate(sorted(set(depths.values()))):
+        for row, id in enumerate(sorted((id for id in needs if depths[id] == depth), key=pull)):
+            places[id] = column * COLUMN + 2, row * ROW + 2
+    width, height = (max((place[axis] for place in places.values()), default=0) for axis in (0, 1))
+    return Layout(places, width + WIDTH + 2, height + HEIGHT + 2)

@@ -1,0 +1,168 @@
+"""Turns text from models, tools and users into HTML in which it can only be text."""
+
+import base64
+import functools
+import html
+import re
+import time
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from markupsafe import Markup, escape
+
+from snaffle.services.content import Image
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
+
+MAX_MARKDOWN = 100_000
+MAX_HIGHLIGHTED = 20_000
+MAX_HIGHLIGHTED_LINE = 1_000
+"""Rendering holds up the event loop, and some lexers are slow on long lines. Longer text is shown plain."""
+
+_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]")
+_IMAGE_TYPES = {"image/png", "image/jpeg", "image/gif", "image/webp"}
+_DIFF_LINES = {"+": "added", "-": "removed", "@": "hunk"}
+
+
+def exact(text: str) -> Markup:
+    """Spell out the characters that could make a command look like another."""
+    return Markup(_UNSEEN.sub(lambda match: f"<mark>{ascii(match[0])[1:-1]}</mark>", escape(text)))
+
+
+def markdown(text: str) -> Markup:
+    if len(text) > MAX_MARKDOWN:
+        return Markup('<p class="plain">{}</p>').format(text)
+    return Markup(_parser().render(text))
+
+
+@functools.cache
+def _parser() -> "MarkdownIt":
+    from markdown_it import MarkdownIt
+
+    def link(self: Any, tokens: Any, index: int, options: Any, env: Any) -> Any:
+        tokens[index].attrs.update(
+            target="_blank", rel="noopener noreferrer", title=tokens[index].attrs["href"]
+        )
+        return self.renderToken(tokens, index, options, env)
+
+    def image(self: Any, tokens: Any, index: int, options: Any, env: Any) -> str:
+        """Loading it would tell its host whatever the model put in the address."""
+        token = tokens[index]
+        shown = '<a href="{0}" title="{0}" target="_blank" rel="noopener noreferrer">Image: {1}</a>'
+        return shown.format(html.escape(token.attrs["src"]), html.escape(token.content or token.attrs["src"]))
+
+    def cell(self: Any, tokens: Any, index: int, options: Any, env: Any) -> Any:
+        """The content security policy allows no inline style."""
+        if style := tokens[index].attrs.pop("style", None):
+            tokens[index].attrs["class"] = style.removeprefix("text-align:")
+        return self.renderToken(tokens, index, options, env)
+
+    def fence(self: Any, tokens: Any, index: int, options: Any, env: Any) -> str:
+        token = tokens[index]
+        block = Markup('<div class="code"><button type="button" data-copy>Copy</button><pre>{}</pre></div>')
+        return str(block.format(highlight(token.content, token.info.strip().partition(" ")[0])))
+
+    parser = MarkdownIt("js-default")
+    parser.validateLink = lambda url: url.lower().startswith(("http://", "https://", "mailto:"))  # type: ignore[method-assign]
+    rules = {"link_open": link, "image": image, "th_open": cell, "td_open": cell, "fence": fence}
+    for name, rule in rules.items():
+        parser.add_render_rule(name, rule)
+    return parser
+
+
+def highlight(code: str, language: str) -> Markup:
+    """`language` is a name, or a file's extension."""
+    if len(code) > MAX_HIGHLIGHTED or max(map(len, code.split("\n"))) > MAX_HIGHLIGHTED_LINE:
+        return escape(code)
+    if (lexer := _lexer(language.lower()[:40])) is None:
+        return escape(code)
+    import pygments
+    from pygments.formatters.html import HtmlFormatter
+
+    formatter = _formatter(HtmlFormatter)
+    marked: str = pygments.highlight(code, lexer, formatter)
+    return Markup(marked if code.endswith("\n") else marked.removesuffix("\n"))
+
+
+@functools.cache
+def _formatter(kind: Any) -> Any:
+    return kind(nowrap=True, classprefix="t-")
+
+
+@functools.lru_cache(maxsize=64)
+def _lexer(name: str) -> Any:
+    from pygments.lexers import get_all_lexers, get_lexer_by_name
+
+    known = [(aliases, files) for _, aliases, files, _ in get_all_lexers(plugins=False) if aliases]
+    found = [name for aliases, _ in known if name in aliases]
+    found += [aliases[0] for aliases, files in known if f"*.{name}" in files]
+    return get_lexer_by_name(found[0], stripnl=False) if found else None
+
+
+def pretty(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode()
+
+
+def compact(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+
+
+def diff_lines(diff: str) -> list[tuple[str, str]]:
+    """Give each line its kind. `--- a` names a file only before the first hunk: after it, it is a change."""
+    lines = diff.removesuffix("\n").split("\n")
+    named = len(lines) > 1 and lines[0].startswith("--- ") and lines[1].startswith("+++ ")
+    return [(_DIFF_LINES.get(line[:1], "same"), line) for line in lines[2 if named else 0 :]]
+
+
+def image_url(image: Image) -> str:
+    kind = image.media_type if image.media_type in _IMAGE_TYPES else "application/octet-stream"
+    return f"data:{kind};base64,{base64.b64encode(image.data).decode()}"
+
+
+def brief(text: str, width: int = 160) -> str:
+    line = " ".join(text[: width * 4].split())
+    return line if len(line) <= width else f"{line[: width - 1]}…"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.01:
+        return f"{max(seconds, 0) * 1000:.1f} ms"
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.1f} s" if seconds < 60 else f"{seconds // 60:.0f} min {seconds % 60:.0f} s"
+
+
+def count(amount: int) -> str:
+    if amount < 1000:
+        return str(amount)
+    return f"{amount / 1000:.1f}k" if amount < 999_950 else f"{amount / 1e6:.1f}M"
+
+
+def clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def day(moment: float) -> str:
+    date = time.localtime(moment)
+    if date[:3] == time.localtime()[:3]:
+        return "Today"
+    if date[:3] == time.localtime(time.time() - 86400)[:3]:
+        return "Yesterday"
+    return time.strftime("%B %Y", date)
+
+
+FILTERS = (
+    exact,
+    markdown,
+    highlight,
+    pretty,
+    compact,
+    diff_lines,
+    image_url,
+    brief,
+    duration,
+    count,
+    clock,
+    day,
+)

@@ -1,0 +1,125 @@
+"""What the views share: the live state, the templates, and the frame around every page."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import trio
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from snaffle.kernel import Context, SnaffleError, State
+from snaffle.kernel.tree import Tree
+from snaffle.plugins.web import markup
+from snaffle.plugins.web.activity import Activity
+from snaffle.plugins.web.approvals import Approvals
+from snaffle.plugins.web.conversations import Conversations
+from snaffle.plugins.web.logs import Log, Logs
+from snaffle.services.credentials import Credentials
+from snaffle.services.sessions import Sessions
+from snaffle.services.store import SessionInfo
+
+if TYPE_CHECKING:
+    import jinja2
+
+Routes = dict[str, Callable[["Site", Request], Awaitable[Response]]]
+
+LISTED = 100
+RELIST_SECONDS = 10
+"""Other processes' sessions show up this late at most."""
+
+_FOLDER = Path(__file__).parent
+_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
+
+@attrs.frozen
+class Listed:
+    info: SessionInfo
+    excerpt: str = ""
+
+
+class Site:
+    def __init__(self, ctx: Context, idle_seconds: float) -> None:
+        self.kernel = ctx.kernel
+        self.activity = Activity(ctx)
+        self.approvals = Approvals(ctx, self.activity)
+        self.conversations = Conversations(ctx, self.activity, idle_seconds)
+        self.logs = Logs(ctx)
+        self.recent: Sequence[Listed] = ()
+        """As last listed. A page shows these at once, and its stream brings them up to date."""
+        self._listed: object = None
+        self._listing = trio.Lock()
+
+    async def log(self, request: Request) -> Log:
+        return await self.logs.get(request.path_params["session"])
+
+    def state(self, session: str) -> str:
+        if self.approvals.of(session):
+            return "waiting"
+        conversation = self.conversations.open.get(session)
+        return "running" if session in self.activity.turns or (conversation and conversation.busy) else "idle"
+
+    def troubled(self) -> bool:
+        tree = self.kernel.find(Tree)
+        return bool(tree and tree.failure) or any(p.state is State.FAILED for p in self.kernel.plugins())
+
+    def listing_version(self) -> object:
+        period = trio.current_time() // RELIST_SECONDS
+        return self.activity.sessions_version, period, self.kernel.find(Sessions) is not None
+
+    async def list_sessions(self, query: str = "") -> Sequence[Listed]:
+        """The sidebar's. It is empty, and no error, while the store is down."""
+        with contextlib.suppress(SnaffleError):
+            sessions = self.kernel.get(Sessions)
+            if query:
+                return [Listed(hit.info, hit.excerpt) for hit in await sessions.search(query)]
+            async with self._listing:
+                if (version := self.listing_version()) != self._listed:
+                    found = [info for info in await sessions.list() if not info.parent]
+                    self.recent, self._listed = [Listed(info) for info in found[:LISTED]], version
+            return self.recent
+        return ()
+
+    def mask(self, text: str) -> str:
+        credentials = self.kernel.find(Credentials)
+        return credentials.mask(text) if credentials else text
+
+    def part(self, name: str, *arguments: object) -> str:
+        """Render a macro: `chat.draft` is `draft` in `parts/chat.html`."""
+        file, macro = name.split(".")
+        return str(getattr(_templates().get_template(f"parts/{file}.html").module, macro)(*arguments))
+
+    def html(self, template: str, status: int = 200, **values: Any) -> Response:
+        text = _templates().get_template(template).render(values)
+        return HTMLResponse(text.encode(errors="replace"), status)
+
+    def page(self, template: str, status: int = 200, *, log: Log | None = None, **values: Any) -> Response:
+        return self.html(template, status, site=self, log=log, **values)
+
+
+@functools.cache
+def _templates() -> "jinja2.Environment":
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters.update({function.__name__: function for function in markup.FILTERS})
+    return environment
+
+
+async def static(request: Request) -> Response:
+    name = request.path_params["name"]
+    for file in (_FOLDER / "static").iterdir():
+        if file.name == name and file.suffix in _TYPES:
+            return Response(file.read_bytes(), media_type=_TYPES[file.suffix])
+    raise HTTPException(404, "There is no such file.")
