@@ -20,7 +20,7 @@ def url_fault(url: str) -> str | None:
             return None if re.fullmatch(r"[!-~]+", url.strip()) else "must be ASCII, with no spaces"
     except ValueError:
         pass
-    return "must start with http:// or https:// and name a host, as in http://localhost:8080/v1"
+    return "must start with http:// or https:// and name a host, as in http://HOST:PORT/v1"
 
 
 def _url(settings: object, field: "attrs.Attribute[Any]", url: str | None) -> None:

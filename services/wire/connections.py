@@ -51,6 +51,14 @@ class Connections:
             await self._idle.pop()[0].aclose()
 
 
+async def send(pool: httpcore2.AsyncConnectionPool, request: httpcore2.Request) -> httpcore2.Response:
+    """A server may close a kept connection just as it is reused. That is no failure: open another."""
+    if pool.connections:
+        with contextlib.suppress(httpcore2.ReadError, httpcore2.WriteError, httpcore2.RemoteProtocolError):
+            return await pool.handle_async_request(request)
+    return await pool.handle_async_request(request)
+
+
 def login(url: SplitResult) -> tuple[bytes, bytes] | None:
     if not url.username and not url.password:
         return None

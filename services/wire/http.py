@@ -14,7 +14,7 @@ import trio
 
 from snaffle.services.content import well_formed
 from snaffle.services.llm import Completion, ModelError
-from snaffle.services.wire.connections import Connections, login
+from snaffle.services.wire.connections import Connections, login, send
 from snaffle.services.wire.errors import WrongUrl, failure
 from snaffle.services.wire.sse import Splitter
 
@@ -63,7 +63,8 @@ class Endpoint:
         self._url = urlsplit(base_url)
         self._key = key
         self._key_step = key_step
-        self._headers = {header.lower(): value.strip() for header, value in headers.items()}
+        self._headers = {"host": self._url.netloc.rpartition("@")[2]}
+        self._headers |= {header.lower(): value.strip() for header, value in headers.items()}
         if user := login(self._url):
             self._headers["authorization"] = f"Basic {b64encode(b':'.join(user)).decode()}"
         self._timeouts = {"connect": connect_timeout, "read": idle_timeout, "write": idle_timeout}
@@ -108,14 +109,18 @@ class Endpoint:
         self, url: httpcore2.URL, headers: dict[str, str], body: bytes, reader: Reader
     ) -> None:
         connections = self._connections = self._connections or Connections(self._url)
+        request = httpcore2.Request(
+            "POST",
+            url,
+            headers=[*headers.items(), ("content-length", str(len(body)))],
+            content=body,
+            extensions={"timeout": self._timeouts},
+        )
         splitter, pool = Splitter(reader.feed), await connections.take()
-        extensions = {"timeout": self._timeouts}
         try:
             with trio.move_on_after(MAX_SECONDS) as scope:
                 async with (
-                    pool.stream(
-                        "POST", url, headers=[*headers.items()], content=body, extensions=extensions
-                    ) as response,
+                    contextlib.aclosing(await send(pool, request)) as response,
                     contextlib.aclosing(response.aiter_stream()) as pieces,
                 ):
                     self._has_answered = True

@@ -8,6 +8,7 @@ from snaffle.services.wire.errors import WrongUrl, failure
 
 MAX_EVENT = 32 * 2**20
 MAX_STREAM = 512 * 2**20
+MAX_LINES = 4_000_000
 
 _BOM = b"\xef\xbb\xbf"
 _OPENINGS = (b":", b"data:", b"event:", b"id:", b"retry:", b"error:")
@@ -18,7 +19,7 @@ class Splitter:
 
     def __init__(self, on_data: Callable[[bytes], None]) -> None:
         self._on_data = on_data
-        self._received = 0
+        self._received = self._lines = 0
         self._streaming = False
         self._rest = bytearray()
         """A line without its end, or all of a body that is not a stream."""
@@ -39,6 +40,9 @@ class Splitter:
             piece = piece.removeprefix(b"\n")
         self._after_cr = piece.endswith(b"\r")
         lines = piece.splitlines()
+        self._lines += len(lines)
+        if self._lines > MAX_LINES:
+            raise ModelError(f"the stream went past the limit of {MAX_LINES:,} lines.")
         rest = b"" if not lines or piece[-1] in b"\r\n" else lines.pop()
         if lines and self._rest:
             lines[0] = bytes(self._rest) + lines[0]

@@ -329,8 +329,9 @@ def test_usage_counts_cache_hits(usage, expected):
         (b"", b"data: " + b"x" * 2**16 + b"\n", "event of the stream went past the limit of 32 MB"),
         (b"{", b" " * 2**16, "limit of 32 MB"),
         (b"", b":" + b"x" * 2**20 + b"\n", "stream went past the limit of 512 MB"),
+        (b"", b":\n" * 2**15, "limit of 4,000,000 lines"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_an_endless_stream_is_refused_at_a_stated_limit(start, endless, limit):
     splitter = splitting.Splitter(chat.Reader(lambda chunk: None).feed)

@@ -306,6 +306,18 @@ async def test_a_connection_is_reused_and_a_cancelled_stream_does_not_spoil_the_
     assert first == second == third != fourth
 
 
+async def test_a_kept_connection_that_the_server_closes_is_replaced_once(server):
+    def hang_up(received):
+        raise ConnectionResetError
+
+    server.script += ["1", hang_up, "2", hang_up, hang_up]
+    async with open_llm(at(server)) as llm:
+        await llm.stream(request())
+        assert (await llm.stream(request())).content == (Text("2"),)
+        with pytest.raises(ModelError, match="broke"):
+            await llm.stream(request())
+
+
 async def test_an_error_of_the_listener_is_not_taken_for_the_servers(server):
     def listener(chunk):
         raise BrokenPipeError

@@ -36,7 +36,7 @@ Write a call as <tool_call>{"name": NAME, "arguments": OBJECT}</tool_call><|im_e
 @pytest.fixture(scope="module")
 def url():
     options = ["--host", "127.0.0.1", "--port", "0", "-c", "2048", "-np", "1", "-t", "1", "--jinja"]
-    command = [SERVER, "-m", MODEL, *options, "--chat-template", TEMPLATE, "--temp", "0", "-n", "80"]
+    command = [SERVER, "-m", MODEL, *options, "--chat-template", TEMPLATE, "--temp", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace") as server:
         try:
             lines = (re.search(r"listening on (http\S+)", line) for line in server.stderr)
@@ -48,21 +48,24 @@ def url():
 
 
 @pytest.mark.parametrize(
-    "api, must_call", [("chat", "required"), ("messages", {"type": "any"}), ("responses", "required")]
+    "api, limit", [("chat", "max_tokens"), ("messages", "max_tokens"), ("responses", "max_output_tokens")]
 )
-async def test_a_real_server_makes_a_call_and_takes_the_history_back(url, api, must_call):
-    free = {"api": api, "base_url": url}
-    async with open_llm({"free": free, "forced": {**free, "body": {"tool_choice": must_call}}}) as llm:
-        history = [user("Hello"), said("other/x", "Hello!"), user("What is the weather in Paris?")]
-        first = await llm.stream(request("forced/x", *history))
-        call = next(block for block in first.content if isinstance(block, ToolCall))
+async def test_a_real_server_makes_a_call_and_takes_the_history_back(url, api, limit):
+    async with open_llm({"llama": {"api": api, "base_url": url, "body": {limit: 40}}}) as llm:
+        # A small model needs an example, which here is another provider's turn.
+        example = said("other/x", ToolCall("functions.weather:0", "weather", '{"city": "Rome"}'))
+        history = [user("Weather in Rome?"), example, result("functions.weather:0", "30 degrees")]
+        history += [said("other/x", "It is 30 degrees."), user("Weather in Paris?")]
+        first = await llm.stream(request("llama/x", *history))
+        call = first.content[-1]
+        assert isinstance(call, ToolCall), first
         assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Paris"})
         assert first.usage.input > first.usage.output > 0
 
-        history += [said("free/x", call), result(call.call_id, "It is 24 degrees."), user("How warm is it?")]
+        history += [said("llama/x", *first.content), result(call.call_id, "24 degrees")]
         chunks = []
-        second = await llm.stream(request("free/x", *history, tools=()), chunks.append)
+        second = await llm.stream(request("llama/x", *history), chunks.append)
         assert "24" in text_of(second.content) == "".join(chunk.text for chunk in chunks)
 
         with pytest.raises(ContextOverflow):
-            await llm.stream(request("free/x", user("word " * 3000)))
+            await llm.stream(request("llama/x", user("word " * 3000)))
