@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +19,7 @@ from snaffle.kernel.work import Call, Work
 if TYPE_CHECKING:
     from snaffle.kernel.context import Context
     from snaffle.kernel.lifecycle import Lifecycle
+    from snaffle.kernel.plugin import Plugin
 
 R = TypeVar("R")
 
@@ -64,7 +65,7 @@ class Listeners(dict[type[Event], tuple[Listener, ...]]):
     def __missing__(self, event: type[Event]) -> tuple[Listener, ...]:
         if event not in self.by_event:
             return ()
-        self[event] = tuple(sorted(self.by_event[event], key=lambda listener: listener._ctx._plugin._place()))
+        self[event] = tuple(_in_tree_order(self.by_event[event]))
         return self[event]
 
     def add(self, listener: Listener) -> None:
@@ -77,6 +78,24 @@ class Listeners(dict[type[Event], tuple[Listener, ...]]):
         if not peers:
             del self.by_event[listener.event]
         self.pop(listener.event, None)
+
+
+def _in_tree_order(listeners: Iterable[Listener]) -> Iterator[Listener]:
+    """Walk only the branches that have listeners, each plugin before its children."""
+    own: dict[Plugin, list[Listener]] = {}
+    below: dict[Plugin | None, list[Plugin]] = {}
+    for listener in listeners:
+        plugin: Plugin | None = listener._ctx._plugin
+        while plugin and plugin not in own:
+            own[plugin] = []
+            below.setdefault(plugin.parent, []).append(plugin)
+            plugin = plugin.parent
+        own[listener._ctx._plugin].append(listener)
+    stack = below[None]
+    while stack:
+        yield from own[plugin := stack.pop()]
+        if plugin in below:
+            stack += sorted(below[plugin], key=lambda child: child._rank, reverse=True)
 
 
 class _Flight(Work):

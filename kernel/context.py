@@ -9,7 +9,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
 import attrs
-import trio
 
 from snaffle.kernel.bus import Dispatcher, Listener
 from snaffle.kernel.errors import PluginError, Unloaded
@@ -18,7 +17,7 @@ from snaffle.kernel.handles import Cleanup, Effect, Handle, Registration, name_o
 from snaffle.kernel.manifest import Key, Target
 from snaffle.kernel.plugin import Plugin, State
 from snaffle.kernel.services import Provision
-from snaffle.kernel.work import Call, Task, Work, lineage
+from snaffle.kernel.work import Call, Task, Work, in_thread, lineage
 
 if TYPE_CHECKING:
     from snaffle.kernel.kernel import Kernel
@@ -112,9 +111,7 @@ class Context(Dispatcher):
     def submit_blocking(self, label: str, fn: Callable[[*Args], T], *args: *Args) -> Task[T]:
         """Like `submit`, in a worker thread. Nothing can cancel a thread, so an unload waits for it."""
         self._admit(label)
-        run = partial(
-            trio.to_thread.run_sync, partial(fn, *args), abandon_on_cancel=True, limiter=self._life.threads
-        )
+        run = partial(in_thread, partial(fn, *args), self._life.threads)
         return Task(self, label, run, patient=True)
 
     def effect(self, manager: AbstractContextManager[T] | AbstractAsyncContextManager[T]) -> Effect[T]:

@@ -52,14 +52,15 @@ class Lifecycle:
         self.down: dict[Plugin, None] = {}
         """The plugins that are waiting or have failed."""
         self.awaited: dict[object, tuple[Plugin, set[Plugin]]] = {}
-        """For each `ready()` in progress: whom it waits for, and whose transitions it holds up."""
+        """For each `ready()` that holds up transitions: whom it waits for, and whose those are."""
+        self.deadlines: dict[Context, float] = {}
+        """When to give up on the work that each stopping context is waiting for."""
         self.holds = 0
         self.host_scope = trio.CancelScope()
         self.host_error: BaseException | None = None
         self._stops: list[Plugin] = []
         self._starts: deque[Plugin] = deque()
         self._stepping = False
-        self._deadlines: dict[Context, float] = {}
         self._alarm = trio.CancelScope()
         self._changed: trio.Event | None = None
 
@@ -103,15 +104,15 @@ class Lifecycle:
     async def drive(self, root: Plugin) -> None:
         """Serve the requests that sync code makes, and the deadlines, until the root is gone."""
         while root.state is not REMOVED:
-            self._alarm = trio.CancelScope(
-                deadline=min(self._deadlines.values(), default=math.inf), shield=True
-            )
+            due = self._alarm.deadline if self.deadlines else math.inf
+            self._alarm = trio.CancelScope(deadline=due, shield=True)
             if not (self._stops or self._starts):
                 with self._alarm:
                     await trio.sleep_forever()
-            now = trio.current_time()
-            for ctx in [ctx for ctx, deadline in self._deadlines.items() if deadline <= now]:
-                self._abandon(ctx)
+            if (now := trio.current_time()) >= self._alarm.deadline:
+                for ctx in [ctx for ctx, deadline in self.deadlines.items() if deadline <= now]:
+                    self._abandon(ctx)
+                self._alarm.deadline = min(self.deadlines.values(), default=math.inf)
             self.advance()
 
     def unsteady(self) -> bool:
@@ -163,7 +164,7 @@ class Lifecycle:
                 self._await_work(ctx)
                 return
             else:
-                self._deadlines.pop(ctx, None)
+                self.deadlines.pop(ctx, None)
                 if ctx._cleanups:
                     ctx._cleanups.popitem()[0]._run()
                 else:
@@ -275,14 +276,14 @@ class Lifecycle:
     def _await_work(self, ctx: Context) -> None:
         if all(work.overdue for work in ctx._work.values()):
             self._abandon(ctx)
-        elif ctx not in self._deadlines:
+        elif ctx not in self.deadlines:
             # A cleanup is cancelled at its own deadline, and then gets as long as a task does.
             own = [work.scope.deadline for work in ctx._work.values() if work.scope.deadline < math.inf]
-            self._deadlines[ctx] = deadline = max([trio.current_time(), *own]) + self.timeout
+            self.deadlines[ctx] = deadline = max([trio.current_time(), *own]) + self.timeout
             self._alarm.deadline = min(self._alarm.deadline, deadline)
 
     def _abandon(self, ctx: Context) -> None:
-        self._deadlines.pop(ctx, None)
+        self.deadlines.pop(ctx, None)
         left, ctx._work = list(ctx._work.values()), {}
         self._stops.append(ctx._plugin)
         if left:

@@ -223,9 +223,3 @@ class Plugin:
 
     def _slot(self, key: Key) -> object:
         return (key, self._realms[key]) if key in self._realms else key
-
-    def _place(self) -> list[int]:
-        ranks = [(plugin := self)._rank]
-        while plugin._parent:
-            ranks.append((plugin := plugin._parent._plugin)._rank)
-        return ranks[::-1]

@@ -31,20 +31,23 @@ def with_dependents(ctx: Context) -> set[Context]:
     return found
 
 
-def inside(life: Lifecycle, contexts: Iterable[Context | None]) -> set[Plugin]:
-    """Return the plugins, of those whose contexts these are, that the current task is working in."""
-    tasks = lineage()
-    owners = {life.tasks[task]._ctx for task in tasks if task in life.tasks}
+def inside(life: Lifecycle, contexts: Iterable[Context]) -> set[Context]:
+    """Return those of `contexts` that the current task belongs to, or is making a call into."""
+    tasks, owners = lineage(), _owners(life)
     return {
-        ctx._plugin
-        for ctx in contexts
-        if ctx and (ctx in owners or any(work.task in tasks for work in ctx._work.values()))
+        ctx for ctx in contexts if ctx in owners or any(work.task in tasks for work in ctx._work.values())
     }
+
+
+def _owners(life: Lifecycle) -> set[Context]:
+    return {life.tasks[task]._ctx for task in lineage() if task in life.tasks}
 
 
 def held_up(life: Lifecycle) -> set[Plugin]:
     """Return the plugins whose transitions are waiting for the current task."""
-    stack = list(found := inside(life, [plugin._ctx for plugin in life.moving]))
+    contexts = _owners(life) | inside(life, life.deadlines)
+    found = {ctx._plugin for ctx in contexts if ctx is ctx._plugin._ctx and ctx._plugin in life.moving}
+    stack = list(found)
     while stack:
         plugin = stack.pop()
         providers = [used._ctx for used in plugin._ctx._uses if used] if plugin._ctx else []
@@ -63,25 +66,36 @@ def moving_elsewhere(life: Lifecycle) -> list[Plugin]:
 
 
 async def wait_ready(plugin: Plugin) -> None:
-    life, token = plugin._life, object()
+    life = plugin._life
     life.advance()
-    if not _decided(plugin):
-        life.awaited[token] = plugin, held_up(life)
-        life.notify()
-        try:
-            while not _decided(plugin):
-                blocked = [held for goal, held in life.awaited.values() if not _decided(goal)]
-                if not life.moving.keys() - set().union(*blocked):
-                    raise NotReady(explain(plugin))
-                await life.change()
-                life.advance()
-        finally:
-            del life.awaited[token]
+    if held := held_up(life):
+        await _wait_while_holding(plugin, held)
+    while not _decided(plugin):
+        if not life.moving:
+            raise NotReady(explain(plugin))
+        await (plugin._change() if plugin in life.moving else life.change())
+        life.advance()
     if plugin.error:
         raise plugin.error
     if not plugin.active:
         raise Unloaded(f"{plugin.name} was unloaded before it was ready.")
     await trio.lowlevel.checkpoint()
+
+
+async def _wait_while_holding(plugin: Plugin, held: set[Plugin]) -> None:
+    """Wait from inside a setup or a cleanup. Give up once every transition is held up by such a wait."""
+    life, token = plugin._life, object()
+    life.awaited[token] = plugin, held
+    life.notify()
+    try:
+        while not _decided(plugin):
+            blocked = {p for goal, theirs in life.awaited.values() if not _decided(goal) for p in theirs}
+            if all(mover in blocked for mover in life.moving):
+                raise NotReady(explain(plugin))
+            await life.change()
+            life.advance()
+    finally:
+        del life.awaited[token]
 
 
 def _decided(plugin: Plugin) -> bool:
@@ -140,4 +154,4 @@ async def pass_gate(life: Lifecycle, gate: str) -> None:
 
 
 def _in_setup(life: Lifecycle) -> Plugin | None:
-    return next((plugin for plugin in life.moving if plugin._ctx and plugin._ctx._setting_up()), None)
+    return next((ctx._plugin for ctx in _owners(life) if ctx._setting_up()), None)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_waiting_for_thread = contextvars.ContextVar[trio.lowlevel.Task]("snaffle thread")
+
 
 class Work:
     __slots__ = ("label", "overdue", "scope", "task")
@@ -153,9 +155,19 @@ def call_interruptibly(fn: Callable[..., T], arguments: dict[str, Any]) -> T:
     return fn(**arguments)
 
 
+async def in_thread(fn: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
+    _waiting_for_thread.set(trio.lowlevel.current_task())
+    return await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=limiter)
+
+
 def lineage(task: trio.lowlevel.Task | None = None) -> set[trio.lowlevel.Task]:
-    """Return a task, by default the current one, and the tasks whose nurseries it runs in."""
+    """Return a task, by default the current one, and the tasks that are waiting for it to end.
+
+    Those are the ones whose nurseries it runs in, and the one whose thread called `trio.from_thread.run`.
+    """
     tasks = {task := task or trio.lowlevel.current_task()}
+    if waiting := task.context.get(_waiting_for_thread):
+        tasks.add(waiting)
     while task.parent_nursery:
         tasks.add(task := task.parent_nursery.parent_task)
     return tasks

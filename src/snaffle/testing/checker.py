@@ -91,7 +91,7 @@ def check_plugin(
         return findings
 
     loaded = expect_clean(Load())
-    swaps = [Swap(name) for name in loaded.providers]
+    swaps: list[Step] = [Swap(name) for name in loaded.providers]
     loads = [Load(at) for at in _spread(loaded.waits)]
     uses = [Use(what, at) for what in actions for at in _spread(expect_clean(Load(), Use(what)).waits)]
     for load in loads:
@@ -137,7 +137,7 @@ def _spread(waits: int) -> list[int]:
 
 async def _turn(call: ToolCall | None, harness: Harness, model: ScriptedModel) -> None:
     events: list[object] = []
-    model.script[:] = [call, "Done."] if call else ["Done."]
+    model.script[:] = [call or "Done.", *["Done."] * 100]  # The tool may ask the model too.
     await (await harness.agent()).run("Hello.", on_event=events.append)
     for event in events:
         if isinstance(event, ToolResult) and event.is_error:  # Or a mistyped call would check nothing.

@@ -1,4 +1,4 @@
-"""The pytest plugin. pytest loads it wherever Snaffle is installed, so it imports nothing until it is used."""
+"""The pytest plugin. pytest loads it wherever Snaffle is installed, so it imports nothing until used."""
 
 from __future__ import annotations
 

@@ -102,7 +102,7 @@ class _Trial:
         self.found = Findings()
         self.model = ScriptedModel()
         self.agents: list[Agent] = []
-        self.first_load: Counter[tuple[str, str]] | None = None
+        self.first_load: Counter[tuple[str, str]] = Counter()
 
     async def run(self, steps: Sequence[Step], folder: Path) -> Findings:
         subject, (row, changes) = self.subject, self._row()
