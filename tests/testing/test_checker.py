@@ -10,8 +10,9 @@ import attrs
 import pytest
 import trio
 
-from snaffle import ConfigError, Context, Emit, NotReady, Tools, tool
+from snaffle import ConfigError, Context, Emit, NotReady, Serial, Tools, tool
 from snaffle.plugins import jsonl_store
+from snaffle.services.agents import PreStep
 from snaffle.services.host import Host
 from snaffle.testing import CheckFailed, call, check_plugin
 
@@ -20,6 +21,11 @@ WHOLE_LIFE = ["load it", "unload it"]
 
 @attrs.frozen
 class Ping(Emit, name="test/ping"):
+    pass
+
+
+@attrs.frozen
+class Ask(Serial[str]):
     pass
 
 
@@ -157,6 +163,37 @@ def test_it_unloads_at_each_wait_of_a_call(mess):
     assert steps == ["load it", "call read {}, and unload it at wait 2", "unload it"]
 
 
+def test_it_unloads_at_each_wait_of_a_listener(mess):
+    async def before_step(event):
+        file = mess.enter_context(open(__file__))  # noqa: SIM115
+        await trio.sleep(0)
+        file.close()
+
+    def plugin(ctx: Context):
+        ctx.on(PreStep, before_step)
+
+    assert caught(plugin)[1] == ["load it", "run a turn, and unload it at wait 1", "unload it"]
+
+
+def test_it_cancels_the_caller(mess):
+    async def exercise(harness):
+        await harness.kernel.serial(Ask())
+
+    def plugin(ctx: Context):
+        async def answer(event):
+            try:
+                await trio.sleep(0)
+            except trio.Cancelled:
+                if not ctx.closed:
+                    mess.enter_context(open(__file__))  # noqa: SIM115
+                raise
+
+        ctx.on(Ask, answer)
+
+    steps = caught(plugin, exercise=exercise, sequences=500)[1]
+    assert steps == ["load it", "run the exercise, and cancel the caller at wait 1", "unload it"]
+
+
 def test_it_swaps_each_provider():
     seen = {}
 
@@ -247,6 +284,7 @@ def test_the_command_passes_a_sound_plugin(snaffle, tmp_path):
     result = snaffle("plugins", "check", "./my plugin.py", "--call", "greet", '{"name": "Ada"}')
     assert (result.returncode, result.stderr) == (0, "")
     assert "passed" in result.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["my plugin.py"]
 
 
 def test_the_command_exits_with_1_on_a_leak_even_of_a_thread_that_never_ends(snaffle, tmp_path):

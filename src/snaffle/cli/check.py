@@ -10,6 +10,7 @@ import click
 
 from snaffle.cli.runner import BAD_USAGE, FAILED, INTERRUPTED, complain
 from snaffle.cli.terminal import clean, say
+from snaffle.harness import find_home
 from snaffle.testing import call
 
 
@@ -43,6 +44,8 @@ class _Object(click.ParamType[dict[str, Any]]):
 @click.option("--sequences", default=20, type=click.IntRange(0), help="How many random sequences to add.")
 def command(plugin: str, calls: list[tuple[str, dict[str, Any]]], **options: Any) -> None:
     """Load, use and unload PLUGIN (a path or a module) in many orders, and report what it leaks."""
+    # Or Hypothesis would leave its cache in the current folder.
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(find_home() / "hypothesis"))
     try:
         from snaffle.testing import CheckFailed, check_plugin
     except Exception as error:

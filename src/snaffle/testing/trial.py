@@ -195,14 +195,12 @@ class _Trial:
             self.found.problems.append(f"a reload differs from the first load in: {odd}")
 
     async def _use(self, step: Use) -> None:
-        caller, scope, upset = trio.lowlevel.current_task(), trio.move_on_after(LIMIT), trio.Event()
-        # Calls into a service need not be marked, so a provider may be in use at any of the caller's waits.
+        scope, upset = trio.move_on_after(LIMIT), trio.Event()
+        # Calls into a service need not be marked, so a provider may be in use wherever any task waits.
         provides = any(kind == "service" for kind, _ in self.plugin.holdings())
 
         def counts(task: trio.lowlevel.Task) -> bool:
-            return self._is_its_own(task) or (
-                caller in lineage(task) and (provides or self._is_entered(task))
-            )
+            return provides or self._is_its_own(task) or self._is_entered(task)
 
         def act() -> None:
             upset.set()
