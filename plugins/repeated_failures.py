@@ -34,10 +34,12 @@ def apply(ctx: Context, config: Config) -> None:
 
     def count(event: PostExecute) -> AddContext | None:
         call = event.call
-        if not (call.agent and call.agent.busy) or (call.background and call.trace.runs):
+        if not call.agent or (call.background and call.trace.runs):
             return None
         if not event.outcome.is_error:
             streaks.pop(call.agent, None)  # It may have removed the cause.
+            return None
+        if not call.agent.busy:
             return None
         streak = streaks.setdefault(call.agent, _Streak())
         key = call.name, (call.fault or "").encode() + msgspec.json.encode(call.arguments, order="sorted")

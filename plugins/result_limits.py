@@ -30,10 +30,10 @@ def apply(ctx: Context, tools: Tools, config: Config) -> None:
     indexes: weakref.WeakKeyDictionary[Agent, dict[str, str]] = weakref.WeakKeyDictionary()
 
     def kept(agent: Agent) -> dict[str, str]:
-        if agent not in indexes:
+        if (index := indexes.get(agent)) is None:
             events = [e for e in agent.session.events if type(e) is PluginEvent and e.name == KEPT]
-            indexes[agent] = {event.data["id"]: event.data["text"] for event in events}
-        return indexes[agent]
+            index = indexes[agent] = {event.data["id"]: event.data["text"] for event in events}
+        return index
 
     def keep(agent: Agent, call: Call, text: str) -> str:
         index = kept(agent)

@@ -8,6 +8,7 @@ from snaffle.services.credentials import Credentials
 from snaffle.services.jobs import Jobs
 from snaffle.services.tools.call import Call, Outcome, Progress, current_call
 from snaffle.services.tools.definition import Match, Matcher, Tool, ToolError, define_tool, tool
+from snaffle.services.tools.masking import masked
 from snaffle.services.tools.policies import Policies
 from snaffle.services.tools.registry import Listing, Tools
 from snaffle.services.tools.schemas import map_text
@@ -66,6 +67,9 @@ class Config:
 def apply(
     ctx: Context, approval: Approval, jobs: Jobs | None, credentials: Credentials | None, config: Config
 ) -> None:
-    mask = credentials.mask if credentials else str
+    def mask(text: str) -> str:
+        """For what reaches the log or the user without passing `tools/post-execute`."""
+        return masked(credentials.known(), text) if credentials else text
+
     policies = Policies(ctx, approval, config.policy_timeout, mask)
     ctx.provide(Tools, Tools(ctx, policies, jobs, mask, config.max_parallel))

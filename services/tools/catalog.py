@@ -92,7 +92,7 @@ class Catalog:
             return f"It is registered only for the agent {entry.agent.id}."
         if entry.unneeded:
             return entry.unneeded(agent)
-        for bound in _lineage(agent):
+        for bound in _lineage(agent) if self._restrictions else ():
             for restriction in self._restrictions.get(bound, ()):
                 if entry.tool.name not in restriction.names:
                     return f"{restriction.by} has restricted the agent {bound.id} to other tools."
@@ -111,7 +111,7 @@ class Catalog:
 
     def _view(self, agent: Agent | None) -> _View:
         """Agents with nothing of their own share a view. One is made only after a change."""
-        key = agent if any(each in self._special for each in _lineage(agent)) else None
+        key = agent if self._special and any(each in self._special for each in _lineage(agent)) else None
         if key not in self._views:
             found = (self.find(name, key) for name in self._entries)
             seen = [entry for entry in found if entry and not entry.unneeded and not self.hidden(entry, key)]

@@ -22,6 +22,7 @@ GRACE = 1.0
 """Seconds that a cancelled tool gets to end in, before the session goes on without it."""
 
 UNKNOWN = "Its outcome is unknown: check before repeating it."
+_UNSETTLED = "The policies kept changing while this call was checked. It did not run."
 _RUNNING = Outcome.error(f"The turn ended while this call was running. {UNKNOWN}")
 _UNREVIEWED = Outcome.error("The tool ran, but the turn ended before its result could be checked.")
 
@@ -105,10 +106,11 @@ class Pipeline:
         for _ in range(ROUNDS):
             roster = await self._policies.roster()
             self._still_there(call)
-            if await self._policies.authorize(call, permit.approved):
+            allowed = await self._policies.authorize(call, permit.approved)
+            if allowed and not (permit.approved and await self._policies.roster() != roster):
                 permit.roster = roster
                 return
-        raise Refused("The policies kept changing while this call was checked. It did not run.")
+        raise Refused(_UNSETTLED)
 
     async def _execute(self, permit: _Permit, call: Call) -> Outcome:
         for _ in range(ROUNDS):
@@ -122,7 +124,7 @@ class Pipeline:
                 clock(call, "execute", started)
             await self._authorize(call, permit)
         else:
-            raise Refused("The policies kept changing while this call was checked. It did not run.")
+            raise Refused(_UNSETTLED)
         if answer is None:
             raise PluginError("A tools/execute middleware returned None. Write `return await next(event)`.")
         if answer is permit.produced:

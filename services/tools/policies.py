@@ -57,7 +57,8 @@ class Policies:
         What the user approves is added to `approved`, and is not asked a second time.
         """
         started = time.perf_counter()
-        verdicts = await self._ctx.poll(PreExecute(call), self._patience)
+        listening = self._ctx.listening(PreExecute)
+        verdicts = await self._ctx.poll(PreExecute(call), self._patience) if listening else []
         clock(call, "pre-execute", started)
         if verdicts:
             if await self._reloaded(verdicts):
@@ -166,7 +167,8 @@ class Policies:
 def _revised(call: Call, outcome: Outcome, revision: Replace | Rewrite | AddContext) -> Outcome:
     match revision:
         case Replace(value):
-            return returned(call, value) if call.tool else outcome
+            refused = outcome.is_error and not call.trace.runs  # That must not be made to look like success.
+            return outcome if refused else returned(call, value)
         case Rewrite(content, card):
             return Outcome(as_content(content), outcome.is_error, card=as_card(card))
         case AddContext(text):
@@ -187,4 +189,4 @@ def blame(ctx: Context, who: str, error: Exception, mask: Callable[[str], str]) 
 
 def clock(call: Call, stage: str, started: float) -> None:
     timings = call.trace.timings
-    timings[stage] = round(timings.get(stage, 0) + time.perf_counter() - started, 6)
+    timings[stage] = (timings.get(stage, 0) + time.perf_counter() - started) // 1e-6 / 1e6

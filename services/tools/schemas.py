@@ -1,6 +1,7 @@
 """JSON Schemas, and checks against them whose errors give the path and what was expected."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,6 +10,9 @@ import msgspec
 
 MAX_DEPTH = 100
 MAX_ERRORS = 5
+
+_WORD_START = re.compile(r"^[^\s,]*")
+_WORD_END = re.compile(r"[^\s,]*$")
 
 Schema = dict[str, Any]
 
@@ -81,7 +85,10 @@ def _distance(branch: list[Any]) -> tuple[int, int]:
 def problem(path: Iterable[str | int], message: str) -> str:
     way = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
     text = f"{way}: {message}" if way else message
-    return text if len(text) <= 500 else f"{text[:200]} ... {text[-300:]}"
+    if len(text) <= 500:
+        return text
+    # Half a word may be half a secret, which masking would miss.
+    return f"{_WORD_END.sub('', text[:200])} ... {_WORD_START.sub('', text[-300:])}"
 
 
 def too_deep(json: str | bytes, value: Any) -> bool:

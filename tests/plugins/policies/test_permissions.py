@@ -1,0 +1,102 @@
+from fnmatch import fnmatchcase
+
+import pytest
+
+from snaffle import ConfigError, tool
+from snaffle.services.approval import Answer
+from snaffle.services.tools import Ask, PreExecute
+from tests.services.tools.rig import open_rig, text
+
+
+@tool
+async def deploy(env: str = "prod", hosts: list[str] = (), replicas: float = 1, force: bool = False):
+    return "ran"
+
+
+def each_part(call, patterns):
+    command = call.arguments["command"]
+    hits = [any(fnmatchcase(part, pattern) for pattern in patterns) for part in command.split(" && ")]
+    return "all" if all(hits) else "some" if any(hits) else "unsure" if "$" in command else "none"
+
+
+@tool(matchers={"command": each_part})
+async def shell(timeout: int = 1, command: str = ""):
+    return "ran"
+
+
+async def verdict(rules, name, arguments):
+    """Both tools ask by default, as the workspace's do."""
+    asked = []
+    async with open_rig(deploy, shell, approve=asked.append, permissions=rules) as rig:
+        await rig.listen(PreExecute, lambda event: Ask("Default.", unless_allowed=True))
+        said = await rig.says(name, **arguments)
+    if asked:
+        return "default" if asked[0].reason == "Default." else "ask"
+    return "allow" if said == "ran" else "deny" if "denies it" in said else said
+
+
+def about(**arguments):
+    return {"tool": "deploy", "arguments": arguments}
+
+
+@pytest.mark.parametrize(
+    ("rules", "arguments", "expected"),
+    [
+        ({}, {}, "default"),
+        ({"allow": ["deploy"]}, {}, "allow"),
+        ({"allow": ["dep*"]}, {}, "allow"),
+        ({"allow": ["shell"]}, {}, "default"),
+        ({"allow": ["*"], "ask": ["deploy"]}, {}, "ask"),
+        ({"allow": ["*"], "ask": ["*"], "deny": ["deploy"]}, {}, "deny"),
+        ({"allow": [" deploy (test*) "]}, {"env": "test-1"}, "allow"),
+        ({"allow": ["deploy(test*)"]}, {"env": "prod"}, "default"),
+        ({"deny": [about(env="prod")]}, {}, "deny"),
+        ({"deny": [about(env="prod", force=True)]}, {"force": True}, "deny"),
+        ({"deny": [about(env="prod", force=True)]}, {}, "default"),
+        ({"deny": [about(replicas=0)]}, {"replicas": 0.0}, "deny"),
+        ({"deny": [about(hosts="db*")]}, {"hosts": ["web", "db1"]}, "deny"),
+        ({"allow": [about(hosts="web*")]}, {"hosts": ["web", "db1"]}, "default"),
+        ({"allow": [about(hosts="web*"), about(hosts="db*")]}, {"hosts": ["web", "db1"]}, "allow"),
+        ({"deny": [{"tool": "*", "arguments": {"command": "*"}}]}, {}, "default"),
+    ],
+)
+async def test_rules(rules, arguments, expected):
+    assert await verdict(rules, "deploy", arguments) == expected
+
+
+@pytest.mark.parametrize(
+    ("rules", "command", "expected"),
+    [
+        ({"allow": ["shell(git add *)"]}, "git add . && git push", "default"),
+        ({"allow": [{"tool": "shell", "arguments": {"command": "git add *"}}]}, "git add . && rm", "default"),
+        ({"allow": ["shell(git add *)", "shell(git push)"]}, "git add . && git push", "allow"),
+        ({"allow": ["shell"], "deny": ["shell(git push)"]}, "ls && git push", "deny"),
+        ({"allow": ["shell"], "deny": ["shell(git push)"]}, "$X", "ask"),
+        ({"allow": ["shell(ls)"]}, "$X", "default"),
+    ],
+)
+async def test_a_tools_own_matcher_decides(rules, command, expected):
+    assert await verdict(rules, "shell", {"command": command}) == expected
+
+
+async def test_a_misspelt_argument_denies_and_says_so():
+    assert 'Did you mean "env"?' in await verdict({"deny": [about(evn="prod")]}, "deploy", {})
+
+
+@pytest.mark.parametrize("rule", ["shell(ls", "", "shell()", "two words", {"tool": "a(b)"}])
+async def test_a_malformed_rule_is_refused_at_start(rule):
+    with pytest.raises(ConfigError, match="is not a rule"):
+        await verdict({"deny": [rule]}, "deploy", {})
+
+
+@pytest.mark.parametrize(("rule", "questions"), [("deploy", 1), ("deploy(prod*)", 2)])
+async def test_allowing_for_the_session_is_wide_only_for_a_rule_about_the_whole_tool(rule, questions):
+    asked = []
+
+    async def approve(request):
+        asked.append(request.covers)
+        return Answer("session")
+
+    async with open_rig(deploy, approve=approve, permissions={"ask": [rule]}) as rig:
+        assert [text(await rig.call("deploy", env=env)) for env in ("prod-1", "prod-2")] == ["ran"] * 2
+    assert asked == ["every call of deploy" if questions == 1 else "this exact call"] * questions
