@@ -3,7 +3,7 @@
 Tools that need it depend on it, so with its row disabled or crashed they are gone, never unguarded.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -33,6 +33,18 @@ class Runs:
 
 
 Claim = Reads | Writes | Runs
+
+
+def covering(path: Path, places: Iterable[Path], workspace: Path) -> Path | None:
+    """Return the hidden or protected place that `path` is in.
+
+    One with the workspace below it does not cover the workspace. Case is ignored, as on macOS.
+    """
+    inside, folded = path.is_relative_to(workspace), Path(str(path).casefold())
+    for place in places:
+        if folded.is_relative_to(str(place).casefold()) and not (inside and place in workspace.parents):
+            return place
+    return None
 
 
 class Sandbox(Protocol):

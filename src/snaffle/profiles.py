@@ -41,6 +41,12 @@ _POLICIES = (
 )
 
 _WORKSPACE = (
+    Row("fs", "snaffle.plugins.local_fs"),
+    Row("shell", "snaffle.plugins.local_shell"),
+    Row("sandbox", "snaffle.plugins.sandbox"),
+    Row("files", "snaffle.plugins.file_tools"),
+    Row("search", "snaffle.plugins.search_tools"),
+    Row("bash", "snaffle.plugins.bash"),
     Row("todo", "snaffle.plugins.todo"),
     Row("ask-user", "snaffle.plugins.ask_user"),
     Row("subagent", "snaffle.plugins.subagent"),

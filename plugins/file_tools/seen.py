@@ -1,0 +1,51 @@
+"""What each session last saw of each file. It goes by the session's id, as an idle agent is closed."""
+
+import hashlib
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from snaffle.services.tools import Call
+
+MAX_SIGHTS = 50_000
+MAX_CONTENTS = 64
+MAX_CONTENT = 1_000_000
+"""Bytes."""
+
+
+@attrs.frozen
+class Sight:
+    digest: bytes
+    encoding: str | None
+
+
+class Seen:
+    def __init__(self) -> None:
+        self._sights = OrderedDict[tuple[str | None, Path], Sight]()
+        self._contents = OrderedDict[bytes, bytes]()
+
+    def note(self, call: Call, path: Path, data: bytes, encoding: str | None) -> None:
+        sight = Sight(digest(data), encoding)
+        _keep(self._sights, (call.agent and call.agent.id, path), sight, MAX_SIGHTS)
+        if len(data) <= MAX_CONTENT:
+            _keep(self._contents, sight.digest, data, MAX_CONTENTS)
+
+    def sight(self, call: Call, path: Path) -> Sight | None:
+        return self._sights.get((call.agent and call.agent.id, path))
+
+    def content(self, sight: Sight) -> bytes | None:
+        """Return a recent file's bytes. A card needs them before any policy lets the call touch the disk."""
+        return self._contents.get(sight.digest)
+
+
+def digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def _keep(table: OrderedDict[Any, Any], key: object, value: object, limit: int) -> None:
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > limit:
+        table.popitem(last=False)

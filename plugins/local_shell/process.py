@@ -1,0 +1,91 @@
+"""Runs one process, passes its output on, and leaves nothing of it behind."""
+
+import contextlib
+import math
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import trio
+
+from snaffle.services.shell import Sink
+
+LINGER = 5
+"""Seconds to wait for the pipes to close, in case something that could not be killed holds them."""
+
+
+async def run(
+    argv: Sequence[str],
+    cwd: Path,
+    environment: Mapping[str, str],
+    output: Sink,
+    errors: Sink | None,
+    *,
+    descriptors: Sequence[int] = (),
+    reaper: bool = False,
+) -> int:
+    """A `reaper` is stopped by closing its stdin. Any other process is killed, with its group."""
+    # Not trio.open_process, which starts it from a worker thread. Linux would take the end of that
+    # thread for the death of the parent, and bubblewrap would kill the command.
+    await trio.lowlevel.checkpoint()
+    process = subprocess.Popen(
+        argv,
+        cwd=cwd,
+        env=environment,
+        stdin=subprocess.PIPE if reaper else subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE if errors else subprocess.STDOUT,
+        pass_fds=descriptors,
+        start_new_session=True,  # With no terminal, it can neither prompt on the user's nor type into it.
+    )
+    draining, failures = trio.CancelScope(shield=True), list[Exception]()
+
+    async def relay(descriptor: int, sink: Sink) -> None:
+        async with trio.lowlevel.FdStream(os.dup(descriptor)) as pipe:
+            async for chunk in pipe:
+                try:
+                    sink(chunk)
+                except Exception as error:
+                    failures.append(error)
+                    sink = len
+                    stop()
+
+    async def drain() -> None:
+        """The pipes close when the last process has gone, so this also waits for that."""
+        with draining:
+            async with trio.open_nursery() as relays:
+                for pipe, sink in ((process.stdout, output), (process.stderr, errors)):
+                    if pipe and sink:
+                        relays.start_soon(relay, pipe.fileno(), sink)
+
+    async def wait() -> None:
+        await trio.to_thread.run_sync(
+            process.wait, abandon_on_cancel=True, limiter=trio.CapacityLimiter(math.inf)
+        )
+
+    def stop() -> None:
+        if process.stdin:
+            process.stdin.close()
+        else:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(drain)
+            try:
+                await wait()
+            finally:
+                stop()
+                draining.relative_deadline = LINGER
+                with trio.move_on_after(LINGER, shield=True):
+                    if process.returncode is None:
+                        await wait()
+    finally:
+        for pipe in filter(None, (process.stdout, process.stderr)):
+            pipe.close()
+    if failures:
+        raise failures[0]
+    return 128 - process.returncode if process.returncode < 0 else process.returncode

@@ -1,0 +1,63 @@
+"""The system calls that namespaces do not contain.
+
+A Unix socket of the host can be reached through a read-only mount, wherever it is, so a confined command gets
+no socket of that family. Nor does it get io_uring, which can make sockets, or the kernel's keyring.
+"""
+
+import errno
+import socket
+import struct
+from typing import NamedTuple
+
+
+class Calls(NamedTuple):
+    architecture: int
+    socket: int
+    socketpair: int
+    keyring: tuple[int, ...]
+
+
+MACHINES = {
+    "x86_64": Calls(0xC000003E, 41, 53, (248, 249, 250)),
+    "aarch64": Calls(0xC00000B7, 198, 199, (217, 218, 219)),
+}
+_IO_URING_SETUP, _X32 = 425, 0x40000000
+_LOAD, _AND, _EQUALS, _AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+_NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT, _SECOND_ARGUMENT = 0, 4, 16, 24
+_ALLOW, _REFUSE, _KILL = 0x7FFF0000, 0x50000 | errno.EPERM, 0x80000000
+
+Instruction = tuple[int, int, int, int]
+"""An operation, how many instructions to skip if it is true and if it is false, and an operand."""
+
+
+def program(calls: Calls) -> bytes:
+    """Return the filter, as classic BPF."""
+    families = _only(socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
+    # One of a pair of datagram sockets could still send to any address.
+    kinds = [(_AND, 0, 0, 0xF), *_only(socket.SOCK_STREAM, socket.SOCK_SEQPACKET)]
+    instructions = [
+        (_LOAD, 0, 0, _ARCHITECTURE),
+        (_EQUALS, 1, 0, calls.architecture),
+        (_RETURN, 0, 0, _KILL),
+        (_LOAD, 0, 0, _NUMBER),
+        (_AT_LEAST, 0, 1, _X32),
+        (_RETURN, 0, 0, _REFUSE),
+        *_when(calls.socket, (_LOAD, 0, 0, _FIRST_ARGUMENT), *families),
+        *_when(calls.socketpair, (_LOAD, 0, 0, _SECOND_ARGUMENT), *kinds),
+        *(
+            step
+            for call in (_IO_URING_SETUP, *calls.keyring)
+            for step in _when(call, (_RETURN, 0, 0, _REFUSE))
+        ),
+        (_RETURN, 0, 0, _ALLOW),
+    ]
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in instructions)
+
+
+def _when(value: int, *then: Instruction) -> list[Instruction]:
+    return [(_EQUALS, 0, len(then), value), *then]
+
+
+def _only(*values: int) -> list[Instruction]:
+    allowed = [step for value in values for step in _when(value, (_RETURN, 0, 0, _ALLOW))]
+    return [*allowed, (_RETURN, 0, 0, _REFUSE)]

@@ -1,0 +1,147 @@
+"""Judges what tools claim that they will do, by the mode."""
+
+import glob
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from snaffle.kernel import Context, Handle, Service
+from snaffle.kernel.tree import Tree
+from snaffle.plugins.sandbox import places
+from snaffle.plugins.sandbox.repositories import Repositories
+from snaffle.services.fs import Fs
+from snaffle.services.host import Host
+from snaffle.services.sandbox import Claim, Reads, Runs, Writes, covering
+from snaffle.services.shell import Confinement, Protected, Shell
+from snaffle.services.tools import Ask, Call, Deny, Match, PreExecute, Tool, ToolError
+
+Mode = Literal["read-only", "workspace-write", "full"]
+
+MAX_PATH = 4096
+
+
+class Policy(Service):
+    def __init__(self, ctx: Context, mode: Mode, host: Host, fs: Fs, shell: Shell, tree: Tree | None) -> None:
+        super().__init__(ctx)
+        self._mode, self._host, self._fs, self._shell, self._tree = mode, host, fs, shell, tree
+        self._repositories = Repositories(fs, shell)
+        self._claims: dict[Tool | None, Callable[[Call], Claim]] = {}
+        self._located: dict[int, dict[str, Path]] = {}
+        """By a call's trace, which the copies of one call share."""
+        ctx.on(PreExecute, self._judge)
+
+    def watch(self, tool: Tool, claim: Callable[[Call], Claim]) -> Handle:
+        handle = self.owner.register(lambda: self._claims.pop(tool), "claim", tool.name)
+        self._claims[tool] = claim
+        return handle
+
+    def workspace(self, call: Call) -> Path:
+        return call.agent.workspace if call.agent else self._host.workspace
+
+    def locate(self, call: Call, path: str) -> Path:
+        if "\0" in path or len(path) > MAX_PATH:
+            raise ToolError(f"A path has at most {MAX_PATH} characters, and no NUL among them.")
+        if (key := id(call.trace)) not in self._located:
+            self._located[key] = {}
+            weakref.finalize(call.trace, self._located.pop, key)
+        if path not in (known := self._located[key]):
+            known[path] = self._fs.resolve(path, self.workspace(call))
+        return known[path]
+
+    def match(self, call: Call, path: str, patterns: Sequence[str]) -> Match:
+        """Only the resolved path can be allowed. Any way of naming it is enough to deny it or to ask."""
+        workspace, resolve = self.workspace(call), self._fs.resolve
+        real, home = self.locate(call, path), resolve("~", workspace)
+        spelled = os.path.normpath(_anchored(path, str(workspace), str(home)))
+        globs = [_anchored(each, glob.escape(str(workspace)), glob.escape(str(home))) for each in patterns]
+        globs = [*map(os.path.normpath, globs), *(each for each in patterns if each == "*")]
+        if any(_fits(str(real), each) for each in globs):
+            return "all"
+        globs += [*patterns, *(str(resolve(each, workspace)) for each in patterns)]
+        names = (str(real), spelled, real.name)
+        return (
+            "some" if any(_fits(name.casefold(), g.casefold()) for name in names for g in globs) else "none"
+        )
+
+    def hidden(self, workspace: Path) -> Sequence[Path]:
+        if self._mode == "full":
+            return ()
+        own = (self._host.home, self._host.home / "credentials.json")
+        return [self._fs.resolve(path, workspace) for path in (*own, *places.CREDENTIALS)]
+
+    async def confinement(self, call: Call, claim: Reads | Runs) -> Confinement | None:
+        if self._mode == "full" or claim == Runs(unconfined=True) or await self._shell.cannot_confine():
+            return None
+        workspace = self.workspace(call)
+        if isinstance(claim, Reads):
+            return Confinement(hidden=self.hidden(workspace))
+        writable = self._mode == "workspace-write"
+        protected = await self._protected(workspace) if writable else ()
+        return Confinement(writable, protected, self.hidden(workspace), call.agent.id if call.agent else "")
+
+    async def _judge(self, event: PreExecute) -> Ask | Deny | None:
+        call = event.call
+        if self._mode == "full" or call.tool not in self._claims:
+            return None
+        workspace = self.workspace(call)
+        match self._claims[call.tool](call):
+            case Runs(unconfined):
+                return await self._judge_command(workspace, unconfined)
+            case Reads(path) | Writes(path) if place := covering(path, self.hidden(workspace), workspace):
+                return Deny(
+                    f"{path} is hidden, as {place} is a place for credentials or Snaffle's own state."
+                )
+            case Reads(path) if not path.is_relative_to(workspace):
+                folder = path if await self._fs.kind(path) == "folder" else path.parent
+                reason = f"{path} is outside the workspace {workspace}."
+                return Ask(reason, unless_allowed=True, covers=f"reading in {folder}")
+            case Writes(path):
+                return await self._judge_write(workspace, path)
+        return None
+
+    async def _judge_command(self, workspace: Path, unconfined: bool) -> Ask | None:
+        waivable = self._mode != "read-only"
+        if why := await self._shell.cannot_confine():
+            return Ask(
+                f"There is no sandbox, as {why}. It would run in {workspace} with full access.", waivable
+            )
+        if unconfined:
+            return Ask(f"It asks to run outside the sandbox, in {workspace}, with full access.", waivable)
+        return None
+
+    async def _judge_write(self, workspace: Path, path: Path) -> Ask | Deny | None:
+        if self._mode == "read-only":
+            return Deny(f"The mode is read-only, so {path} cannot be changed.")
+        protected = [each.path for each in await self._protected(workspace)]
+        home = self._fs.resolve("~", workspace)
+        if path.is_relative_to(home) and (names := path.relative_to(home).parts) and names[0].startswith("."):
+            protected += {home / names[0]} - {workspace}  # It need not exist yet.
+        if ".git" in str(path).casefold().split("/") or covering(path, protected, workspace):
+            return Ask(f"{path} is protected: what it holds can later run outside the sandbox.")
+        if not path.is_relative_to(workspace):
+            reason = f"{path} is outside the workspace {workspace}."
+            return Ask(reason, unless_allowed=True, covers=f"changing {path}")
+        return None
+
+    async def _protected(self, workspace: Path) -> list[Protected]:
+        found = [
+            Protected(self._fs.resolve(self._host.home, workspace)),
+            *places.loaded(self._tree.files() if self._tree else ()),
+            *await places.dotfiles(self._fs, workspace),
+            *await self._repositories.protected(workspace),
+        ]
+        return list(dict.fromkeys(found))
+
+
+def _anchored(path: str, workspace: str, home: str) -> str:
+    return home + path[1:] if path.partition("/")[0] == "~" else os.path.join(workspace, path)
+
+
+def _fits(path: str, pattern: str) -> bool:
+    """`*` crosses folders, `**/` also stands for none, and a folder covers all that is in it."""
+    pattern = pattern.removesuffix("/*").removesuffix("/**")
+    forms = {pattern, pattern.replace("**/", "")}
+    return any(fnmatchcase(path, form) or fnmatchcase(path, f"{form}/*") for form in forms)
