@@ -25,6 +25,7 @@ from snaffle.services.log import (
     Usage,
     UserMessage,
 )
+from snaffle.services.sessions import Sending
 
 INSTRUCTIONS = (
     "Summarise this conversation for the assistant that will go on with it and will see nothing else of it."
@@ -42,7 +43,7 @@ _SMALLEST_PART = 200
 _WORTHWHILE = 0.1
 """The least share of the context that is worth a request to the model, or the loss of its cache."""
 
-_share = [attrs.validators.gt(0), attrs.validators.lt(1)]
+_share = [attrs.validators.gt(0.0), attrs.validators.lt(1.0)]
 
 
 @attrs.frozen
@@ -172,17 +173,11 @@ class Compactor:
         """It is logged as a step, so that it can be rebuilt like any other request."""
         session, history = agent.session, agent.session.history
         text = Text(f"<conversation>\n{transcript}\n</conversation>\n\nNow write the summary.")
-        request = sent = Request(agent.model, system, (), (UserMessage((text,)),))
-
-        def on_send(outgoing: Request) -> None:
-            nonlocal sent
-            if outgoing is not sent:
-                session.append(history.describe(sent := outgoing), self._ctx.name)
-
+        request = Request(agent.model, system, (), (UserMessage((text,)),))
         session.append(StepStart(history.step + 1), self._ctx.name)
         session.append(history.describe(request), self._ctx.name)
-        await session.flush()
-        return await self._llm.stream(request, session=session.id, on_send=on_send)
+        sending = Sending(session, request, self._ctx.name)
+        return await self._llm.stream(request, session=session.id, on_send=sending)
 
 
 def _old(messages: Sequence[Message], keep: float) -> Sequence[Message]:

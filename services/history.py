@@ -17,6 +17,7 @@ from snaffle.services.log import (
     StepStart,
     ToolCalled,
     ToolResult,
+    ToolSchema,
     TurnEnd,
     TurnStart,
     UserMessage,
@@ -88,8 +89,8 @@ class History:
         if not last or last.model != snapshot.model or last.sections != snapshot.sections:
             return False
         if last.tools is not snapshot.tools:
-            if last.tools != snapshot.tools or _encode(last.tools) != _encode(snapshot.tools):
-                return False  # Equal schemas can still differ on the wire, in the order of their keys.
+            if not _same(last.tools, snapshot.tools):
+                return False
             self.snapshot = msgspec.structs.replace(last, tools=snapshot.tools)  # So next time is quick.
         return True
 
@@ -113,7 +114,7 @@ class History:
             tuple(sent.messages[keep:]),
             model=None if sent.model == plain.model else sent.model,
             system=None if sent.system == plain.system else sent.system,
-            tools=None if tuple(sent.tools) == plain.tools else tuple(sent.tools),
+            tools=None if _same(sent.tools, plain.tools) else tuple(sent.tools),
         )
 
     def _compact(self, event: Compaction) -> None:
@@ -163,6 +164,11 @@ def request_at(events: Iterable[SessionEvent], step: int) -> Request:
     if request is None:
         raise SnaffleError(f"There is no step {step}. This session has {history.step}.")
     return request
+
+
+def _same(first: Sequence[ToolSchema], second: Sequence[ToolSchema]) -> bool:
+    """Equal schemas can still differ on the wire, in the order of their keys."""
+    return first is second or _encode(first) == _encode(second)
 
 
 def _shared(first: Sequence[Message], second: Sequence[Message]) -> int:

@@ -40,6 +40,7 @@ class _Envelope(msgspec.Struct):
     time: float = 0.0
     source: str = ""
     format: Any = None
+    """In the header, and in the event with which a later version moves a log on to its own format."""
 
 
 _envelope = msgspec.json.Decoder(_Envelope).decode
@@ -76,7 +77,9 @@ def decode(line: bytes) -> SessionEvent:
     try:
         return _decode(line)
     except msgspec.ValidationError:
-        if (known := _envelope(line)).type in _TYPES:
+        known = _envelope(line)
+        _check_format(known.format)
+        if known.type in _TYPES:
             raise
     data = {k: v for k, v in msgspec.json.decode(line).items() if k not in _Envelope.__struct_fields__}
     return PluginEvent(
@@ -91,9 +94,11 @@ def parse(session: str, lines: Lines, after: int = 0) -> Log:
     for number, line in enumerate(lines, after + 1):
         seq = after + len(events) + 1
         try:
-            if seq == 1 and type(version := _envelope(line).format) is int and version > FORMAT:
-                return Log((), (), _too_new(session, version))
             event = decode(line)
+            if type(event) is SessionStart:
+                _check_format(event.format)
+        except NewerFormat as error:
+            return Log(events, kept, NewerFormat(f"Session {session} {error}"))
         except _UNREADABLE as error:
             if not line.strip():
                 continue
@@ -147,8 +152,9 @@ def summarise(session: str, head: Lines, updated: float, title: str | None = Non
     return SessionInfo(session, title, "", updated, None, problem)
 
 
-def _too_new(session: str, version: int) -> NewerFormat:
-    return NewerFormat(
-        f"Session {session} is in log format {version}, and this Snaffle reads up to format {FORMAT}."
-        " Upgrade Snaffle to open it."
-    )
+def _check_format(version: object) -> None:
+    if type(version) is int and version > FORMAT:
+        raise NewerFormat(
+            f"is in log format {version}, and this Snaffle reads up to format {FORMAT}."
+            " Upgrade Snaffle to open it."
+        )

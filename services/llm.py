@@ -1,6 +1,6 @@
 """The `llm` service: a registry of model providers, and the `llm/stream` waterfall around them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -155,13 +155,14 @@ class Llm(Service):
         on_chunk: OnChunk = lambda chunk: None,
         *,
         session: str | None = None,
-        on_send: Callable[[Request], None] = lambda request: None,
+        on_send: Callable[[Request], Awaitable[None]] | None = None,
     ) -> Completion:
         """Ask a model. `on_send` sees the request as the middleware left it, just before it goes."""
 
         async def send(event: Stream) -> Completion:
             provider, owner = self._find(event.request.model)
-            on_send(event.request)
+            if on_send:
+                await on_send(event.request)
             with owner.call(f"request to {event.request.model}"):
                 return await provider.adapter.stream(event.request, event.on_chunk)
 

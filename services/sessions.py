@@ -15,6 +15,7 @@ from snaffle.kernel import Context, Emit, SnaffleError
 from snaffle.services.content import Text, well_formed
 from snaffle.services.history import History
 from snaffle.services.lines import Log, amend, as_title, encode, parse, title_after, title_of
+from snaffle.services.llm import Request
 from snaffle.services.log import (
     FORMAT,
     SessionEvent,
@@ -26,6 +27,7 @@ from snaffle.services.log import (
 )
 from snaffle.services.store import (
     Lines,
+    NewerFormat,
     NoSession,
     SessionBusy,
     SessionInfo,
@@ -153,6 +155,23 @@ class Session:
                 self.on_stored(event)
 
 
+@attrs.define
+class Sending:
+    """The `on_send` of a logged request. Law 19: how middleware changed it is stored before it goes."""
+
+    session: Session
+    request: Request
+    """As the log has it."""
+    source: str
+
+    async def __call__(self, outgoing: Request) -> None:
+        if outgoing is not self.request:
+            self.session.append(self.session.history.describe(outgoing), self.source)
+            self.request = outgoing
+        if self.session._pending:
+            await self.session.flush()
+
+
 class Sessions:
     """Methods take a whole id. `resolve` makes one of what a user typed."""
 
@@ -271,7 +290,7 @@ class Sessions:
     async def fork(self, id: str, *, at: int | None = None) -> str:
         """Copy the events up to seq `at`, or up to any damage, into a new session. Returns its id."""
         log, fork = await self.load(id), new_id()
-        if not log.events or (at or 0) > len(log.events):
+        if not log.events or (at or 0) > len(log.events) or (not at and type(log.problem) is NewerFormat):
             log.whole()
         if at is not None and not 1 <= at <= len(log.events):
             raise SnaffleError(f"Session {id} has events 1 to {len(log.events)}, and no event {at}.")

@@ -4,11 +4,13 @@ from collections import deque
 
 import trio
 
-from snaffle.services.llm import Chunk
+from snaffle.services.llm import Chunk, ReasoningDelta, TextDelta
 from snaffle.services.log import SessionEvent
 
 BACKLOG = 256
 """Unread events at which the turn waits for its reader before it asks the model again."""
+_JOINED = 1024
+"""Characters up to which unread deltas are joined, so that they take little more memory than their text."""
 
 
 class Feed(trio.abc.ReceiveChannel[SessionEvent | Chunk]):
@@ -21,10 +23,16 @@ class Feed(trio.abc.ReceiveChannel[SessionEvent | Chunk]):
         self._ended = False
 
     def put(self, event: SessionEvent | Chunk) -> None:
-        if not self._ended:
-            self._events.append(event)
-            if self._readers:
-                self._readers.unpark()
+        if self._ended:
+            return
+        if len(self._events) >= BACKLOG and isinstance(event, TextDelta | ReasoningDelta):
+            last = self._events[-1]
+            if isinstance(last, type(event)) and len(last.text) < _JOINED:
+                self._events.pop()
+                event = type(event)(last.text + event.text)
+        self._events.append(event)
+        if self._readers:
+            self._readers.unpark()
 
     def end(self) -> None:
         self._ended = True

@@ -6,13 +6,15 @@ import attrs
 
 from snaffle.kernel import SnaffleError
 from snaffle.services.agents import Reply
-from snaffle.services.content import Content, ToolCall, text_of
+from snaffle.services.content import Content, Text, ToolCall, text_of
+from snaffle.services.history import History
 from snaffle.services.log import (
     AssistantMessage,
     Compaction,
     FinishReason,
     SessionEvent,
     TurnEnd,
+    TurnStart,
     Usage,
     UserMessage,
 )
@@ -25,6 +27,9 @@ ENDINGS: dict[FinishReason, TurnEnd] = {
     "stopped": TurnEnd("stopped"),
 }
 
+_CUT = Text("Your reply was cut short. Give it again in full, without repeating work that is done.")
+_OVERTAKEN = Text("This earlier request was cut short. Finish it, without repeating work that is done:")
+
 
 @attrs.define
 class Progress:
@@ -36,6 +41,7 @@ class Progress:
     _text: str = ""
     _usage: Usage = Usage()
     _steps: int = 0
+    _turn: int = 0
     _end: TurnEnd = TurnEnd("interrupted")
 
     @classmethod
@@ -44,7 +50,7 @@ class Progress:
         self, events = cls(prompt), session.events
         for start in session.history.keyed.get(key, ()) if key is not None else ():
             end = next(n for n in range(start, len(events)) if type(events[n]) is TurnEnd)
-            self.add(events[start : end + 1])
+            self.add(events[start - 1 : end + 1])
         if self._steps and not self.asked:
             raise SnaffleError(
                 f'Session {session.id} has already run the key "{key}" with another prompt. Use a new key.'
@@ -54,6 +60,14 @@ class Progress:
     @property
     def finished(self) -> bool:
         return self._end.reason not in ("interrupted", "error", "stopped")
+
+    def reminder(self, history: History) -> UserMessage | None:
+        """Say what a resumed turn is about, if the history does not. No request may end in a reply."""
+        if self.answered:
+            return None
+        if history.turn > self._turn + 1:
+            return UserMessage((_OVERTAKEN, *self.prompt))
+        return UserMessage((_CUT,)) if type(history.messages[-1]) is AssistantMessage else None
 
     def add(self, events: Iterable[SessionEvent]) -> None:
         for event in events:
@@ -67,6 +81,8 @@ class Progress:
                 self.answered = None
             elif type(event) is Compaction:
                 self._usage += event.usage
+            elif type(event) is TurnStart:
+                self._turn = event.turn
             elif type(event) is TurnEnd:
                 self._end = event
 

@@ -1,5 +1,6 @@
 """One turn: ask the model, run the tools that it calls, and repeat until it answers."""
 
+import io
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -20,7 +21,7 @@ from snaffle.services.agents import (
 )
 from snaffle.services.content import Block, Content, Text, ToolCall, well_formed
 from snaffle.services.lines import BadEvent
-from snaffle.services.llm import Chunk, Llm, ModelError, Request, Retrying, TextDelta
+from snaffle.services.llm import Chunk, Llm, ModelError, Retrying, TextDelta
 from snaffle.services.log import (
     AssistantMessage,
     PromptSnapshot,
@@ -35,6 +36,7 @@ from snaffle.services.log import (
 from snaffle.services.loop.inbox import Inbox
 from snaffle.services.loop.progress import ENDINGS, Progress
 from snaffle.services.prompt import Prompt
+from snaffle.services.sessions import Sending
 from snaffle.services.tools import Call, Tools
 
 
@@ -57,7 +59,7 @@ class Turn:
     _scope: trio.CancelScope = attrs.field(init=False, factory=trio.CancelScope)
     _stopped: bool = attrs.field(init=False, default=False)
     _observer_error: Exception | None = attrs.field(init=False, default=None)
-    _partial: list[str] = attrs.field(init=False, factory=list)
+    _partial: io.StringIO = attrs.field(init=False, factory=io.StringIO)
 
     def stop(self) -> None:
         self._stopped = True
@@ -112,6 +114,8 @@ class Turn:
             self._inbox.read()
             if not progress.asked:
                 session.append(UserMessage(progress.prompt), "user")
+            elif reminder := progress.reminder(session.history):
+                session.append(reminder, "agent")
             agent.ctx.emit(TurnStarted(agent))
             progress.add(session.events[first:])
             first = len(session.events)
@@ -139,28 +143,23 @@ class Turn:
         ):
             session.append(offer, "agent")
         session.append(StepStart(history.step + 1), "agent")
-        request = sent = history.request()
+        sending = Sending(session, history.request(), "agent")
         await session.flush()
         if self._pace:
             await self._pace()
-
-        def on_send(outgoing: Request) -> None:
-            nonlocal sent
-            if outgoing is not sent:
-                session.append(history.describe(sent := outgoing), "agent")
-
-        started = time.perf_counter()
-        self._partial.clear()
+        started, self._partial = time.perf_counter(), io.StringIO()
         try:
-            reply = await self._spine.llm.stream(request, self._on_chunk, session=session.id, on_send=on_send)
+            reply = await self._spine.llm.stream(
+                sending.request, self._on_chunk, session=session.id, on_send=sending
+            )
         except BaseException as error:
-            if not isinstance(error, Exception) and (text := well_formed("".join(self._partial))).strip():
-                session.append(AssistantMessage((Text(text),), sent.model, "stopped"), "model")
+            if not isinstance(error, Exception) and (text := well_formed(self._partial.getvalue())).strip():
+                session.append(AssistantMessage((Text(text),), sending.request.model, "stopped"), "model")
             raise
         seconds = round(time.perf_counter() - started, 6)
         content = self._with_unique_ids(reply.content)
         return session.append(
-            AssistantMessage(content, sent.model, reply.finish, reply.usage, seconds), "model"
+            AssistantMessage(content, sending.request.model, reply.finish, reply.usage, seconds), "model"
         )
 
     def _with_unique_ids(self, content: Sequence[Block]) -> tuple[Block, ...]:
@@ -203,9 +202,9 @@ class Turn:
     def _on_chunk(self, chunk: Chunk) -> None:
         agent = self._agent
         if type(chunk) is TextDelta:
-            self._partial.append(chunk.text)
+            self._partial.write(chunk.text)
         elif type(chunk) is Retrying:
-            self._partial.clear()
+            self._partial = io.StringIO()
             agent.session.append(RequestRetry(chunk.attempt, chunk.delay, well_formed(chunk.reason)), "agent")
         if agent.ctx.listening(Streamed):
             agent.ctx.emit(Streamed(agent, chunk))

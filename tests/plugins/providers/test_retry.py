@@ -75,9 +75,13 @@ async def test_a_session_goes_on_without_the_blocks_that_the_server_refuses(serv
     server.script = lambda received: refusal if mark in received.raw else "Fine"
     made = said("compatible/x", Reasoning("stale", {"text_in": "reasoning"}), ToolCall("1", "weather"))
     history, memo, chunks, sent = [user("Hi"), made, result("1", Image("image/png", b"x"))], {}, [], []
+
+    async def note(outgoing):
+        sent.append(outgoing)
+
     async with open_llm(at(server), retries=AT_ONCE) as llm:
         for _ in range(2):
-            await llm.stream(request("compatible/x", *history, memo=memo), chunks.append, on_send=sent.append)
+            await llm.stream(request("compatible/x", *history, memo=memo), chunks.append, on_send=note)
             history += [said("compatible/x", "Fine"), user("Go on")]
         adapter = llm.provider("compatible").adapter
         assert [adapter.body(each) for each in sent] == [received.raw for received in server.requests]
