@@ -225,7 +225,8 @@ class Run:
         now = trio.current_time()
         self.check(self.closed, 11, "cleaning up while still open to calls")
         self.check(self.owed[-1:] == [label], 7, f"ran cleanup {label} when it owed {self.owed}")
-        self.check(self.cleaning_since is None or now >= self.cleaning_since + TIMEOUT, 7, "two at once")
+        # A cleanup is cancelled after one timeout, and left behind only after a second.
+        self.check(self.cleaning_since is None or now >= self.cleaning_since + 2 * TIMEOUT, 7, "two at once")
         if set(self.busy) - {"cleanup"}:
             self.check(self.closed and now >= self.closed_at + TIMEOUT, 12, f"cleaning up under {self.busy}")
         self.check_alone("it began to clean up")
