@@ -48,8 +48,10 @@ class Activity:
         ctx.on(Progress, self._progress)
         ctx.on(Logged, self._logged)
         ctx.on(Notice, self._notice)
-        for event in (StateChanged, Changed, ChangeFailed, Failure):
-            ctx.on(event, self._plugins_changed)
+        ctx.on(StateChanged, self._plugins_changed)
+        ctx.on(Changed, self._plugins_changed)
+        ctx.on(ChangeFailed, self._plugins_changed)
+        ctx.on(Failure, self._plugins_changed)
 
     def next_change(self) -> trio.Event:
         """Take this before reading, and wait on it afterwards, so that no change falls between."""

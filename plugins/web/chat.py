@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
@@ -75,7 +76,7 @@ def regions(site: Site, log: Log) -> dict[str, str]:
     }
 
 
-def _choices(site: Site) -> dict[str, object]:
+def _choices(site: Site) -> dict[str, Any]:
     llm, commands = site.kernel.find(Llm), site.kernel.find(Commands)
     ready = []
     for provider in llm.providers() if llm else ():
@@ -97,7 +98,7 @@ async def new(site: Site, request: Request) -> Response:
 
 async def page(site: Site, request: Request) -> Response:
     log = await site.log(request)
-    values = {"history": history(site, log, len(log.events)), "regions": regions(site, log)}
+    values: dict[str, Any] = {"history": history(site, log, len(log.events)), "regions": regions(site, log)}
     return site.page("chat.html", log=log, model=model_of(site, log), **values, **_choices(site))
 
 

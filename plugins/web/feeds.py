@@ -24,26 +24,26 @@ SPARE = 9
 BATCH = 200
 
 
-def _stream(site: Site, log: Log | None, news: Callable[[], Awaitable[bytes]]) -> EventStream:
-    async def follow(log: Log, scope: trio.CancelScope) -> None:
-        await site.logs.follow(log, site.activity.touch)
-        scope.cancel()
+def _stream(site: Site, log: Log | None, *sources: Callable[[], Awaitable[bytes]]) -> EventStream:
+    async def pump(news: Callable[[], Awaitable[bytes]], write: Write) -> None:
+        while True:
+            changed, started = site.activity.next_change(), time.thread_time()
+            data = await news()
+            rest = max(FRAME_SECONDS, min((time.thread_time() - started) * SPARE, 2))
+            if data:
+                await write(data)
+            await trio.sleep(rest)
+            with trio.move_on_after(RELIST_SECONDS) as quiet:
+                await changed.wait()
+            if quiet.cancelled_caught:
+                await write(b":\n\n")
 
     async def produce(write: Write) -> None:
         async with trio.open_nursery() as nursery:
-            if log:
-                nursery.start_soon(follow, log, nursery.cancel_scope)
-            while True:
-                changed, started = site.activity.next_change(), time.thread_time()
-                data = await news()
-                rest = max(FRAME_SECONDS, min((time.thread_time() - started) * SPARE, 2))
-                if data:
-                    await write(data)
-                await trio.sleep(rest)
-                with trio.move_on_after(RELIST_SECONDS) as quiet:
-                    await changed.wait()
-                if quiet.cancelled_caught:
-                    await write(b":\n\n")
+            for news in sources:
+                nursery.start_soon(pump, news, write)
+            await (site.logs.follow(log) if log else trio.sleep_forever())
+            nursery.cancel_scope.cancel()
 
     return EventStream(produce)
 
@@ -58,10 +58,23 @@ class PageFeed:
         self._listed = site.recent
         self._seen: dict[str, object] = {}
 
-    async def news(self) -> bytes:
-        site, log = self._site, self._log
+    async def sidebar(self) -> bytes:
+        """Apart from `news`, as listing or searching many sessions takes a while."""
+        site = self._site
         if self._is_new("listing", self._search or site.listing_version()):
             self._listed = await site.list_sessions(self._search)
+        if not self._is_new("sessions", [(listed, site.state(listed.info.id)) for listed in self._listed]):
+            return b""
+        return frame(
+            {
+                "regions": {
+                    "sessions": site.part("frame.sessions", site, self._listed, self._log, self._search)
+                }
+            }
+        )
+
+    async def news(self) -> bytes:
+        site, log = self._site, self._log
         regions = {id: html for id, html in self._regions() if self._is_new(f"#{id}", html)}
         notices = [notice for serial, notice in site.activity.notices if serial > self._noticed]
         self._noticed = site.activity.noticed
@@ -76,9 +89,6 @@ class PageFeed:
 
     def _regions(self) -> Iterator[tuple[str, str]]:
         site, log = self._site, self._log
-        states = [site.state(listed.info.id) for listed in self._listed]
-        if self._is_new("sessions", (self._listed, states)):
-            yield "sessions", site.part("frame.sessions", site, self._listed, log, self._search)
         if self._is_new("plugins", (site.activity.plugins_version, site.listing_version())):
             yield "health", site.part("frame.health", site.troubled())
             if self._view == "plugins":
@@ -157,7 +167,8 @@ class ClientFeed:
 
 async def for_page(site: Site, request: Request) -> Response:
     log = await site.logs.get(session) if (session := request.query_params.get("session")) else None
-    return _stream(site, log, PageFeed(site, log, request).news)
+    feed = PageFeed(site, log, request)
+    return _stream(site, log, feed.news, feed.sidebar)
 
 
 async def for_client(site: Site, request: Request) -> Response:

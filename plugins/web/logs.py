@@ -2,12 +2,13 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import attrs
 import trio
 
 from snaffle.kernel import Context, SnaffleError
+from snaffle.plugins.web.activity import Activity
 from snaffle.services.lines import title_after
 from snaffle.services.log import (
     AssistantMessage,
@@ -96,8 +97,9 @@ class Log:
 
 
 class Logs:
-    def __init__(self, ctx: Context) -> None:
+    def __init__(self, ctx: Context, activity: Activity) -> None:
         self._kernel = ctx.kernel
+        self._activity = activity
         self._held: weakref.WeakValueDictionary[str, Log] = weakref.WeakValueDictionary()
         ctx.on(Logged, self._logged)
 
@@ -110,18 +112,25 @@ class Logs:
                 log.problem = str(stored.problem or "")
         return log
 
-    async def follow(self, log: Log, on_news: Callable[[], None]) -> None:
-        """Keep up with what another process writes. Returns once the log is gone, or cannot be read."""
+    async def follow(self, log: Log) -> None:
+        """Keep up with what another process writes. Returns once the log, or its store, is gone."""
+        sessions = self._kernel.get(Sessions)
 
         async def merge(events: Sequence[SessionEvent]) -> None:
             log.merge(events)
-            on_news()
+            self._activity.touch()
 
-        if log.problem:
-            await trio.sleep_forever()
-        sessions = self._kernel.get(Sessions)
-        with contextlib.suppress(SnaffleError):
-            await sessions.follow(log.id, merge, after=len(log.events))
+        async def read_on() -> None:
+            with contextlib.suppress(SnaffleError):
+                await sessions.follow(log.id, merge, after=len(log.events))
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            if not log.problem:
+                nursery.start_soon(read_on)
+            while self._kernel.find(Sessions) is sessions:
+                await self._activity.next_change().wait()
+            nursery.cancel_scope.cancel()
         self.forget(log.id)
 
     def forget(self, session: str) -> None:

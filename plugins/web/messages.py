@@ -52,15 +52,19 @@ async def while_connected(receive: Receive) -> AsyncIterator[None]:
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        raise ClientDisconnect
+        connected.cancel()
 
+    connected = trio.CancelScope()
     try:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(watch)
-            yield
+            with connected:
+                yield
             nursery.cancel_scope.cancel()
     except BaseExceptionGroup as group:
         raise ungroup(group) from None
+    if connected.cancelled_caught:
+        raise ClientDisconnect
 
 
 class EventStream(Response):
@@ -71,8 +75,11 @@ class EventStream(Response):
         self.raw_headers = [(b"content-type", b"text/event-stream")]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        writing = trio.Lock()
+
         async def write(data: bytes) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": True})
+            async with writing:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         async with while_connected(receive):

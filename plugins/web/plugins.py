@@ -39,6 +39,10 @@ class Node:
         return self.plugin.state if self.plugin else "disabled"
 
     @property
+    def added(self) -> bool:
+        return self.row is not None and isinstance(self.row.origin.source, Path)
+
+    @property
     def holdings(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for kind, label in dict.fromkeys(self.plugin.holdings() if self.plugin else ()):
@@ -69,15 +73,17 @@ def _nodes(site: Site) -> list[Node]:
             if child not in of_rows:
                 yield from visit(f"{id}/{child.name}", depth + 1, child, None)
 
-    found: list[Node] = []
+    yours, built_in = list[Node](), list[Node]()
     for row in rows:
         depths[row.id] = depths[row.group] + 1
+        if row.group is None:
+            found = yours if isinstance(row.origin.source, Path) else built_in
         found += visit(row.id, depths[row.id], mounted.get(row.id), row)
     agents = {conversation.agent.ctx for conversation in site.conversations.open.values()}
     for plugin in site.kernel.plugins():
         if plugin.parent and not plugin.parent.parent and plugin not in of_rows and plugin.ctx not in agents:
-            found += visit(plugin.name, 0, plugin, None)
-    return found
+            built_in += visit(plugin.name, 0, plugin, None)
+    return yours + built_in
 
 
 def regions(site: Site, selected: str) -> dict[str, str]:
@@ -119,10 +125,9 @@ def _as_yaml(site: Site, config: Mapping[str, Any]) -> str:
 
 
 def _from_yaml(text: str) -> Mapping[Hashable, Any]:
-    from snaffle.kernel.converter import plain
     from snaffle.kernel.tree.reading import parse
 
-    config = plain(parse(Path("config"), text.encode()).operations) or {}
+    config = parse(Path("config"), text.encode()).operations or {}
     if not isinstance(config, dict):
         raise ConfigError("A config is a mapping, with lines such as `greeting: Hi`.")
     return config
@@ -132,7 +137,8 @@ def _difference(
     old: Mapping[Hashable, Any], new: Mapping[Hashable, Any], path: Keys = ()
 ) -> tuple[dict[Any, Any], list[Keys]]:
     """Return what to merge in, and the keys to take out. A hidden secret that is left alone stays."""
-    changed, removed = {}, [(*path, key) for key in old if key not in new]
+    changed: dict[Hashable, Any] = {}
+    removed = [(*path, key) for key in old if key not in new]
     for key, value in new.items():
         if isinstance(value, dict) and isinstance(old.get(key), dict):
             inner, gone = _difference(old[key], value, (*path, key))
@@ -165,7 +171,8 @@ async def page(site: Site, request: Request) -> Response:
     id, node = request.path_params.get("id", ""), None
     if id and not (node := next((node for node in _nodes(site) if node.id == id), None)):
         raise HTTPException(404, f'There is no plugin "{id}".')
-    config = _as_yaml(site, node.row.config) if node and node.row and node.row.name else None
+    takes_none = node and node.plugin and node.plugin.config is None
+    config = _as_yaml(site, node.row.config) if node and node.row and not takes_none else None
     options = _options(node.plugin) if node else []
     return site.page("plugins.html", item=id, regions=regions(site, id), config=config, options=options)
 

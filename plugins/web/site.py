@@ -48,7 +48,7 @@ class Site:
         self.activity = Activity(ctx)
         self.approvals = Approvals(ctx, self.activity)
         self.conversations = Conversations(ctx, self.activity, idle_seconds)
-        self.logs = Logs(ctx)
+        self.logs = Logs(ctx, self.activity)
         self.recent: Sequence[Listed] = ()
         """As last listed. A page shows these at once, and its stream brings them up to date."""
         self._listed: object = None

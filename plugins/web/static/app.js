@@ -40,7 +40,10 @@ on("submit", "form[data-api]", (form, event) => {
   event.preventDefault();
   perform(form, Object.fromEntries(new FormData(form, event.submitter)), form);
 });
-on("click", "button[data-api]", (button) => perform(button, JSON.parse(button.dataset.body ?? "{}")));
+on("click", "button[data-api]", (button, event) => {
+  // The second click of a double one could land on the next approval, unread.
+  if (event.detail < 2) perform(button, JSON.parse(button.dataset.body ?? "{}"));
+});
 on("click", "[data-dialog]", (button) => $(button.dataset.dialog).showModal());
 on("click", "dialog [data-close]", (button) => button.closest("dialog").close());
 on("click", "[popover] :is(a, button)", (item) => item.closest("[popover]").hidePopover());
@@ -78,6 +81,7 @@ live.addEventListener("update", ({ detail }) => {
   if (detail.state) document.title = `${detail.state.waiting ? "● " : ""}${detail.state.title} · Snaffle`;
 });
 
+$(".index [aria-current]")?.scrollIntoView({ block: "center" });
 if (sessionStorage.toast) toast(sessionStorage.toast);
 delete sessionStorage.toast;
 

@@ -100,8 +100,14 @@ if (session) {
       if (state.model !== model) model = $("#model").value = state.model;
     }
     if (following) toEnd();
+    $("#latest").hidden = atEnd();
   });
   scroller.onscroll = () => ($("#latest").hidden = atEnd());
+  let height = scroller.clientHeight;
+  new ResizeObserver(() => {
+    scroller.scrollTop += Math.max(height - scroller.clientHeight, 0); // The composer grew, or a keyboard came up.
+    height = scroller.clientHeight;
+  }).observe(scroller);
   $("#latest").onclick = toEnd;
 
   const earlier = new IntersectionObserver(

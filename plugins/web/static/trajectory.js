@@ -18,7 +18,8 @@ const inView = () => Math.ceil(scroller.clientHeight / ROW);
 
 function mark() {
   for (const row of rows.children) row.ariaCurrent = Number(row.dataset.seq) === selected ? "true" : null;
-  for (const bar of $$("#timeline [data-seq]")) bar.classList.toggle("selected", Number(bar.dataset.seq) === selected);
+  const inspected = $("#inspector [data-bar]")?.dataset.bar;
+  for (const bar of $$("#timeline [data-seq]")) bar.classList.toggle("selected", bar.dataset.seq === inspected);
 }
 
 const loadRows = coalesced(async () => {
@@ -51,6 +52,7 @@ const inspect = coalesced(async () => {
   const { html } = selected ? await api("GET", `${base}/events/${selected}`) : { html: "" };
   $("#inspector").hidden = !selected;
   sync($("#inspector"), html);
+  mark();
 });
 
 function select(seq) {

@@ -1,0 +1,236 @@
+import html
+import re
+from html.parser import HTMLParser
+from typing import Literal
+
+import pytest
+import trio
+
+from snaffle import Context, Tools, tool
+from snaffle.plugins.web import markup
+from snaffle.services.cards import DiffCard, GenericCard, ReadCard, SearchCard, TerminalCard
+from snaffle.services.content import Reasoning
+from snaffle.services.credentials import Credentials
+from snaffle.services.prompt import Prompt
+from snaffle.services.tools import Ask, PreExecute
+from snaffle.testing import call
+from tests.model_server import ModelServer, failure
+from tests.plugins.web.rig import EXAMPLES, ask_first, eventually, open_rig
+
+MARKUP = "\"'></pre></textarea></title><blink onclick=x>&lt;"
+KEY = "sk-test-0123456789"
+
+
+def tags(page):
+    found, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
+    parser.feed(page)
+    return found
+
+
+def words(page):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page)).split())
+
+
+async def test_text_from_users_models_and_tools_stays_text_in_every_view():
+    cards = [
+        GenericCard(MARKUP, MARKUP),
+        TerminalCard(MARKUP, MARKUP, 1),
+        DiffCard(MARKUP, f"+{MARKUP}"),
+        SearchCard(MARKUP, (MARKUP,)),
+        ReadCard(MARKUP, MARKUP),
+    ]
+
+    def card(arguments, value=None):
+        return cards[arguments["kind"]]
+
+    @tool(description=MARKUP, present_call=card, present_result=card)
+    async def show(kind: int, text: str = MARKUP) -> dict[str, str]:
+        return {MARKUP: text}
+
+    def plugin(ctx: Context, tools: Tools, prompt: Prompt):
+        tools.register(show)
+        prompt.section(MARKUP, MARKUP)
+        ctx.on(PreExecute, lambda event: Ask(MARKUP, covers=MARKUP))
+
+    calls = [call("show", kind=kind, text=MARKUP) for kind in range(len(cards))]
+    answer = [Reasoning(MARKUP), f"{MARKUP}\n\n```{MARKUP}\n{MARKUP}\n```"]
+    async with open_rig([[*calls, call(MARKUP)], answer], [plugin]) as rig:
+        id, pages = await rig.session(), []
+        async with rig.stream(f"/api/sessions/{id}/stream") as stream:
+            await rig.say(id, MARKUP)
+            for _ in cards:
+                asked = await stream.until("approval/request")
+                pages.append(await rig.html(f"/sessions/{id}"))
+                await rig.ok("POST", f"/api/approvals/{asked['id']}", choice="once", reason=MARKUP)
+            await stream.until("turn/end", reason="completed")
+        for path in (
+            "/",
+            f"/sessions/{id}",
+            f"/sessions/{id}/trajectory?q={MARKUP}&type={MARKUP}",
+            "/tools/show",
+        ):
+            pages.append(await rig.html(path))
+        pages.append((await rig.http.get(f"/plugins/{MARKUP}", headers={"accept": "text/html"})).text)
+        pages.append(await rig.html("/plugins/plugin"))
+        parts = ["rows", "timeline", *(f"events/{event['seq']}" for event in await rig.events(id))]
+        pages += [(await rig.ok("GET", f"/ui/sessions/{id}/{part}"))["html"] for part in parts]
+    assert all("<blink onclick=x>&lt;" in words(page) for page in pages[:9])
+    for tag, attributes in tags("".join(pages)):
+        assert tag != "blink" and "onclick" not in attributes and "style" not in attributes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "![a](https://example.test/a.png)",
+        "![a][r]\n\n[r]: https://example.test/a.png",
+        "<img src=https://example.test/a.png>",
+        "[a](javascript:x) <javascript:x> [b](data:text/html,x) [c](/api/sessions) ![d](javascript:x)",
+    ],
+)
+def test_markdown_loads_nothing_and_links_only_to_the_web(text):
+    for tag, attributes in tags(markup.markdown(text)):
+        assert tag in ("p", "a") and attributes.get("href", "https://").startswith("https://")
+
+
+def test_code_is_highlighted_by_language_or_extension_and_unchanged():
+    for language in ("python", "pyi"):
+        marked = markup.highlight("\ndef f(): ...", language)
+        assert '<span class="t-k">def</span>' in marked
+        assert re.sub("<[^>]*>", "", marked) == "\ndef f(): ..."
+
+
+def test_an_approval_spells_out_what_could_disguise_a_command():
+    assert words(markup.exact("ls\r\u202erm")) == r"ls \r \u202e rm"
+
+
+def test_a_removed_line_that_looks_like_a_header_is_shown():
+    lines = markup.diff_lines("--- a\n+++ b\n@@ -1 +1 @@\n--- comment\n+++ other\n")
+    assert [kind for kind, _ in lines] == ["hunk", "removed", "added"]
+
+
+async def test_trajectory_filters_rows_and_says_what_changed_between_steps():
+    def clock(prompt: Prompt):
+        prompt.section("clock", lambda agent: f"It is turn {agent.session.history.turn}.")
+
+    async with open_rig([call("greet", name="Ada"), "Done.", "Bye."], [clock]) as rig:
+        id = await rig.session("Greet Ada.")
+        await rig.ok("POST", "/ui/plugins", id="greet", disabled=True)
+        await rig.say(id, "Thanks.", wait=True)
+
+        async def kinds(query):
+            page = (await rig.ok("GET", f"/ui/sessions/{id}/rows?{query}"))["html"]
+            return re.findall(r'class="type">([^<]*)', page)
+
+        assert await kinds("source=tool") == await kinds("q=hello,+ADA") == ["tool/result"]
+        assert await kinds("type=assistant/message&turn=2") == ["assistant/message"]
+        assert await kinds("start=1&count=1") == ["turn/start"]
+        last = (await rig.events(id, "step/start"))[-1]["seq"]
+        said = words((await rig.ok("GET", f"/ui/sessions/{id}/events/{last}"))["html"])
+    assert "changed section clock @@ -1 +1 @@ -It is turn 1. +It is turn 2." in said
+    assert "removed tool greet added 2 messages" in said
+
+
+async def test_a_damaged_log_shows_up_to_its_damage(home):
+    async with open_rig(["Kept."], idle_seconds=0) as rig:
+        id = await rig.session("Hi.")
+        with next(home.rglob(f"{id}.jsonl")).open("a") as file:
+            file.write("not json\n")
+        said = words(await rig.html(f"/sessions/{id}"))
+    assert "Kept." in said and "is damaged at line" in said
+
+
+async def test_the_ui_stays_up_and_says_why_when_a_spine_plugin_crashes():
+    async with open_rig(["Back."]) as rig:
+        store = rig.harness.tree.plugins["session-store"]
+        store.ctx.fail(OSError("The disk fell off."), "task")
+        await eventually(lambda: store.state == "failed")
+        assert "The disk fell off." in words(await rig.html("/plugins/session-store"))
+        assert "It waits for SessionStore." in words(await rig.html("/plugins/sessions"))
+        assert "No active plugin provides" in await rig.refused("POST", "/api/sessions", 503)
+        await rig.ok("POST", "/ui/plugins", id="session-store")
+        assert (await rig.say(await rig.session(), "Hi.", wait=True))["text"] == "Back."
+        assert "Tools" in await rig.refused("POST", "/ui/plugins", id="tools", disabled=True)
+
+
+async def test_config_is_saved_with_the_files_comments_and_hidden_secrets_kept(home):
+    patch = home / "patch.yml"
+    patch.write_text(
+        "# Mine.\n- id: providers\n  config:\n    ollama:\n      default_model: a\n      context_window: 9\n"
+        f"      headers: {{x-api-key: {KEY}}}  # From the team.\n"
+    )
+    async with open_rig() as rig:
+        page = await rig.html("/plugins/providers")
+        assert KEY not in page
+        [shown] = [attributes["value"] for _, attributes in tags(page) if attributes.get("name") == "shown"]
+
+        def edit(old, new):
+            return {"id": "providers", "shown": shown, "config": shown.replace(old, new)}
+
+        before = patch.read_text()
+        assert "default_model" in await rig.refused(
+            "POST", "/ui/plugins", **edit("default_model", "default_mode")
+        )
+        assert "hidden secret" in await rig.refused("POST", "/ui/plugins", **edit("x-api-key", "x-key"))
+        assert "config:1" in await rig.refused("POST", "/ui/plugins", **edit(shown, "a: b: c"))
+        assert patch.read_text() == before
+        await rig.ok("POST", "/ui/plugins", **edit("model: a\n  context_window: 9", "model: b"))
+    assert patch.read_text() == before.replace("model: a\n      context_window: 9", "model: b")
+
+
+async def test_a_key_that_another_patch_sets_is_not_silently_kept():
+    async with open_rig(patches=[EXAMPLES / "greet/configurable.yml"]) as rig:
+        error = await rig.refused("POST", "/ui/plugins", id="greet", shown="greeting: Ahoy", config="")
+    assert "greeting is set by" in error and "configurable.yml:5" in error
+
+
+async def test_a_tools_form_keeps_strings_as_typed_and_reads_the_rest_as_json():
+    got = []
+
+    @tool
+    async def echo(a: str, b: int | None = None, c: Literal["x", "y"] = "x", d: tuple[int, ...] = ()) -> str:
+        """Echo."""
+        got.append((a, b, c, d))
+        return "Echoed."
+
+    def plugin(tools: Tools):
+        tools.register(echo)
+
+    async with open_rig(plugins=[plugin]) as rig:
+        controls = {at.get("name"): tag for tag, at in tags(await rig.html("/tools/echo"))}
+        assert [controls[str(index)] for index in range(4)] == ["textarea", "input", "select", "textarea"]
+        for typed in (["007", "7", '"y"', "[1]"], ["", " ", "", ""]):
+            answer = await rig.ok("POST", "/ui/tools/echo", **dict(zip("0123", typed, strict=True)))
+            assert "Echoed." in answer["html"]
+        assert (await rig.refused("POST", "/ui/tools/echo", **{"3": "[1"})).startswith("d: ")
+    assert got == [("007", 7, "y", (1,)), ("", None, "x", ())]
+
+
+async def test_leaving_a_tools_form_withdraws_its_approval():
+    async with open_rig(plugins=[ask_first]) as rig, rig.stream("/ui/live?view=tools") as stream:
+
+        def approvals(update):
+            return update["regions"].get("approvals")
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(lambda: rig.ok("POST", "/ui/tools/greet", **{"0": "Ada"}))
+            await stream.find(lambda update: "It may be rude." in (approvals(update) or ""))
+            nursery.cancel_scope.cancel()
+        await stream.find(lambda update: approvals(update) == "")
+
+
+async def test_a_failed_connection_test_is_not_retried_and_a_bad_provider_saves_no_key(home):
+    with ModelServer([failure(503, "Overloaded")]) as server:
+        async with open_rig(model=None) as rig:
+            assert (await rig.http.get("/")).headers["location"] == "/settings/models"
+            form = {"name": "mine", "key": KEY, "model": "m"}
+            assert "http://" in await rig.refused("POST", "/ui/providers", **form, base_url="localhost:1")
+            assert rig.harness.kernel.get(Credentials).stored() == []
+            error = await rig.refused("POST", "/ui/providers", **form, base_url=server.url, action="test")
+            assert "Overloaded" in error and len(server.requests) == 1
+            assert KEY not in await rig.html("/settings/models") + (home / "patch.yml").read_text()
+            await rig.ok("POST", "/ui/providers", name="mine", model="m", action="default")
+            await rig.ok("DELETE", "/ui/providers/mine")
+            assert rig.harness.kernel.get(Credentials).stored() == []
+            assert "mine" not in (home / "patch.yml").read_text()
