@@ -7,7 +7,7 @@ from typing import Any
 from snaffle.services.credentials import MASK, looks_secret
 
 _ONLY_A_VARIABLE = re.compile(r"(?:(?:Bearer|Basic) )?\$\{\w+\}")
-_URL_USER = re.compile(r"(?<=://)(?:([^/@:\s]*:)([^/\s]+)|([^/@:\s]{20,}))(?=@)")
+_URL_USER = re.compile(r"(?<=://)(?:([^/@:\s]*:)((?!\d+/)\S+)|([^/@:\s]{20,}))(?=@)")
 _SETTING = re.compile(
     r"""(?<![\w.-])(--[\w-]+(?= [^-])|[\w.-]+(?=[=:]))(=|:? )"""
     r"""((?:Bearer |Basic )?(?:"[^"]*"|'[^']*'|[^\s&;]+))"""
