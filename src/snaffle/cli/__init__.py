@@ -7,6 +7,8 @@ import click
 COMMANDS = {
     "run": "Run one turn and print the answer.",
     "web": "Serve the web UI.",
+    "batch": "Run a file of prompts, here or on workers.",
+    "worker": "Take turns from a Temporal queue.",
     "plugins": "List, check or start plugins.",
     "config": "Print the merged plugin tree.",
     "sessions": "Look into and manage sessions.",

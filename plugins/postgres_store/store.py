@@ -1,0 +1,178 @@
+"""A session's row names the process that holds it and that writer's fence, which every append must match."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, closing
+from typing import NoReturn
+from uuid import uuid4
+
+import psycopg
+import trio
+
+from snaffle.kernel import ungroup
+from snaffle.plugins.postgres_store.database import Database, explain
+from snaffle.plugins.postgres_store.presence import RELEASE, Presence
+from snaffle.plugins.postgres_store.schema import migrate
+from snaffle.services.lines import summarise
+from snaffle.services.store import Lines, NoSession, SessionBusy, SessionInfo, StoreError, check_id
+
+POLL = 0.1
+"""Seconds between a follower's queries. NOTIFY would make all writers' commits queue for one lock."""
+
+_FREE = """
+    CASE WHEN s.holder IS NULL OR s.fence = %(fence)s THEN true
+         WHEN s.holder = %(holder)s THEN false
+         ELSE pg_try_advisory_xact_lock_shared(s.holder) END
+"""
+_CREATE = f"""
+    INSERT INTO snaffle_sessions AS s (id, holder, fence) VALUES (%(id)s, %(holder)s, %(fence)s)
+    ON CONFLICT (id) DO UPDATE SET holder = %(holder)s, fence = %(fence)s WHERE s.lines = 0 AND {_FREE}
+    RETURNING true
+"""
+_OPEN = f"""
+    WITH taken AS (
+        UPDATE snaffle_sessions s SET holder = %(holder)s, fence = %(fence)s
+        WHERE id = %(id)s AND lines > 0 AND {_FREE} RETURNING 1
+    )
+    SELECT EXISTS (TABLE taken) FROM snaffle_sessions WHERE id = %(id)s AND lines > 0
+"""
+# `lines >= start` refuses to leave a gap, as it would on a standby that was promoted without our last lines.
+_APPEND = """
+    WITH held AS (
+        UPDATE snaffle_sessions
+        SET updated = now(), lines = greatest(lines, %(end)s::bigint),
+            title = coalesce(%(title)s::bytea, title)
+        WHERE id = %(id)s AND fence = %(fence)s AND lines >= %(start)s::bigint RETURNING key
+    ), added AS (
+        INSERT INTO snaffle_events SELECT key, %(start)s::bigint + n, line
+        FROM held, unnest(%(lines)b::bytea[]) WITH ORDINALITY AS given (line, n) ON CONFLICT DO NOTHING
+    )
+    TABLE held
+"""
+_READ = """
+    SELECT key, line FROM snaffle_sessions
+    LEFT JOIN snaffle_events ON session = key AND seq > %(after)s::bigint
+    WHERE id = %(id)s AND lines > 0 ORDER BY seq
+"""
+_LIST = """
+    SELECT id, line, date_part('epoch', updated), title
+    FROM snaffle_sessions JOIN snaffle_events ON session = key AND seq = 1 ORDER BY updated DESC
+"""
+_DELETE = "DELETE FROM snaffle_sessions WHERE id = %(id)s AND fence = %(fence)s RETURNING 1"
+
+
+class PostgresWriter:
+    def __init__(self, database: Database, presence: Presence, session: str) -> None:
+        self._database = database
+        self._presence = presence
+        self._session = check_id(session)
+        self._fence = uuid4()
+        self.count = 0
+
+    async def claim(self, statement: str) -> bool | None:
+        """Say whether the session is now ours, or None if the statement found no row."""
+        try:
+            rows = await self.run(statement, holder=self._presence.key)
+        except BaseException:
+            self._presence.unreleased[self._fence] = self._session  # Only the answer may have been lost.
+            raise
+        return rows[0][0] if rows else None
+
+    async def append(self, lines: Lines, *, sync: bool, title: str | None = None) -> None:
+        """Every append is a synchronous commit, so `sync` has nothing to add."""
+        if not lines and title is None:
+            return
+        end, named = self.count + len(lines), None if title is None else title.encode()
+        if not await self.run(_APPEND, lines=list(lines), start=self.count, end=end, title=named):
+            raise SessionBusy(f"This process has lost its lock on session {self._session}. Open it again.")
+        self.count = end
+
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True):
+            try:
+                await self.run(RELEASE)
+            except StoreError:
+                self._presence.unreleased[self._fence] = self._session
+
+    async def run(self, statement: str, **values: object) -> Sequence[tuple[bool]]:
+        return await self._database.run(statement, id=self._session, fence=self._fence, **values)
+
+
+class PostgresStore:
+    def __init__(self, database: Database, presence: Presence) -> None:
+        self._database = database
+        self._presence = presence
+
+    async def create(self, session: str) -> PostgresWriter:
+        writer = PostgresWriter(self._database, self._presence, session)
+        if not await writer.claim(_CREATE):
+            raise SessionBusy(f"There is already a session {session}.")
+        return writer
+
+    async def open(self, session: str) -> tuple[PostgresWriter, Lines]:
+        writer = await self._lock(session)
+        try:
+            lines = await self.read(session)
+        except BaseException:
+            await writer.aclose()
+            raise
+        writer.count = len(lines)
+        return writer, lines
+
+    async def read(self, session: str) -> Lines:
+        return (await self._read(session, 0))[1]
+
+    async def follow(self, session: str, after: int, deliver: Callable[[Lines], Awaitable[None]]) -> NoReturn:
+        key, lines = await self._read(session, after)
+        first = key
+        while key == first:
+            if lines:
+                after += len(lines)
+                await deliver(lines)
+            await trio.sleep(POLL)
+            key, lines = await self._read(session, after)
+        raise NoSession(f"Session {session} was deleted.")
+
+    async def list(self) -> Sequence[SessionInfo]:
+        rows = await self._database.run(_LIST)
+        return await trio.to_thread.run_sync(
+            lambda: [summarise(id, [header], updated, title.decode()) for id, header, updated, title in rows]
+        )
+
+    async def delete(self, session: str) -> None:
+        writer = await self._lock(session)
+        try:
+            await writer.run(_DELETE)
+        finally:
+            await writer.aclose()
+
+    async def _lock(self, session: str) -> PostgresWriter:
+        writer = PostgresWriter(self._database, self._presence, session)
+        if (taken := await writer.claim(_OPEN)) is None:
+            raise NoSession(f"There is no session {session}.")
+        if not taken:
+            raise SessionBusy(f"Session {session} is open elsewhere. Close it there, or fork it.")
+        return writer
+
+    async def _read(self, session: str, after: int) -> tuple[int, Lines]:
+        """Also return the row's key, which tells a session from a later one under the same id."""
+        if not (rows := await self._database.run(_READ, id=check_id(session), after=after)):
+            raise NoSession(f"There is no session {session}.")
+        return rows[0][0], [line for _, line in rows if line is not None]
+
+
+@asynccontextmanager
+async def open_store(database: Database, lease: float) -> AsyncIterator[PostgresStore]:
+    """Raises at once if the database cannot be used, as a wrong address is likelier than a restart."""
+    with closing(database), closing(Presence(database, lease)) as presence:
+        try:
+            await trio.to_thread.run_sync(migrate, await trio.to_thread.run_sync(presence.connect))
+            await trio.to_thread.run_sync(presence.renew)
+        except psycopg.Error as error:
+            raise explain(error) from None
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(presence.keep)
+                yield PostgresStore(database, presence)
+                nursery.cancel_scope.cancel()
+        except BaseExceptionGroup as group:
+            raise ungroup(group) from None

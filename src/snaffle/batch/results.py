@@ -1,0 +1,170 @@
+"""The results file: one line for each task that has ended.
+
+A task's session is named after the batch and the task. The batch's name is random, so a new results file
+starts afresh. Until a result holds that name, the lock file does.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from snaffle.batch.tasks import Task
+from snaffle.kernel import ConfigError, SnaffleError
+from snaffle.services.agents import Reply
+from snaffle.services.content import well_formed
+from snaffle.services.log import EndReason
+
+_SESSION = re.compile(r"batch-([0-9a-f]{12})-.+")
+_OPENING = b'{"id":'
+
+
+class Result(msgspec.Struct):
+    """What a rerun needs of a line."""
+
+    session: str
+    reason: EndReason
+    id: str | int | None = None
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.old = path.with_name(f"{path.name}.old")
+        self.ended: dict[str, Result] = {}
+        """By session."""
+        self.batch = ""
+        self._lines: dict[str, bytes] = {}
+
+    def session(self, task: Task) -> str:
+        return f"batch-{self.batch}-{task.name}"
+
+    def start(self, tasks: Sequence[Task]) -> tuple[list[Task], int]:
+        """Return the tasks to run, and how many were edited, whose results move to the `old` file."""
+        current = {self.session(task) for task in tasks}
+        ids = {str(task.id) for task in tasks if task.id is not None}
+        edited = []
+        for session, result in list(self.ended.items()):
+            if session in current:
+                if result.reason in ("error", "stopped", "interrupted"):
+                    del self.ended[session], self._lines[session]
+            elif result.id is not None and str(result.id) in ids:
+                del self.ended[session]
+                edited.append(self._lines.pop(session))
+        if edited:
+            self._write(self.old, "ab", edited)
+        self.rewrite(tasks)
+        return [task for task in tasks if self.session(task) not in self.ended], len(edited)
+
+    def add(self, task: Task, reply: Reply) -> None:
+        """It needs no fsync: a line that is lost is made again from the session's log."""
+        result = Result(self.session(task), reply.reason, task.id)
+        fields = {
+            "id": task.id,
+            "prompt": task.prompt,
+            "text": reply.text,
+            "reason": reply.reason,
+            "detail": well_formed(reply.detail),
+            "steps": reply.steps,
+            "usage": msgspec.structs.asdict(reply.usage),
+            "session": result.session,
+        }
+        line = msgspec.json.encode(fields) + b"\n"
+        with _explained(self.path), open(self.path, "ab") as file:
+            file.write(line)
+        self.ended[result.session], self._lines[result.session] = result, line
+
+    def rewrite(self, tasks: Sequence[Task]) -> None:
+        """In the tasks' order, and then the results of tasks that have left the file."""
+        order = {self.session(task): place for place, task in enumerate(tasks)}
+        sessions = sorted(self._lines, key=lambda session: order.get(session, len(order)))
+        draft = self.path.with_name(f".{self.path.name}.draft")
+        self._write(draft, "wb", [self._lines[session] for session in sessions])
+        with _explained(self.path):
+            draft.replace(self.path)
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+                os.fsync(folder)
+            os.close(folder)
+
+    def read(self) -> None:
+        data = self.path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        for number, line in enumerate(data.splitlines(keepends=True), 1):
+            try:
+                result = msgspec.json.decode(line, type=Result)
+            except (ValueError, RecursionError):
+                start = line.partition(b"\0")[0][: len(_OPENING)]
+                torn = not line.endswith(b"\n") and _OPENING.startswith(start) and not _is_json(line)
+                if torn or not line.strip():
+                    continue
+                result = Result("", "error")
+            if not (named := _SESSION.fullmatch(result.session)) or self.batch not in ("", named[1]):
+                raise ConfigError(
+                    f"{self.path}:{number}: this is not a result of this batch."
+                    " Delete that line, or name another file with --results."
+                )
+            self.batch = named[1]
+            self.ended[result.session], self._lines[result.session] = result, line.rstrip() + b"\n"
+
+    def _write(self, path: Path, mode: str, lines: Sequence[bytes]) -> None:
+        with _explained(path), open(path, mode) as file:
+            with contextlib.suppress(OSError):
+                shutil.copymode(self.path, path)
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def open_results(path: Path) -> Iterator[Results]:
+    if path.exists() and not path.is_file():
+        raise ConfigError(f"The results need a regular file, which {path} is not.")
+    results = Results(path.resolve())
+    note = results.path.with_name(f".{results.path.name}.lock")
+
+    def tidy() -> None:
+        with contextlib.suppress(OSError):
+            if results.ended or not note.stat().st_size:
+                note.unlink()
+
+    with contextlib.ExitStack() as stack:
+        with _explained(path):
+            lock = stack.enter_context(open(note, "a+"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not os.fstat(lock.fileno()).st_nlink:
+                    raise BlockingIOError
+            except BlockingIOError:
+                raise ConfigError(f"Another batch is writing {path}.") from None
+            stack.callback(tidy)
+            noted = note.read_text()
+            if path.exists():
+                results.read()
+                results.batch = results.batch or noted
+            results.batch = results.batch or os.urandom(6).hex()
+            if results.batch != noted:
+                lock.truncate(0)
+                lock.write(results.batch)
+                lock.flush()
+                os.fsync(lock.fileno())
+        yield results
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        return bool(msgspec.json.decode(line))
+    except (ValueError, RecursionError):
+        return False
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SnaffleError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,150 @@
+"""`snaffle batch`: a file of prompts, run here or on the workers."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import attrs
+import click
+
+from snaffle.batch import Take, run_all
+from snaffle.batch.results import open_results
+from snaffle.batch.tasks import Task, TaskFile, read_tasks
+from snaffle.cli.options import Options, common_options
+from snaffle.cli.runner import DONE, FAILED, run_command
+from snaffle.cli.start import announce_plugins
+from snaffle.cli.terminal import one_line, say
+from snaffle.cluster.turn import Turn
+from snaffle.kernel import ConfigError
+from snaffle.services.agents import Reply
+from snaffle.services.llm import Llm
+
+_SHOWN = 100
+"""Bad lines. A file with more is no task file."""
+
+
+@click.command("batch")
+@click.argument("tasks", metavar="TASKS.jsonl")
+@click.option("--results", "-o", metavar="FILE", help="Default: TASKS.results.jsonl.")
+@click.option(
+    "--concurrency", "-j", type=click.IntRange(1), default=8, metavar="N", help="Tasks at a time: 8."
+)
+@click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Requests to the model for a task.")
+@click.option("--temporal", metavar="HOST:PORT", help="Run on the workers of this Temporal server.")
+@click.option("--queue", default="snaffle", metavar="NAME", help="The workers' task queue: snaffle.")
+@common_options
+def command(
+    options: Options,
+    tasks: str,
+    results: str | None,
+    concurrency: int,
+    max_steps: int | None,
+    temporal: str | None,
+    queue: str,
+) -> None:
+    """Run each line, such as {"id": "a", "prompt": "Hello."}, in a session of its own.
+
+    Run it again to finish what is left. The status is 1 if a line is bad or a task does not complete.
+    """
+    if tasks == "-" or results == "-" or (not results and Path(tasks).is_fifo()):
+        raise click.UsageError("A rerun needs files. For a pipe, give /dev/stdin and --results FILE.")
+    source = click.get_current_context().get_parameter_source
+    for name in ("patches", "profile", "base_url", "workspace") if temporal else ("queue",):
+        if source(name) is not click.core.ParameterSource.DEFAULT:
+            option = name.removesuffix("es").replace("_", "-")
+            raise click.UsageError(
+                f"Give --{option} to the workers." if temporal else "--queue needs --temporal."
+            )
+
+    async def run(found: TaskFile, take: Take) -> int:
+        def with_defaults(turn: Turn) -> Turn:
+            return attrs.evolve(
+                turn, model=turn.model or options.model, max_steps=turn.max_steps or max_steps
+            )
+
+        path = Path(results or f"{tasks.removesuffix('.jsonl')}.results.jsonl")
+        return await _run(tasks, found, path, lambda turn: take(with_defaults(turn)), concurrency)
+
+    async def here() -> int:
+        found = _read(tasks)
+        async with options.open() as harness:
+            announce_plugins(harness)
+            if not all(task.model for task in found.tasks):
+                say(f"model: {harness.kernel.get(Llm).resolve()}", dim=True)
+            return await run(found, lambda turn: turn.take(harness))
+
+    if not temporal:
+        run_command(here)
+
+    from snaffle import aio
+    from snaffle.cli.worker import run_on_asyncio
+
+    async def on_workers() -> int:
+        from snaffle.cluster.temporal import connect, has_workers, run_turn
+
+        found, client = _read(tasks), await connect(temporal)
+        if not await has_workers(client, queue):
+            say(f"Waiting for a worker on the queue {queue}. `snaffle worker` starts one.", fg="yellow")
+
+        async def under_trio(_: object) -> int:
+            return await run(found, lambda turn: aio.on_host(run_turn)(client, turn, queue=queue))
+
+        async with aio.open_kernel() as kernel:
+            return await kernel.call(under_trio)
+
+    run_on_asyncio(on_workers)
+
+
+def _read(path: str) -> TaskFile:
+    found = read_tasks(path)
+    for line, problem in found.problems[:_SHOWN]:
+        say(f"{path}:{line}: {problem}", fg="red")
+    if len(found.problems) > _SHOWN:
+        say(f"… and {len(found.problems) - _SHOWN} more bad lines.", fg="red")
+    if found.ignored:
+        say(f"Ignoring these keys: {one_line(', '.join(found.ignored))}", dim=True)
+    if not found.tasks:
+        raise ConfigError(f'{path} has no task. Write one a line, such as {{"prompt": "Hello."}}.')
+    return found
+
+
+async def _run(source: str, found: TaskFile, path: Path, take: Take, concurrency: int) -> int:
+    total = len(found.tasks)
+    with open_results(path) as results:
+        left, edited = results.start(found.tasks)
+        if edited:
+            say(f"Edited tasks: {edited}. Their earlier results have moved to {results.old}.")
+        try:
+            with _progress(total, total - len(left)) as advance:
+
+                def on_end(task: Task, reply: Reply) -> None:
+                    if reply.reason != "completed":
+                        say(f"{source}:{task.line}: {reply.detail or reply.reason}", fg="red")
+                    advance()
+
+                await run_all(left, results, take, concurrency, on_end)
+        finally:
+            results.rewrite(found.tasks)
+            reasons = [
+                end.reason for task in found.tasks if (end := results.ended.get(results.session(task)))
+            ]
+            done = reasons.count("completed")
+            rest = {"failed": len(reasons) - done, "left": total - len(reasons), "bad": len(found.problems)}
+            counts = "".join(f", {count} {what}" for what, count in rest.items() if count)
+            say(f"{done} of {total} completed{counts}. Results: {path}")
+    return DONE if done == total and not found.problems else FAILED
+
+
+@contextlib.contextmanager
+def _progress(total: int, done: int) -> Iterator[Callable[[], None]]:
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        row = bar.add_task("", total=total, completed=done)
+        yield lambda: bar.advance(row)

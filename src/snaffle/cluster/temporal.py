@@ -1,0 +1,154 @@
+"""Each turn is a Temporal workflow of one activity. Temporal retries it, and the log says where to go on."""
+
+# ruff: noqa: E402
+
+import asyncio
+import contextlib
+import hashlib
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+
+from snaffle import aio
+from snaffle.cluster.turn import Turn
+from snaffle.kernel import ConfigError, NotReady, SnaffleError, Unloaded
+from snaffle.services.agents import Reply
+from snaffle.services.blame import describe
+from snaffle.services.extras import require
+from snaffle.services.host import Notice
+from snaffle.services.store import Damaged, NewerFormat, StoreError, check_id
+
+require("temporal", "temporalio")
+
+from temporalio import activity, workflow
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
+from temporalio.envconfig import ClientConfig
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, TemporalError
+from temporalio.worker import Worker
+
+QUEUE = "snaffle"
+NAME = "snaffle.turn"
+"""Of the workflow and of its activity."""
+
+_BEAT = timedelta(seconds=1)
+"""A cancellation comes back with a heartbeat's answer."""
+_SILENCE = timedelta(seconds=10)
+"""After this, a worker counts as dead."""
+_RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=10), maximum_attempts=100)
+_LONGEST_PROMPT = 2_000_000
+"""Bytes of JSON. Temporal's limit on a payload is 2 MiB."""
+
+
+async def connect(address: str) -> Client:
+    """The namespace, TLS and API key come from Temporal's own variables and config file."""
+    try:
+        settings = ClientConfig.load_client_connect_config()
+        settings["target_host"] = address
+        return await Client.connect(**settings)
+    except (RuntimeError, ValueError, TemporalError) as error:
+        raise ConfigError(f"Cannot connect to Temporal at {address}: {error}") from None
+
+
+async def run_turn(client: Client, turn: Turn, *, queue: str = QUEUE) -> Reply:
+    """Have a worker take `turn`, or wait for the one that is at it. Cancelling the caller stops the turn."""
+    if (
+        len(encoded := msgspec.json.encode(turn).decode().encode("ascii", "backslashreplace"))
+        > _LONGEST_PROMPT
+    ):
+        raise SnaffleError("The prompt is over the 2 MB that Temporal carries. Put it in a file for a tool.")
+    id = f"snaffle/{check_id(turn.session)}/{hashlib.sha256(encoded).hexdigest()[:16]}"
+    starting = asyncio.ensure_future(
+        client.start_workflow(
+            NAME,
+            msgspec.to_builtins(turn),
+            id=id,
+            task_queue=queue,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+        )
+    )
+    try:
+        return msgspec.convert(await (await asyncio.shield(starting)).result(), Reply)
+    except asyncio.CancelledError:
+        with contextlib.suppress(TemporalError, TimeoutError):
+            async with asyncio.timeout(_SILENCE.total_seconds()):
+                handle = await starting
+                await handle.cancel()
+                await handle.result()
+        raise
+    except WorkflowFailureError as error:
+        cause = getattr(error.cause, "cause", None) or error.cause
+        raise SnaffleError(getattr(cause, "message", str(cause))) from None
+    except TemporalError as error:
+        raise SnaffleError(f"Temporal: {error}") from None
+
+
+async def has_workers(client: Client, queue: str = QUEUE) -> bool:
+    """Say whether any has asked for work in the last few minutes."""
+    request = DescribeTaskQueueRequest(namespace=client.namespace, task_queue=TaskQueue(name=queue))
+    try:
+        return bool((await client.workflow_service.describe_task_queue(request)).pollers)
+    except TemporalError as error:
+        raise ConfigError(f"Temporal: {error}") from None
+
+
+@workflow.defn(name=NAME, sandboxed=False)
+class TurnWorkflow:
+    @workflow.run
+    async def run(self, turn: dict[str, Any]) -> Any:
+        return await workflow.execute_activity(
+            NAME,
+            turn,
+            start_to_close_timeout=timedelta(days=7),
+            heartbeat_timeout=_SILENCE,
+            retry_policy=_RETRIES,
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+
+
+def make_worker(
+    client: Client, harness: aio.Harness, *, queue: str = QUEUE, concurrency: int = 16, grace: float = 20
+) -> Worker:
+    """On shutdown, turns get `grace` seconds to end, and are then left to another worker."""
+
+    async def beat() -> None:
+        while True:
+            await harness.call(lambda _: None)  # A harness whose loop is blocked must not look alive.
+            activity.heartbeat()
+            await asyncio.sleep(_BEAT.total_seconds())
+
+    @activity.defn(name=NAME)
+    async def take(turn: dict[str, Any]) -> Any:
+        beating = asyncio.create_task(beat())
+        try:
+            return msgspec.to_builtins(await harness.call(msgspec.convert(turn, Turn).take))
+        except Exception as error:
+            await harness.kernel.emit(Notice(f"Session {turn.get('session')}: {describe(error)}", "warning"))
+            raise ApplicationError(
+                describe(error),
+                type=type(error).__name__,
+                non_retryable=not _passing(error),
+                category=ApplicationErrorCategory.BENIGN,  # Or the SDK would log it too.
+            ) from None
+        finally:
+            beating.cancel()
+
+    return Worker(
+        client,
+        task_queue=queue,
+        workflows=[TurnWorkflow],
+        activities=[take],
+        max_concurrent_activities=concurrency,
+        max_heartbeat_throttle_interval=_BEAT,
+        graceful_shutdown_timeout=timedelta(seconds=grace),
+    )
+
+
+def _passing(error: Exception) -> bool:
+    """A model's errors are not, as the row `retry` has already tried again."""
+    return isinstance(error, StoreError | Unloaded | NotReady) and not isinstance(
+        error, Damaged | NewerFormat
+    )
