@@ -62,11 +62,12 @@ class LocalFs:
 def _succeed(new: int, folder: int, name: str, expected: bytes) -> None:
     """Check that the old file may be replaced, and give the new one its owner, mode and attributes."""
     with _regular(folder, name) as old:
-        if not os.access(name, os.W_OK, dir_fd=folder):  # A rename would get round a read-only file.
+        status = os.fstat(old.fileno())
+        # A rename would get round a read-only file, and so would being root.
+        if not (status.st_mode & 0o222 and os.access(name, os.W_OK, dir_fd=folder)):
             raise PermissionError(errno.EACCES, "It is read-only")
         if old.read(len(expected) + 1) != expected:
             raise FileExistsError(errno.EEXIST, "It has changed")
-        status = os.fstat(old.fileno())
         for owner in ((-1, status.st_gid), (status.st_uid, -1)):
             with contextlib.suppress(OSError):
                 os.fchown(new, *owner)

@@ -89,7 +89,8 @@ def _grant(call: Call, ask: Ask) -> object:
     tool = call.name, call.owner and call.owner.name
     if ask.covers:
         return tool, ask.covers
-    return tool, ask.reason, call.background, msgspec.json.encode(call.arguments, order="sorted")
+    # With the same arguments a path may lead elsewhere, or a change be another one. The card tells.
+    return tool, ask.reason, call.background, msgspec.json.encode([call.arguments, call.card], order="sorted")
 
 
 def _nobody(call: Call, reason: str, asks: Sequence[Ask]) -> str:

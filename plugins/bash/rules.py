@@ -30,16 +30,18 @@ Words = list[str | None]
 
 
 def match(line: str, patterns: Sequence[str]) -> Match:
-    if "*" in patterns:
+    if "*" in patterns or line.strip() in patterns:
         return "all"
     if len(line) > MAX_LINE:
         return "unsure"
     rules = [words for words in map(_split, patterns) if words]
     root = Parser(_BASH).parse(line.encode()).root_node
     commands = [_words(node) for node in _walk(root) if node.type == "command"]
-    hits = [any(_fits(words, rule) for rule in rules) for words in commands]
-    if any(hits):
-        return "all" if all(hits) and _is_plain(line, root) else "some"
+    if commands and all(any(_fits(words, rule) for rule in rules) for words in commands):
+        return "all" if _is_plain(line, root) else "some"
+    texts = [" ".join(line.split()), *(" ".join(word or "" for word in words) for words in commands)]
+    if any(_resembles(text, rule) for text in texts for rule in rules):
+        return "some"
     mentioned = [word.rpartition("/")[2] for word in re.findall(r"[^\s;&|(){},`=]+", _unquoted(line))]
     if root.has_error or any(_in_order(mentioned, rule) for rule in rules):
         return "unsure"  # As in `env git push`, `git -C .. push` or `sh -c 'git push'`.
@@ -93,10 +95,24 @@ def _word(node: Node) -> str | None:
 
 
 def _fits(words: Words, rule: Sequence[str]) -> bool:
-    """A last `*` stands for any number of words, or none."""
-    known = [word if word is not None else "\1" for word in words]
+    """A lone `*` stands for any number of words. Within a word, it stays in that word and its folder."""
+    taken = {0}  # How many words the rule so far can account for.
+    for wanted in rule:
+        if wanted == "*" and taken:
+            taken = set(range(min(taken), len(words) + 1))
+        else:
+            taken = {count + 1 for count in taken if count < len(words) and _is(words[count], wanted)}
+    return len(words) in taken
+
+
+def _is(word: str | None, wanted: str) -> bool:
+    return word == wanted or (word is not None and ".." not in word.split("/") and fnmatchcase(word, wanted))
+
+
+def _resembles(text: str, rule: Sequence[str]) -> bool:
+    """Looser than `_fits`, and enough to deny."""
     forms = [rule, rule[:-1]] if rule[-1] == "*" else [rule]
-    return any(fnmatchcase("\0".join(known), "\0".join(form)) for form in forms) or known == rule
+    return any(fnmatchcase(text, " ".join(form)) for form in forms)
 
 
 def _could_fit(words: Words, rule: Sequence[str]) -> bool:
@@ -110,7 +126,7 @@ def _could_fit(words: Words, rule: Sequence[str]) -> bool:
 
 def _in_order(mentioned: Sequence[str], rule: Sequence[str]) -> bool:
     remaining = iter(mentioned)
-    wanted = [word.rpartition("/")[2] for word in rule if word != "*"]
+    wanted = [word.rpartition("/")[2] for word in rule if word.strip("*;&|")]
     return all(any(fnmatchcase(word, each) for word in remaining) for each in wanted)
 
 

@@ -13,6 +13,7 @@ import trio
 from snaffle.kernel import suggest
 from snaffle.plugins.file_tools import reading
 from snaffle.plugins.file_tools.diffs import unified
+from snaffle.plugins.file_tools.reading import MAX_FILE, OMISSION
 from snaffle.plugins.file_tools.seen import Seen, digest
 from snaffle.plugins.file_tools.text import Document, shown, split
 from snaffle.services.cards import DiffCard, ReadCard
@@ -20,9 +21,6 @@ from snaffle.services.content import Image
 from snaffle.services.fs import Fs
 from snaffle.services.sandbox import Reads, Sandbox, Writes
 from snaffle.services.tools import Call, Matcher, ToolError, Tools, current_call, tool
-
-MAX_FILE = 16 * 2**20
-"""Bytes."""
 
 Arguments = dict[str, Any]
 Revise = Callable[[Document], tuple[str, str]]
@@ -47,18 +45,12 @@ class Files:
     async def read(self, call: Call, offset: int, limit: int | None, encoding: str | None) -> Any:
         with _explained(path := self.path(call)):
             if await self._fs.kind(path) == "folder":
-                names = [entry.name + "/" * (entry.kind == "folder") for entry in await self._fs.list(path)]
-                page = reading.page(Document(path, "".join(f"{name}\n" for name in names)), offset, limit)
-                return page | {
-                    "notes": [f"It is a folder, with {len(names)} entries.", *page["notes"][not names :]]
-                }
+                return reading.folder(path, await self._fs.list(path), offset, limit)
             if (data := await self._load(path)) is None:
                 raise await self._missing(path)
         sight = self._seen.sight(call, path)
         encoding = encoding or (sight.encoding if sight and sight.digest == digest(data) else None)
-        found = reading.image(data) or await trio.to_thread.run_sync(
-            lambda: reading.page(Document.of(path, data, encoding), offset, limit)
-        )
+        found = await trio.to_thread.run_sync(reading.file, path, data, encoding, offset, limit)
         self._seen.note(call, path, data, encoding)
         return found
 
@@ -67,11 +59,15 @@ class Files:
             old, sight = await self._load(path), self._seen.sight(call, path)
             if old is None and not create:
                 raise await self._missing(path)
-            if old and not sight:
-                raise ToolError(f"{path} has not been read. Read it before you change it.")
-            if old and sight and sight.digest != digest(old):
-                raise FileExistsError
-            encoding = sight.encoding if old and sight else None
+            encoding = None
+            if old is not None:
+                if len(old) > MAX_FILE:
+                    raise ToolError(f"{path} is over {MAX_FILE >> 20} MiB. Change it with bash.")
+                if not sight:
+                    raise ToolError(f"{path} has not been read. Read it before you change it.")
+                if sight.digest != digest(old):
+                    raise FileExistsError
+                encoding = sight.encoding
             new, change = await trio.to_thread.run_sync(_revised, path, old, encoding, revise)
             if new != old:
                 await self._fs.write(path, new, replacing=old)
@@ -94,11 +90,7 @@ class Files:
                 raise ToolError(f"{path} is a folder, not a file.")
             case "special":
                 raise ToolError(f"{path} is a device, pipe or socket, not a regular file.")
-        if len(data := await self._fs.read(path, MAX_FILE + 1)) > MAX_FILE:
-            raise ToolError(
-                f"{path} is too large: the limit is {MAX_FILE >> 20} MiB. Use grep, or bash with head or sed."
-            )
-        return data
+        return await self._fs.read(path, MAX_FILE + 1)
 
     async def _missing(self, path: Path) -> ToolError:
         beside = await self._fs.list(path.parent) if await self._fs.kind(path.parent) == "folder" else ()
@@ -178,7 +170,14 @@ def apply(tools: Tools, fs: Fs, sandbox: Sandbox) -> None:
 
 
 def _writing(content: str) -> Revise:
-    return lambda document: (document.rewritten(content), f"Wrote {document.path}.")
+    def revise(document: Document) -> tuple[str, str]:
+        if document.text and (mark := OMISSION.search(content)) and mark[0] not in document.text:
+            raise ToolError(
+                f"{mark[0]} stands for text that you were not shown, which would be lost. Use edit."
+            )
+        return document.rewritten(content), f"Wrote {document.path}."
+
+    return revise
 
 
 def _editing(old: str, new: str, everywhere: bool) -> Revise:

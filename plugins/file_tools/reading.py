@@ -1,17 +1,26 @@
 """What `read` shows of a file: a bounded page of numbered lines, or an image."""
 
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TypedDict
 
 from snaffle.plugins.file_tools.text import NAME_IT, Document, shown
 from snaffle.services.content import Image
+from snaffle.services.credentials import MASK
+from snaffle.services.fs import Entry
 from snaffle.services.tools import ToolError
 
+MAX_FILE = 16 * 2**20
+"""Bytes."""
 MAX_LINES = 2000
 MAX_LINE = 2000
 """Characters."""
 MAX_PAGE = 28_000
 """Characters. A page is under the default limit for results, which would cut out its middle."""
+
+OMISSION = re.compile(rf"\[… [\d,]+ more characters]|{re.escape(MASK)}")
+"""What a model sees in the place of text that it was not shown."""
 
 _IMAGES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
@@ -28,14 +37,32 @@ class Page(TypedDict):
     notes: list[str]
 
 
-def image(data: bytes) -> Image | None:
-    return next((Image(kind, data) for kind, start in _IMAGES.items() if re.match(start, data, re.S)), None)
+def file(path: Path, data: bytes, encoding: str | None, offset: int, limit: int | None) -> Page | Image:
+    whole = len(data) <= MAX_FILE
+    if kind := next((kind for kind, start in _IMAGES.items() if re.match(start, data, re.S)), None):
+        if not whole:
+            raise ToolError(f"{path} is an image of over {MAX_FILE >> 20} MiB, which is too large to show.")
+        return Image(kind, data)
+    document = Document.of(path, data, encoding, whole=whole)
+    notes = [] if document.text else ["The file is empty."]
+    if document.doubtful:
+        notes.append(f"The file is not UTF-8, so some bytes are shown as \\xNN. {NAME_IT}")
+    if not whole:
+        notes.append(f"Only its first {MAX_FILE >> 20} MiB can be read. For the rest, use grep, tail or sed.")
+    return _page(path, document.lines(), offset, limit, notes)
 
 
-def page(document: Document, offset: int, limit: int | None) -> Page:
-    lines, first = document.lines(), max(offset, 1)
+def folder(path: Path, entries: Sequence[Entry], offset: int, limit: int | None) -> Page:
+    names = [entry.name + "/" * (entry.kind == "folder") for entry in entries]
+    return _page(path, names, offset, limit, [f"It is a folder, with {len(names)} entries."])
+
+
+def _page(path: Path, lines: Sequence[str], offset: int, limit: int | None, notes: list[str]) -> Page:
+    first = max(offset, 1)
     if lines and first > len(lines):
-        raise ToolError(f"The offset is past the end of {document.path}, which has {len(lines)} lines.")
+        raise ToolError(
+            " ".join([f"The offset is past the last line of {path}, which is {len(lines)}.", *notes])
+        )
     taken: list[str] = []
     room = MAX_PAGE
     # A line that is asked for alone may fill the page.
@@ -48,12 +75,9 @@ def page(document: Document, offset: int, limit: int | None) -> Page:
         if (room := room - len(line) - 9) < 0 and taken:
             break
         taken.append(line)
-    notes = [] if lines else ["The file is empty."]
     if (last := first + len(taken) - 1) < len(lines):
-        notes.append(f"Lines {first} to {last} of {len(lines)}. Go on with offset={last + 1}.")
-    if document.doubtful:
-        notes.append(f"The file is not UTF-8, so some bytes are shown as \\xNN. {NAME_IT}")
-    return Page(path=str(document.path), first_line=first, lines=taken, notes=notes)
+        notes = [f"Lines {first} to {last} of {len(lines)}. Go on with offset={last + 1}.", *notes]
+    return Page(path=str(path), first_line=first, lines=taken, notes=notes)
 
 
 def render(page: Page) -> str:

@@ -28,12 +28,12 @@ class Seen:
 
     def note(self, call: Call, path: Path, data: bytes, encoding: str | None) -> None:
         sight = Sight(digest(data), encoding)
-        _keep(self._sights, (call.agent and call.agent.id, path), sight, MAX_SIGHTS)
+        _keep(self._sights, _key(call, path), sight, MAX_SIGHTS)
         if len(data) <= MAX_CONTENT:
             _keep(self._contents, sight.digest, data, MAX_CONTENTS)
 
     def sight(self, call: Call, path: Path) -> Sight | None:
-        return self._sights.get((call.agent and call.agent.id, path))
+        return self._sights.get(_key(call, path))
 
     def content(self, sight: Sight) -> bytes | None:
         """Return a recent file's bytes. A card needs them before any policy lets the call touch the disk."""
@@ -42,6 +42,10 @@ class Seen:
 
 def digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
+
+
+def _key(call: Call, path: Path) -> tuple[str | None, Path]:
+    return call.agent.id if call.agent else None, path
 
 
 def _keep(table: OrderedDict[Any, Any], key: object, value: object, limit: int) -> None:

@@ -33,20 +33,21 @@ class Document:
     """It is not valid UTF-8, and nobody has said what it is."""
 
     @classmethod
-    def of(cls, path: Path, data: bytes, encoding: str | None) -> "Document":
+    def of(cls, path: Path, data: bytes, encoding: str | None, *, whole: bool = True) -> "Document":
         """The byte order mark names the encoding, or else the caller does. It is never guessed."""
         mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
         codec = _MARKS.get(mark) or encoding or "utf-8"
         try:
             codec = codecs.lookup(codec).name
             codec = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(codec, codec)
-            text = data[len(mark) :].decode(codec, "surrogateescape")
+            "".encode(codec)  # This refuses the codecs that are not for text.
+            text = codecs.getincrementaldecoder(codec)("surrogateescape").decode(data[len(mark) :], whole)
         except (LookupError, ValueError) as error:
             raise ToolError(f"Cannot read {path} as {codec}: {error}.") from None
         if "\0" in text[:8192]:
             raise ToolError(
-                f"{path} is a binary file of {len(data):,} bytes. If it is UTF-16 text, read it with"
-                ' encoding="utf-16-le". Otherwise, look into it with bash.'
+                f'{path} is a binary file. If it is UTF-16 text, read it with encoding="utf-16-le".'
+                " Otherwise, look into it with bash."
             )
         return cls(
             path, text, codec, mark, not (mark or encoding or text.isascii()) and bool(_STRAY.search(text))

@@ -85,14 +85,14 @@ class LocalShell:
     def _find(self, program: str, workspace: Path) -> str:
         """An activated virtual environment puts a folder of the workspace first on the PATH."""
         writable = {workspace, self._host.workspace} - {Path("/")}
+        fault = "is not installed"
         for folder in filter(os.path.isabs, os.get_exec_path()):
             if found := shutil.which(program, path=folder):
                 places = (Path(found), Path(found).resolve(), Path(folder).resolve() / program)
                 if writable.isdisjoint(parent for place in places for parent in place.parents):
                     return found
-        raise NotInstalled(
-            f"{program} is not installed, or is only in the workspace, where it is not trusted."
-        )
+                fault = f"is only at {found}, in the workspace, where it is not trusted"
+        raise NotInstalled(f"{program} {fault}.")
 
     def _temp(self, name: str) -> Path:
         self._root = self._root or tempfile.TemporaryDirectory(prefix="snaffle-", ignore_cleanup_errors=True)

@@ -1,10 +1,8 @@
 """Provides `sandbox`: the mode, the policy on paths and commands, and what the model is told of them."""
 
-import attrs
-
 from snaffle.kernel import Context
 from snaffle.kernel.tree import Tree
-from snaffle.plugins.sandbox.policy import Mode, Policy
+from snaffle.plugins.sandbox.policy import Config, Mode, Policy
 from snaffle.services.fs import Fs
 from snaffle.services.host import Host
 from snaffle.services.prompt import Prompt
@@ -12,10 +10,10 @@ from snaffle.services.sandbox import Sandbox
 from snaffle.services.shell import Shell
 
 _RIGHTS: dict[Mode, str] = {
-    "read-only": "You can read there but change nothing. Commands have no network, and a private /tmp.",
+    "read-only": "You can read there but change nothing. Commands have no network.",
     "workspace-write": (
         "You can change files there. Other paths need the user's approval."
-        " Commands have no network, and write only there and in a private /tmp."
+        " Commands have no network, and write only there and in a /tmp that other tools cannot see."
     ),
     "full": "There is no sandbox, so take care.",
 }
@@ -25,15 +23,10 @@ _HABITS = (
 )
 
 
-@attrs.frozen
-class Config:
-    mode: Mode = "workspace-write"
-
-
 def apply(
     ctx: Context, host: Host, fs: Fs, shell: Shell, tree: Tree | None, prompt: Prompt | None, config: Config
 ) -> None:
-    ctx.provide(Sandbox, Policy(ctx, config.mode, host, fs, shell, tree))
+    ctx.provide(Sandbox, Policy(ctx, config, host, fs, shell, tree))
     if prompt:
         rest = f"Mode: {config.mode}. {_RIGHTS[config.mode]}\n{_HABITS}"
         prompt.section(

@@ -1,9 +1,11 @@
 """The places that hold secrets, and those that hold what will later run outside the sandbox."""
 
+import functools
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from snaffle.kernel import Plugin
 from snaffle.services.fs import Fs
 from snaffle.services.shell import Protected
 
@@ -47,21 +49,29 @@ CREDENTIALS = (
 )
 
 
-def loaded(files: Iterable[Path]) -> list[Protected]:
-    """Return what Snaffle would load at its next start: `files`, its own code and its Python."""
-    package = Path(__file__).resolve().parents[2]
-    own = [Path(__file__).parents[2], *(package / part for part in ("kernel", "services", "plugins"))]
-    places = [Protected(path.resolve()) for path in (*own, Path(sys.prefix), Path(sys.base_prefix))]
-    for file in files:
+def loaded(files: Iterable[Path], plugins: Iterable[Plugin]) -> list[Protected]:
+    """Return what Snaffle would load at its next start: `files`, the plugins, its own code and its Python."""
+    namespaces = [
+        getattr(each.target, "__globals__", getattr(each.target, "__dict__", {})) for each in plugins
+    ]
+    foreign = [names for names in namespaces if not names.get("__name__", "").startswith("snaffle.")]
+    sources = {Path(file).resolve() for names in foreign if (file := names.get("__file__"))}
+    places = list(_installation())
+    for file in sources.union(files):
         if file.suffix != ".py":
             places.append(Protected(file, b""))
             continue
-        places.append(Protected(file))
+        places += [Protected(file), Protected(file.with_name("__pycache__").resolve())]
         if file.name != "__init__.py":  # A package of the same name would be imported in its place.
             places.append(Protected(file.with_suffix("") / "__init__.py"))
-        if (bytecode := file.with_name("__pycache__")).exists():
-            places.append(Protected(bytecode.resolve()))
     return places
+
+
+@functools.cache
+def _installation() -> tuple[Protected, ...]:
+    package = Path(__file__).parents[2]
+    own = [package, *(package / part for part in ("kernel", "services", "plugins"))]
+    return tuple(Protected(path.resolve()) for path in (*own, Path(sys.prefix), Path(sys.base_prefix)))
 
 
 async def dotfiles(fs: Fs, workspace: Path) -> list[Protected]:

@@ -1,5 +1,6 @@
 """Judges what tools claim that they will do, by the mode."""
 
+import contextlib
 import glob
 import os
 import weakref
@@ -7,6 +8,8 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
+
+import attrs
 
 from snaffle.kernel import Context, Handle, Service
 from snaffle.kernel.tree import Tree
@@ -23,10 +26,22 @@ Mode = Literal["read-only", "workspace-write", "full"]
 MAX_PATH = 4096
 
 
+@attrs.frozen
+class Config:
+    mode: Mode = "workspace-write"
+    hidden: tuple[str, ...] = ()
+    """Files and folders to hide, beside the usual places for credentials."""
+    unsandboxed: tuple[str, ...] = ()
+    """Patterns of the commands that may leave the sandbox without a question."""
+
+
 class Policy(Service):
-    def __init__(self, ctx: Context, mode: Mode, host: Host, fs: Fs, shell: Shell, tree: Tree | None) -> None:
+    def __init__(
+        self, ctx: Context, config: Config, host: Host, fs: Fs, shell: Shell, tree: Tree | None
+    ) -> None:
         super().__init__(ctx)
-        self._mode, self._host, self._fs, self._shell, self._tree = mode, host, fs, shell, tree
+        self._config, self._mode, self._kernel = config, config.mode, ctx.kernel
+        self._host, self._fs, self._shell, self._tree = host, fs, shell, tree
         self._repositories = Repositories(fs, shell)
         self._claims: dict[Tool | None, Callable[[Call], Claim]] = {}
         self._located: dict[int, dict[str, Path]] = {}
@@ -69,8 +84,10 @@ class Policy(Service):
     def hidden(self, workspace: Path) -> Sequence[Path]:
         if self._mode == "full":
             return ()
-        own = (self._host.home, self._host.home / "credentials.json")
-        return [self._fs.resolve(path, workspace) for path in (*own, *places.CREDENTIALS)]
+        own = (str(self._host.home), str(self._host.home / "credentials.json"))
+        return [
+            self._fs.resolve(path, workspace) for path in (*own, *places.CREDENTIALS, *self._config.hidden)
+        ]
 
     async def confinement(self, call: Call, claim: Reads | Runs) -> Confinement | None:
         if self._mode == "full" or claim == Runs(unconfined=True) or await self._shell.cannot_confine():
@@ -89,33 +106,39 @@ class Policy(Service):
         workspace = self.workspace(call)
         match self._claims[call.tool](call):
             case Runs(unconfined):
-                return await self._judge_command(workspace, unconfined)
+                return await self._judge_command(call, unconfined)
             case Reads(path) | Writes(path) if place := covering(path, self.hidden(workspace), workspace):
-                return Deny(
-                    f"{path} is hidden, as {place} is a place for credentials or Snaffle's own state."
-                )
+                return Deny(f"{path} is hidden, as {place} may hold secrets.")
             case Reads(path) if not path.is_relative_to(workspace):
-                folder = path if await self._fs.kind(path) == "folder" else path.parent
-                reason = f"{path} is outside the workspace {workspace}."
-                return Ask(reason, unless_allowed=True, covers=f"reading in {folder}")
+                return await self._judge_read(workspace, path)
             case Writes(path):
                 return await self._judge_write(workspace, path)
         return None
 
-    async def _judge_command(self, workspace: Path, unconfined: bool) -> Ask | None:
-        waivable = self._mode != "read-only"
+    async def _judge_command(self, call: Call, unconfined: bool) -> Ask | None:
+        workspace, waivable = self.workspace(call), self._mode != "read-only"
         if why := await self._shell.cannot_confine():
             return Ask(
                 f"There is no sandbox, as {why}. It would run in {workspace} with full access.", waivable
             )
-        if unconfined:
-            return Ask(f"It asks to run outside the sandbox, in {workspace}, with full access.", waivable)
-        return None
+        if not unconfined:
+            return None
+        # An allow rule is not enough: whoever allows `pytest *` does not mean it to leave the sandbox.
+        matcher = call.tool and call.tool.matchers.get("command")
+        if waivable and matcher and matcher(call, self._config.unsandboxed) == "all":
+            return None
+        return Ask(f"It asks to run outside the sandbox, in {workspace}, with full access.")
+
+    async def _judge_read(self, workspace: Path, path: Path) -> Ask:
+        covers = f"reading {path}"
+        with contextlib.suppress(OSError):  # The tool will say what is wrong.
+            covers += " and all that is in it" if await self._fs.kind(path) == "folder" else ""
+        return Ask(f"{path} is outside the workspace {workspace}.", unless_allowed=True, covers=covers)
 
     async def _judge_write(self, workspace: Path, path: Path) -> Ask | Deny | None:
         if self._mode == "read-only":
             return Deny(f"The mode is read-only, so {path} cannot be changed.")
-        protected = [each.path for each in await self._protected(workspace)]
+        protected = [each.path for each in await self._protected(workspace, path)]
         home = self._fs.resolve("~", workspace)
         if path.is_relative_to(home) and (names := path.relative_to(home).parts) and names[0].startswith("."):
             protected += {home / names[0]} - {workspace}  # It need not exist yet.
@@ -126,12 +149,12 @@ class Policy(Service):
             return Ask(reason, unless_allowed=True, covers=f"changing {path}")
         return None
 
-    async def _protected(self, workspace: Path) -> list[Protected]:
+    async def _protected(self, workspace: Path, near: Path | None = None) -> list[Protected]:
         found = [
             Protected(self._fs.resolve(self._host.home, workspace)),
-            *places.loaded(self._tree.files() if self._tree else ()),
+            *places.loaded(self._tree.files() if self._tree else (), self._kernel.plugins()),
             *await places.dotfiles(self._fs, workspace),
-            *await self._repositories.protected(workspace),
+            *await self._repositories.protected(workspace, near),
         ]
         return list(dict.fromkeys(found))
 

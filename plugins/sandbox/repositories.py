@@ -23,13 +23,32 @@ _IN_GIT_FOLDER = {
 
 
 @attrs.frozen
+class _Survey:
+    """Of the repositories below the workspace's top."""
+
+    places: list[Protected]
+    expires: float
+
+
+@attrs.frozen
 class Repositories:
     _fs: Fs
     _shell: Shell
-    _slow: dict[Path, tuple[float, list[Protected]]] = attrs.Factory(dict)
+    _surveys: dict[Path, _Survey] = attrs.Factory(dict)
 
-    async def protected(self, workspace: Path) -> list[Protected]:
-        return [*await self._own(workspace), *await self._nested(workspace)]
+    async def protected(self, workspace: Path, near: Path | None = None) -> list[Protected]:
+        """To judge one path, the last survey will do, with a fresh look at the repositories that it is in."""
+        survey = self._surveys.get(workspace)
+        if not survey or (not near and trio.current_time() >= survey.expires):
+            survey = self._surveys[workspace] = await self._survey(workspace)
+        places = [*await self._own(workspace), *survey.places]
+        for folder in reversed(near.parents) if near else ():
+            if workspace in folder.parents:
+                if await self._fs.kind(folder) != "folder":
+                    break
+                if await self._fs.kind(folder / ".git"):
+                    places += await self._reached_from(folder, workspace)
+        return places
 
     async def _own(self, workspace: Path) -> list[Protected]:
         """The workspace's repository stays writable where it can, so that commits need no approval."""
@@ -43,20 +62,16 @@ class Repositories:
             return [*places, Protected(self._fs.resolve(git, workspace))]
         return [*places, *(Protected(git / name, content) for name, content in _IN_GIT_FOLDER.items())]
 
-    async def _nested(self, workspace: Path) -> list[Protected]:
-        started = trio.current_time()
-        if workspace in self._slow and started < self._slow[workspace][0]:
-            return self._slow[workspace][1]
-        places = []
+    async def _survey(self, workspace: Path) -> _Survey:
+        started, places = trio.current_time(), []
         found = await self._ask(workspace, "find", ".", "-xdev", "-name", ".git", "-prune", "-print0")
         for git in {workspace / name for name in found.split("\0") if name} - {workspace / ".git"}:
             places += [
                 Protected(self._fs.resolve(git, workspace)),
                 *await self._reached_from(git.parent, workspace),
             ]
-        if (took := trio.current_time() - started) > QUICK:
-            self._slow[workspace] = started + 100 * took, places
-        return places
+        took = trio.current_time() - started
+        return _Survey(places, started + 100 * took if took > QUICK else started)
 
     async def _reached_from(self, folder: Path, workspace: Path) -> list[Protected]:
         """Ask git where it looks when it is run in `folder`. Neither question makes it run anything."""

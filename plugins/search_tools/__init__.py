@@ -87,8 +87,8 @@ def _scope(call: Call) -> tuple[str, str | None]:
     path, glob = arguments.get("path") or ".", arguments.get("pattern" if call.name == "glob" else "glob")
     if glob and (anchor := _ANCHOR.match(glob)):
         path = f"{path}/{anchor[0]}" if anchor[0].startswith("..") else anchor[0]
-        glob = glob[anchor.end() :]
-    return path, glob and glob.removeprefix("./")
+        glob = f"./{glob[anchor.end() :] or '**'}"
+    return path, glob
 
 
 def _line(name: str, rest: bytes) -> str:

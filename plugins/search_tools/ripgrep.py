@@ -13,11 +13,12 @@ from snaffle.services.sandbox import Reads, Sandbox, covering
 from snaffle.services.shell import Command, NotInstalled, Shell
 from snaffle.services.tools import Call, ToolError
 
-_ALWAYS = ("rg", "--no-config", "--null", "--hidden", "--glob=!.git", "--no-require-git", "--no-messages")
+_ALWAYS = ("rg", "--no-config", "--null", "--hidden", "--glob=!.git", "--no-messages")
 _MISSING = (
     "Searching needs ripgrep (rg). Ask the user to install it: `sudo apt install ripgrep`,"
     " `sudo dnf install ripgrep` or `brew install ripgrep`."
 )
+_NOTHING = re.compile("(?!)")
 _SIMPLE_NAME = re.compile(r"[\w.*?-]*(\{[\w.-]+(,[\w.-]+)+\})?[\w.*?-]*")
 
 
@@ -63,7 +64,7 @@ class Ripgrep:
             if len(records) >= limit:
                 enough.cancel()
 
-        argv = [*_ALWAYS, *_narrowing(glob), *options, "--", target]
+        argv = [*_ALWAYS, *await self._ignoring(folder), *_narrowing(glob), *options, "--", target]
         confinement = await self._sandbox.confinement(call, Reads(root))
         with trio.CancelScope() as enough:
             try:
@@ -71,8 +72,8 @@ class Ripgrep:
                 status = await self._shell.run(
                     command, take, lambda chunk: errors.extend(chunk[: 4000 - len(errors)])
                 )
-            except NotInstalled:
-                raise ToolError(_MISSING) from None
+            except NotInstalled as error:
+                raise ToolError(f"{error} {_MISSING}") from None
         # The status is also 2 after a file that could not be read, of which nothing is said.
         if status and not records and (errors or status > 2):
             raise ToolError(
@@ -89,28 +90,38 @@ class Ripgrep:
             raise ToolError(f"{root} {'is not a regular file or a folder' if kind else 'does not exist'}.")
         return kind
 
+    async def _ignoring(self, folder: Path) -> list[str]:
+        """Honour .gitignore outside a repository too. In one, the option would add those above its top."""
+        for each in (folder, *folder.parents):
+            if await self._fs.kind(each / ".git"):
+                return []
+        return ["--no-require-git"]
+
     def _filter(self, folder: Path, workspace: Path, glob: str | None) -> Callable[[str], bool]:
         """ripgrep's own --glob would bring back the files that .gitignore leaves out."""
         hidden = self._sandbox.hidden(workspace)
         below = tuple(
             str(place.relative_to(folder)).casefold() for place in hidden if folder in place.parents
         )
-        fits = _compile(glob) if glob else None
+        fits, excluded = _compile(glob) if glob else (bool, _NOTHING.match)
 
         def wanted(path: str) -> bool:
             if below and path.casefold().startswith(below) and covering(folder / path, hidden, workspace):
                 return False
-            return fits is None or fits(path)
+            return bool(fits(path) and not excluded(path))
 
         return wanted
 
 
-def _compile(pattern: str) -> Callable[[str], bool]:
+def _compile(pattern: str) -> list[Callable[[str], object]]:
+    """Return a test of what the glob takes, and one of what it then leaves out."""
     from wcmatch import glob
 
-    flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB | glob.MATCHBASE | glob.NEGATE | glob.NEGATEALL
+    flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB | glob.NEGATE | glob.NEGATEALL
+    flags |= 0 if pattern.startswith("./") else glob.MATCHBASE
     try:
-        return glob.compile(pattern, flags=flags).match
+        groups = glob.translate(pattern.removeprefix("./"), flags=flags)
+        return [re.compile("|".join(group) or _NOTHING).match for group in groups]
     except Exception as error:
         raise ToolError(f"Cannot use the glob {pattern}: {error}") from None
 
