@@ -1,7 +1,7 @@
 """The `subagent` tool: hands a task to a child agent, which has a log of its own and no more rights."""
 
 import math
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import attrs
 import trio
@@ -34,7 +34,7 @@ def apply(registry: Tools, agents: Agents, config: Config) -> None:
         timeout=math.inf,  # The step limit bounds it, as each of its own calls' timeouts do.
         parallel=True,
         render=lambda _, report: report["text"] or "The subagent ended without a message.",
-        present_call=lambda arguments: GenericCard("Subagent", arguments["prompt"]),
+        present_call=_card,
     )
     async def subagent(call: Call, prompt: str, tools: list[str] | None = None) -> Report:
         """Give a self-contained task to a new agent, and get its report. Several can run at once.
@@ -70,6 +70,12 @@ def apply(registry: Tools, agents: Agents, config: Config) -> None:
         return Report(session=child.id, text=reply.text)
 
     registry.register(subagent)
+
+
+def _card(arguments: dict[str, Any]) -> GenericCard:
+    prompt = arguments["prompt"].strip()
+    title = prompt[:80].partition("\n")[0]
+    return GenericCard(title) if title == prompt else GenericCard(f"{title}…", prompt)
 
 
 def _depth(agent: Agent) -> int:

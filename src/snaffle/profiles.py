@@ -50,6 +50,8 @@ _WORKSPACE = (
     Row("todo", "snaffle.plugins.todo"),
     Row("ask-user", "snaffle.plugins.ask_user"),
     Row("subagent", "snaffle.plugins.subagent"),
+    Row("agents-md", "snaffle.plugins.agents_md"),
+    Row("skills", "snaffle.plugins.skills"),
 )
 
 _MINIMAL = (*_SPINE, *_MODELS, *_UPKEEP, *_POLICIES)

@@ -2,8 +2,10 @@ import pytest
 import trio
 
 from snaffle import ModelError, Tools, open_harness, tool
+from snaffle.services.approval import Answer
 from snaffle.services.content import text_of
 from snaffle.services.log import ToolResult
+from snaffle.services.shell import Shell
 from snaffle.testing import ScriptedModel, call
 
 
@@ -133,3 +135,42 @@ async def test_stopping_the_parent_stops_the_subagents_tool():
         (child,) = [info.id for info in await harness.sessions.list() if info.parent == agent.id]
         *_, result, end = await harness.sessions.read(child)
     assert (result.is_error, end.reason) == (True, "stopped")
+
+
+async def test_session_approvals_reach_a_subagent_and_its_own_reach_nobody_else(tmp_path):
+    (work := tmp_path / "work").mkdir()
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").write_text(name)
+    first, second = (call("read", file_path=f"../{name}/file") for name in ("first", "second"))
+    model = by_task(
+        top=[first, call("subagent", prompt="a"), call("subagent", prompt="b"), second, "Done."],
+        a=[first, second, second, "A."],
+        b=[second, "B."],
+    )
+    asked = []
+
+    async def approve(request):
+        asked.append((request.call.agent.session.title, request.call.arguments["file_path"].split("/")[1]))
+        return Answer("session")
+
+    async with open_harness(plugins=[model], model=model.name, workspace=work, approve=approve) as harness:
+        await (await harness.agent()).run("top")
+    assert asked == [("top", "first"), ("a", "second"), ("b", "second"), ("top", "second")]
+
+
+@pytest.mark.parametrize(("mode", "made"), [("read-only", []), ("workspace-write", ["by-bash", "by-write"])])
+async def test_a_subagent_works_in_its_parents_sandbox(tmp_path, mode, made):
+    (work := tmp_path / "work").mkdir()
+    tries = [call("write", file_path=f"{folder}/by-write", content="x") for folder in (work, tmp_path)]
+    tries += [call("bash", command=f"touch {folder}/by-bash") for folder in (work, tmp_path)]
+    tries += [call("bash", command=f"touch {tmp_path}/unsandboxed", unsandboxed=True)]
+    model = by_task(top=[call("subagent", prompt="a"), "Done."], a=[tries, "Tried."])
+    row = {"id": "sandbox", "config": {"mode": mode}}
+    async with open_harness(
+        plugins=[model], model=model.name, overrides=[row], workspace=tmp_path
+    ) as harness:
+        if why := await harness.kernel.get(Shell).cannot_confine():
+            pytest.skip(why)
+        await (await harness.agent(workspace=work)).run("top")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [*made, "work"]
