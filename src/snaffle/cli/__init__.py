@@ -6,6 +6,7 @@ import click
 
 COMMANDS = {
     "run": "Run one turn and print the answer.",
+    "chat": "Hold a conversation in the terminal.",
     "web": "Serve the web UI.",
     "batch": "Run a file of prompts, here or on workers.",
     "worker": "Take turns from a Temporal queue.",
@@ -13,6 +14,7 @@ COMMANDS = {
     "config": "Print the merged plugin tree.",
     "sessions": "Look into and manage sessions.",
     "tools": "List the tools, or run one with no model.",
+    "mcp": "Offer the tools to an MCP client.",
     "auth": "Store providers' keys.",
 }
 

@@ -1,7 +1,11 @@
-"""Asks for approval on the terminal, even when the prompt is piped in or the answer is piped out."""
+"""Puts approvals and questions to the terminal, even when the prompt or the answer goes through a pipe."""
 
+import contextlib
 import os
+import select
 import termios
+from collections.abc import Callable
+from typing import TypeVar
 
 import click
 import msgspec
@@ -12,6 +16,10 @@ from snaffle.cli.terminal import clean
 from snaffle.kernel import Context
 from snaffle.services.approval import Answer, ApprovalRequest
 from snaffle.services.cards import DiffCard, TerminalCard
+from snaffle.services.questions import Question
+from snaffle.services.tools import Call
+
+T = TypeVar("T")
 
 _terminal = trio.StrictFIFOLock()
 """Subagents ask at the same time, and an answer must belong to the question above it."""
@@ -19,25 +27,66 @@ _terminal = trio.StrictFIFOLock()
 
 def apply(ctx: Context) -> None:
     ctx.on(ApprovalRequest, ask)
+    ctx.on(Question, answer)
+
+
+def is_asking() -> bool:
+    return _terminal.locked()
 
 
 async def ask(request: ApprovalRequest) -> Answer | None:
-    """Return None if nobody is at a terminal."""
+    return await _put(question(request), "Allow? [y/s/n] ", _read_answer)
+
+
+async def answer(asked: Question) -> str | None:
+    options = {str(number): option for number, option in enumerate(asked.options, 1)}
+    lines = ["", click.style(f"{_whose(asked.call) or 'The agent'} asks:", "yellow", bold=True)]
+    lines += block(asked.text) + [f"  {key}  {_on_one_line(option)}" for key, option in options.items()]
+
+    def read(line: str) -> str:
+        typed = line.strip()
+        return typed if typed in asked.options else options.get(typed, typed)
+
+    return await _put(
+        "\n".join(lines) + "\n", "A number, or your own answer: " if options else "Answer: ", read
+    )
+
+
+async def _put(text: str, prompt: str, read: Callable[[str], T | None]) -> T | None:
+    """Ask until `read` understands a line, which is empty at Ctrl-D. Return None if nobody is there."""
     async with _terminal:
         if (fd := _open_terminal()) is None:
             return None
         async with trio.lowlevel.FdStream(fd) as terminal:
             termios.tcflush(fd, termios.TCIFLUSH)  # What was typed before the question does not answer it.
-            await terminal.send_all(question(request).encode())
+            await terminal.send_all(text.encode())
             while True:
-                await terminal.send_all(click.style("Allow? [y/s/n] ", bold=True).encode())
-                if answer := _read_answer(await terminal.receive_some()):
-                    return answer
+                await terminal.send_all(click.style(prompt, bold=True).encode())
+                line = b""
+                try:
+                    line = bytes(await terminal.receive_some())
+                    # The rest of a paste is part of this answer, and must not be taken for a later message.
+                    while line.endswith(b"\n") and select.select([fd], [], [], 0)[0]:
+                        if not (more := await terminal.receive_some()):
+                            break
+                        line += more
+                finally:
+                    if not line.endswith(b"\n"):
+                        with contextlib.suppress(OSError):
+                            os.write(fd, b"\n")
+                if (understood := read(line.decode(errors="replace"))) is not None:
+                    return understood
+
+
+def _whose(call: Call) -> str:
+    return "A subagent" if call.agent and call.agent.parent else ""
 
 
 def question(request: ApprovalRequest) -> str:
     call, card = request.call, request.card
     title = f"{call.name} needs approval" + (" to run in the background" if call.background else "")
+    if who := _whose(call):
+        title = f"{who}'s {title}"
     lines = ["", click.style(f"{title}:", "yellow", bold=True)]
     if card:
         lines += block(headline(card)) + draw(card)
@@ -56,10 +105,10 @@ def _on_one_line(text: str) -> str:
     return clean(text).replace("\n", "\\n")
 
 
-def _read_answer(line: bytes) -> Answer | None:
+def _read_answer(line: str) -> Answer | None:
     if not line:
         return Answer("reject", "The user closed the prompt.")
-    word, _, reason = line.decode(errors="replace").strip().partition(" ")
+    word, _, reason = line.strip().partition(" ")
     match word.lower().rstrip(",.:"), reason.strip():
         case "y" | "yes", "":
             return Answer("once")

@@ -6,11 +6,12 @@ import weakref
 import click
 import msgspec
 
-from snaffle.cli import cards
+from snaffle.cli import approve, cards
 from snaffle.cli.terminal import clean, one_line, say
 from snaffle.kernel import Context
 from snaffle.services import tools
-from snaffle.services.cards import TerminalCard
+from snaffle.services.agents import Reply
+from snaffle.services.cards import GenericCard, TerminalCard
 from snaffle.services.content import Image, ToolCall, text_of
 from snaffle.services.credentials import Credentials
 from snaffle.services.llm import Chunk, Retrying, TextDelta
@@ -25,6 +26,8 @@ class Progress:
     def __init__(self, live: bool) -> None:
         self._live = live
         self._mid_line = False
+        self._above: ToolCalled | None = None
+        """The call on the line above, whose result need not name it again."""
 
     def __call__(self, event: SessionEvent | Chunk) -> None:
         match event:
@@ -41,8 +44,10 @@ class Progress:
                 self._end_line()
             case ToolCalled():
                 show_call(event)
+                self._above = event
             case ToolResult():
-                show_result(event)
+                show_result(event, self._above is not None and self._above.call_id == event.call_id)
+                self._above = None
             case Compaction():
                 say("The history was compacted.", dim=True)
 
@@ -55,17 +60,33 @@ class Progress:
 def show_call(event: ToolCalled) -> None:
     about = cards.headline(event.card) if event.card else msgspec.json.encode(event.arguments).decode()
     say(f"→ {one_line(event.name)} {one_line(about)}", fg="cyan")
+    if isinstance(event.card, GenericCard):
+        cards.show(cards.draw(event.card, 3 * CARD_LINES))
 
 
-def show_result(event: ToolResult) -> None:
+def show_result(event: ToolResult, below_its_call: bool = False) -> None:
     mark, colour = ("✗", "red") if event.is_error else ("←", "green")
     if event.card and not event.is_error:
-        say(f"{mark} {event.name} {one_line(cards.headline(event.card))}", fg=colour)
-        cards.show(cards.draw(event.card, CARD_LINES))
+        lines = cards.draw(event.card, CARD_LINES)
+        if not (lines and below_its_call) or isinstance(event.card, GenericCard):
+            say(f"{mark} {event.name} {one_line(cards.headline(event.card))}", fg=colour)
+        cards.show(lines)
         return
     images = "".join(f" [{block.media_type}]" for block in event.content if type(block) is Image)
     # An error often ends with what to do about it.
     say(f"{mark} {one_line(text_of(event.content), 600 if event.is_error else 200)}{images}", fg=colour)
+
+
+def show_ending(reply: Reply) -> bool:
+    """Say whether the turn was completed, and tell the user why if it was not."""
+    if reply.reason != "completed":
+        say(f"error: {reply.detail or 'The turn was stopped.'}", fg="red")
+    return reply.reason == "completed"
+
+
+def latest_line(call: tools.Call, credentials: Credentials | None) -> str:
+    line = call.trace.output.read()[1].rstrip().rpartition("\n")[2].rpartition("\r")[2]
+    return one_line(credentials.mask(line) if credentials else line)
 
 
 def show_output(ctx: Context, credentials: Credentials | None) -> None:
@@ -76,10 +97,9 @@ def show_output(ctx: Context, credentials: Credentials | None) -> None:
         call, now = event.call, time.monotonic()
         # A command that ends within its first second has only its card.
         last = shown.setdefault(call, now if isinstance(call.card, TerminalCard) else now - 1)
-        if call.background or now - last < 0.999 or not event.text.strip():
+        if call.background or approve.is_asking() or now - last < 0.999 or not event.text.strip():
             return
         shown[call] = now
-        line = call.trace.output.read()[1].rstrip().rpartition("\n")[2].rpartition("\r")[2]
-        say(f"  {call.name}: {one_line(credentials.mask(line) if credentials else line)}", dim=True)
+        say(f"  {call.name}: {latest_line(call, credentials)}", dim=True)
 
     ctx.on(tools.Progress, show)

@@ -6,22 +6,19 @@ import click
 
 from snaffle.cli import approve
 from snaffle.cli.options import Options, common_options
-from snaffle.cli.progress import Progress, show_output
+from snaffle.cli.progress import Progress, show_ending, show_output
 from snaffle.cli.runner import DONE, FAILED, complain, run_command
-from snaffle.cli.start import open_agent
-from snaffle.cli.terminal import clean, print_json, say
+from snaffle.cli.start import MAX_PROMPT, decode_prompt, open_agent, session_options
+from snaffle.cli.terminal import clean, print_json
+from snaffle.kernel import ConfigError
 from snaffle.services.llm import Chunk
 from snaffle.services.log import SessionEvent
-
-MAX_PROMPT = 32 * 2**20
 
 
 @click.command("run")
 @click.argument("prompt", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print the session's events, one a line.")
-@click.option("--session", metavar="ID", help="Go on with this session.")
-@click.option("--continue", "resume", is_flag=True, help="Go on with this workspace's latest session.")
-@click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Stop after N requests to the model.")
+@session_options
 @common_options
 def command(
     options: Options,
@@ -54,22 +51,17 @@ def command(
                 return FAILED
             if reply.text and not (as_json or live):
                 click.echo(clean(reply.text))
-            if reply.reason != "completed":
-                say(f"error: {reply.detail or 'The turn was stopped.'}", fg="red")
-            return DONE if reply.reason == "completed" else FAILED
+            return DONE if show_ending(reply) else FAILED
 
     run_command(body)
 
 
 def _read_prompt(prompt: str | None) -> str:
     if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
-        data = sys.stdin.buffer.read(MAX_PROMPT + 1)
-        if len(data) > MAX_PROMPT:
-            raise click.UsageError(f"The prompt is over the limit of {MAX_PROMPT >> 20} MiB.")
         try:
-            prompt = data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
-        except UnicodeDecodeError as error:
-            raise click.UsageError(f"The prompt on stdin is not UTF-8 (at byte {error.start}).") from None
+            prompt = decode_prompt(sys.stdin.buffer.read(MAX_PROMPT + 1))
+        except ConfigError as error:
+            raise click.UsageError(str(error)) from None
     if not prompt or not prompt.strip():
         raise click.UsageError("Give a prompt, as an argument or on stdin.")
     return prompt

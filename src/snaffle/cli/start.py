@@ -1,10 +1,38 @@
 """What the commands that talk to a model do first."""
 
+from collections.abc import Callable
+
+import click
+
 from snaffle.cli.terminal import say
 from snaffle.harness import Harness
 from snaffle.kernel import ConfigError
 from snaffle.services.agents import Agent
 from snaffle.services.host import Host
+from snaffle.services.store import NoSession
+
+MAX_PROMPT = 32 * 2**20
+
+
+def session_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--max-steps", type=click.IntRange(1), metavar="N", help="End a turn after N requests."),
+        click.option(
+            "--continue", "resume", is_flag=True, help="Go on with this workspace's latest session."
+        ),
+        click.option("--session", metavar="ID", help="Go on with this session. The start of its id will do."),
+    ):
+        command = option(command)
+    return command
+
+
+def decode_prompt(data: bytes) -> str:
+    if len(data) > MAX_PROMPT:
+        raise ConfigError(f"The prompt is over the limit of {MAX_PROMPT >> 20} MiB.")
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"The prompt on stdin is not UTF-8 (at byte {error.start}).") from None
 
 
 def announce_plugins(harness: Harness) -> None:
@@ -19,12 +47,13 @@ async def open_agent(
     if session and resume:
         raise ConfigError("Give --session or --continue, not both.")
     if resume:
-        workspace = str(harness.kernel.get(Host).workspace)
-        earlier = await harness.sessions.store.list()
-        session = next((info.id for info in earlier if info.workspace == workspace and not info.parent), None)
-        if session is None:
+        workspace = harness.kernel.get(Host).workspace
+        if (session := await harness.sessions.latest(workspace)) is None:
             raise ConfigError(f"There is no session to continue in {workspace}.")
     announce_plugins(harness)
-    agent = await harness.agent(session=session, max_steps=max_steps)
+    try:
+        agent = await harness.agent(session=session, max_steps=max_steps)
+    except NoSession:
+        agent = await harness.agent(session=await harness.sessions.resolve(session), max_steps=max_steps)
     say(f"model: {agent.model}\nsession: {agent.id}", dim=True)
     return agent

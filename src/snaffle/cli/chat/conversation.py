@@ -1,0 +1,84 @@
+"""What chat does with each message and command."""
+
+from collections.abc import Sequence
+
+import click
+
+from snaffle.cli.progress import show_ending
+from snaffle.cli.runner import complain
+from snaffle.cli.terminal import clean, one_line, say
+from snaffle.harness import Harness
+from snaffle.kernel import SnaffleError
+from snaffle.services.agents import Agent, OnEvent
+from snaffle.services.commands import Command, Commands, is_command
+from snaffle.services.content import text_of
+from snaffle.services.llm import TextDelta
+from snaffle.services.log import AssistantMessage, ToolCalled, ToolResult, UserMessage
+
+RECALLED = 30
+"""Messages and calls that are shown again when a session is resumed."""
+
+
+class Conversation:
+    def __init__(self, harness: Harness, agent: Agent, show: OnEvent, max_steps: int | None) -> None:
+        self.agent = agent
+        self.over = False
+        self._harness = harness
+        self._show = show
+        self._max_steps = max_steps
+
+    def plugin(self, commands: Commands | None) -> None:
+        async def new(agent: Agent, argument: str) -> str:
+            self.agent = await self._harness.agent(model=agent.model, max_steps=self._max_steps)
+            await agent.aclose()
+            return f"session: {self.agent.id}"
+
+        async def quit(agent: Agent, argument: str) -> str:
+            self.over = True
+            return ""
+
+        if commands:
+            commands.register("new", "Start a new session.", new)
+            commands.register("exit", "Leave. Ctrl-D does the same.", quit)
+            commands.register("quit", "The same as /exit.", quit)
+
+    def commands(self) -> Sequence[Command]:
+        return commands.list() if (commands := self._harness.kernel.find(Commands)) else ()
+
+    def recall(self) -> None:
+        kinds = UserMessage | AssistantMessage | ToolCalled | ToolResult
+        events = [event for event in self.agent.session.events if isinstance(event, kinds)]
+        if len(events) > RECALLED:
+            say(f"… `snaffle sessions show {self.agent.id}` has what came before.", dim=True)
+        for event in events[-RECALLED:]:
+            if isinstance(event, UserMessage) and event.source == "user":
+                say(f"\n> {one_line(text_of(event.content), 1000)}", bold=True)
+            elif isinstance(event, AssistantMessage):
+                self._show(TextDelta(text_of(event.content)))
+            self._show(event)
+
+    async def take(self, line: str) -> bool:
+        """Say whether it went well. If not, the user has been told why."""
+        try:
+            await self._reopen()
+            if not is_command(line):
+                return show_ending(await self.agent.run(line, on_event=self._show))
+            if not (commands := self._harness.kernel.find(Commands)):
+                raise SnaffleError("There are no commands, as the row `commands` is not running.")
+            if output := await commands.run(self.agent, line):
+                click.echo(clean(output))
+            return True
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            complain(error)
+            return False
+
+    async def _reopen(self) -> None:
+        """An agent ends when a service that it rests on is reloaded. Its session goes on."""
+        await self._harness.tree.settled()
+        if (old := self.agent).ctx.closed:
+            await old.aclose()
+            self.agent = await self._harness.agent(
+                session=old.id, create=True, model=old.model, max_steps=self._max_steps
+            )
