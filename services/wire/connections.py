@@ -10,53 +10,92 @@ import re
 import time
 from collections import deque
 from importlib.util import find_spec
+from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import httpcore2
 
 from snaffle.services.llm import ModelError
 
+Connection = httpcore2.AsyncConnectionInterface
+
 _KEEP_ALIVE = 60
+_STALE = (httpcore2.ConnectionNotAvailable, httpcore2.ReadError, httpcore2.RemoteProtocolError)
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|0\.0\.0\.0|::1")
 
 
 class Connections:
-    """A shared pool slows down as streams multiply, so each open stream has a pool of one to itself."""
+    """A shared pool slows down as streams multiply, so idle connections wait on a plain stack."""
 
     def __init__(self, url: SplitResult) -> None:
-        self._proxy = _proxy_for(url)
+        proxy = _proxy_for(url)
         try:
             # Loading certificates is slow, so it is done once, and only where they are needed.
-            self._tls = httpcore2.default_ssl_context() if url.scheme == "https" else None
+            tls = httpcore2.default_ssl_context() if url.scheme == "https" else None
         except OSError as error:
             raise ModelError(f"cannot load the certificates in SSL_CERT_FILE: {error}") from None
-        self._idle: deque[tuple[httpcore2.AsyncConnectionPool, float]] = deque()
+        self.proxied = proxy is not None
+        self._new = httpcore2.AsyncConnectionPool(tls, proxy, network_backend=_Backend()).create_connection
+        self._idle: deque[tuple[Connection, float]] = deque()
 
-    @property
-    def proxied(self) -> bool:
-        return self._proxy is not None
-
-    async def take(self) -> httpcore2.AsyncConnectionPool:
+    async def send(self, request: httpcore2.Request) -> tuple[Connection, httpcore2.Response]:
+        """Close the response, and then `put_back` the connection."""
         while self._idle and self._idle[0][1] < time.monotonic() - _KEEP_ALIVE:
             await self._idle.popleft()[0].aclose()
         if self._idle:
-            return self._idle.pop()[0]
-        return httpcore2.AsyncConnectionPool(ssl_context=self._tls, proxy=self._proxy)
+            connection = self._idle.pop()[0]
+            try:
+                return connection, await connection.handle_async_request(request)
+            except _STALE:
+                pass  # A server may close a kept connection just as it is reused. That is no failure.
+            except BaseException:
+                self.put_back(connection)
+                raise
+        connection = self._new(request.url.origin)
+        return connection, await connection.handle_async_request(request)
 
-    def put_back(self, pool: httpcore2.AsyncConnectionPool) -> None:
-        self._idle.append((pool, time.monotonic()))
+    def put_back(self, connection: Connection) -> None:
+        if connection.is_available():  # Otherwise it has closed itself.
+            self._idle.append((connection, time.monotonic()))
 
     async def aclose(self) -> None:
         while self._idle:
             await self._idle.pop()[0].aclose()
 
 
-async def send(pool: httpcore2.AsyncConnectionPool, request: httpcore2.Request) -> httpcore2.Response:
-    """A server may close a kept connection just as it is reused. That is no failure: open another."""
-    if pool.connections:
-        with contextlib.suppress(httpcore2.ReadError, httpcore2.WriteError, httpcore2.RemoteProtocolError):
-            return await pool.handle_async_request(request)
-    return await pool.handle_async_request(request)
+class _Backend(httpcore2.TrioBackend):
+    async def connect_tcp(self, *args: Any, **options: Any) -> httpcore2.AsyncNetworkStream:
+        return _Corked(await super().connect_tcp(*args, **options))
+
+
+class _Corked(httpcore2.AsyncNetworkStream):
+    """Holds writes until the answer is awaited, so that a request's head and body leave together."""
+
+    def __init__(self, stream: httpcore2.AsyncNetworkStream) -> None:
+        self._stream = stream
+        self._held: list[bytes] = []
+
+    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        self._held.append(buffer)
+
+    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        if self._held:
+            data, self._held = b"".join(self._held), []
+            with contextlib.suppress(
+                httpcore2.WriteError
+            ):  # A server may refuse a request half-way, and say why.
+                await self._stream.write(data, timeout)
+            del data
+        return await self._stream.read(max_bytes, timeout)
+
+    async def start_tls(self, *args: Any, **options: Any) -> httpcore2.AsyncNetworkStream:
+        return _Corked(await self._stream.start_tls(*args, **options))
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+    def get_extra_info(self, info: str) -> Any:
+        return self._stream.get_extra_info(info)
 
 
 def login(url: SplitResult) -> tuple[bytes, bytes] | None:

@@ -14,7 +14,7 @@ import trio
 
 from snaffle.services.content import well_formed
 from snaffle.services.llm import Completion, ModelError
-from snaffle.services.wire.connections import Connections, login, send
+from snaffle.services.wire.connections import Connections, login
 from snaffle.services.wire.errors import WrongUrl, failure
 from snaffle.services.wire.sse import Splitter
 
@@ -116,23 +116,23 @@ class Endpoint:
             content=body,
             extensions={"timeout": self._timeouts},
         )
-        splitter, pool = Splitter(reader.feed), await connections.take()
-        try:
-            with trio.move_on_after(MAX_SECONDS) as scope:
-                async with (
-                    contextlib.aclosing(await send(pool, request)) as response,
-                    contextlib.aclosing(response.aiter_stream()) as pieces,
-                ):
-                    self._has_answered = True
-                    if response.status >= 300:
-                        raise await self._refusal(response, pieces)
-                    async for piece in pieces:
-                        splitter.feed(piece)
-                        if reader.done:
-                            # Reading to the end frees the connection for reuse, but is not worth a wait.
-                            scope.deadline = min(scope.deadline, trio.current_time() + 1)
-        finally:
-            connections.put_back(pool)
+        splitter = Splitter(reader.feed)
+        with trio.move_on_after(MAX_SECONDS) as scope:
+            connection, response = await connections.send(request)
+            self._has_answered, pieces = True, response.aiter_stream()
+            try:
+                if response.status >= 300:
+                    raise await self._refusal(response, pieces)
+                async for piece in pieces:
+                    splitter.feed(piece)
+                    if reader.done:
+                        # Reading to the end frees the connection for reuse, but is not worth a wait.
+                        scope.deadline = min(scope.deadline, trio.current_time() + 1)
+            finally:
+                with trio.CancelScope(shield=True):
+                    await pieces.aclose()
+                    await response.aclose()
+                connections.put_back(connection)
         if scope.cancelled_caught and not reader.done:
             raise ModelError(f"the reply went past the limit of {MAX_SECONDS // 3600} hours.")
         if (whole := splitter.close()) is not None:
