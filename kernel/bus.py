@@ -101,11 +101,38 @@ def _in_tree_order(listeners: Iterable[Listener]) -> Iterator[Listener]:
 class _Flight(Work):
     """One run of a waterfall. It has one cancel scope, so no middleware can outlive the loss of another."""
 
-    __slots__ = ("lost",)
-    lost: str | None
+    __slots__ = ("_last", "_listeners", "_lost")
+
+    def __init__(
+        self, label: str, listeners: tuple[Listener, ...], last: Callable[[Any], Awaitable[Any]]
+    ) -> None:
+        super().__init__(label, trio.CancelScope(), trio.lowlevel.current_task())
+        self._listeners = listeners
+        self._last = last
+        self._lost: str | None = None
+
+    async def enter(self, index: int, event: Event) -> Any:
+        listener = self._listeners[index] if index < len(self._listeners) else None
+        if listener and listener.fn is _gone:
+            self._interrupt(listener._ctx)
+        if self._lost:  # Cancellation alone would let the rest run as far as its first await.
+            await trio.lowlevel.checkpoint()
+            self.check()
+        if not listener:
+            return await self._last(event)
+        ctx, middleware, rest = listener._ctx, listener.fn, partial(self.enter, index + 1)
+        ctx._work[rest] = self
+        try:
+            return await middleware(event, rest)
+        finally:
+            ctx._leave(rest)
+
+    def check(self) -> None:
+        if self._lost:
+            raise Unloaded(f"{self._lost} was unloaded during {self.label}.")
 
     def _interrupt(self, by: Context) -> None:
-        self.lost = by.name
+        self._lost = by.name
         self.scope.cancel()
 
 
@@ -195,29 +222,10 @@ class Dispatcher:
         listeners = self._listeners[type(event)]
         if not listeners:
             return await last(event)
-        flight = _Flight(event.event_name, trio.CancelScope(), trio.lowlevel.current_task())
-        flight.lost, end = None, len(listeners)
-
-        async def enter(index: int, event: Waterfall[R]) -> R:
-            if index < end and listeners[index].fn is _gone:
-                flight._interrupt(listeners[index]._ctx)
-            if flight.lost:  # Cancellation alone would let the rest run as far as its first await.
-                await trio.lowlevel.checkpoint()
-                raise Unloaded(f"{flight.lost} was unloaded during {event.event_name}.")
-            if index == end:
-                return await last(event)
-            listener, rest = listeners[index], partial(enter, index + 1)
-            ctx, middleware = listener._ctx, listener.fn
-            ctx._work[rest] = flight
-            try:
-                return await middleware(event, rest)  # type: ignore[no-any-return]
-            finally:
-                ctx._leave(rest)
-
+        flight = _Flight(event.event_name, listeners, last)
         with flight.scope:
-            result = await enter(0, event)
-        if flight.lost:
-            raise Unloaded(f"{flight.lost} was unloaded during {event.event_name}.")
+            result: R = await flight.enter(0, event)
+        flight.check()
         return result
 
     async def _admitted(self, event: Event) -> tuple[Listener, ...]:

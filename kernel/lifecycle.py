@@ -32,7 +32,9 @@ from snaffle.kernel.work import Task, call_interruptibly
 if TYPE_CHECKING:
     from snaffle.kernel.kernel import Kernel
 
+# Python 3.11 is slow to look up a member on its enum.
 WAITING, STARTING, ACTIVE, DRAINING, STOPPING, FAILED, REMOVED = State
+RUN, RESTART, REMOVE = Wish
 
 
 class Lifecycle:
@@ -149,7 +151,7 @@ class Lifecycle:
                 if not self._step_at_rest(plugin):
                     return
             elif state is STARTING or state is ACTIVE:
-                if plugin._wish is not Wish.RUN or plugin.error or self._outdated(ctx):
+                if plugin._wish is not RUN or plugin.error or self._outdated(ctx):
                     self._drain(ctx)
                 elif state is STARTING and not ctx._setup:
                     self._activate(ctx)
@@ -173,11 +175,11 @@ class Lifecycle:
     def _step_at_rest(self, plugin: Plugin) -> bool:
         """Remove, revive or start a plugin that has no context. Say whether it moved."""
         parent = plugin._parent
-        if plugin._wish is Wish.REMOVE or (parent and parent._plugin.state is DRAINING):
+        if plugin._wish is REMOVE or (parent and parent._plugin.state is DRAINING):
             self._remove(plugin)
             return True
-        if plugin._wish is Wish.RESTART:
-            plugin._wish, plugin.error = Wish.RUN, None
+        if plugin._wish is RESTART:
+            plugin._wish, plugin.error = RUN, None
             if plugin.state is FAILED:
                 self._move(plugin, WAITING)
             return True
@@ -208,7 +210,7 @@ class Lifecycle:
                 provision.users[ctx] = provision._ctx._users[ctx] = None
         self._move(plugin, STARTING)
         try:
-            for need, provision in zip(manifest.needs, ctx._uses, strict=False):
+            for need, provision in zip(manifest.needs, ctx._uses):  # noqa: B905
                 arguments[need.parameter] = provision and provision.given_to(ctx)
             pending = call_interruptibly(apply, arguments)
         except BaseException as error:
@@ -246,7 +248,7 @@ class Lifecycle:
         plugin = ctx._plugin
         if plugin._parent and plugin._parent._plugin.state is DRAINING:
             return True
-        for need, used in zip(plugin._manifest.needs, ctx._uses, strict=False):
+        for need, used in zip(plugin._manifest.needs, ctx._uses):  # noqa: B905
             current = self.registry.visible(plugin._slot(need.key))
             # An optional service that itself rests on this plugin would vanish with a restart.
             if current is not used and (used or (current and current._ctx not in with_dependents(ctx))):
@@ -257,8 +259,9 @@ class Lifecycle:
         self._move(ctx._plugin, DRAINING)
         if ctx._setup:
             ctx._setup.undo()
-        for entry in [entry for entry in ctx._registrations if isinstance(entry, Provision)]:
-            entry.undo()
+        for entry in [*ctx._registrations]:
+            if isinstance(entry, Provision):
+                entry.undo()
         self._stops += ctx._children
 
     def _close(self, ctx: Context) -> None:
@@ -305,7 +308,7 @@ class Lifecycle:
         if plugin._parent:
             self._release(ctx, plugin._parent)
         ctx._uses = ()
-        if plugin._wish is Wish.REMOVE:
+        if plugin._wish is REMOVE:
             self._remove(plugin)
         else:
             self._move(plugin, FAILED if plugin.error else WAITING)

@@ -95,7 +95,8 @@ class Registry:
             self.watchers.setdefault(plugin._slot(need.key), {})[plugin] = None
 
     def unwatch(self, plugin: Plugin) -> None:
-        for slot in {plugin._slot(need.key) for need in plugin.needs}:
-            del self.watchers[slot][plugin]
-            if not self.watchers[slot]:
-                del self.watchers[slot]
+        for need in plugin.needs:
+            peers = self.watchers.get(slot := plugin._slot(need.key), {})
+            peers.pop(plugin, None)  # Two needs may have one key.
+            if not peers:
+                self.watchers.pop(slot, None)
