@@ -1,6 +1,7 @@
 """The `credentials` service: keys from the environment or an owner-only file, and their masking."""
 
 import contextlib
+import copy
 import functools
 import os
 import re
@@ -116,6 +117,8 @@ class Credentials(Service):
         self._file = KeyFile(home)
         self._variables: list[str] = []
         self._values: list[str] = []
+        self._known: tuple[object, frozenset[str]] = None, frozenset()
+        """What the secrets were last read from, and they."""
 
     @property
     def path(self) -> Path:
@@ -154,10 +157,14 @@ class Credentials(Service):
 
     def known(self) -> frozenset[str]:
         """Return every secret value that we know of and can tell from ordinary text."""
-        certain = [os.environ.get(variable, "") for variable in self._variables]
-        certain += [*self._values, *self._file.read(strict=False).values()]
-        likely = [(name, os.environ.get(name, "")) for name in _suspects(tuple(os.environ))]
-        return _maskable(tuple(certain), tuple(likely))
+        # Every tool's result asks, and reading the environment takes far longer than comparing its bytes.
+        raw = getattr(os.environ, "_data", os.environ)
+        sources = raw, self._variables, self._values, self._file.read(strict=False)
+        if sources != self._known[0]:
+            certain = [os.environ.get(variable, "") for variable in self._variables]
+            secrets = _maskable([*certain, *self._values, *sources[-1].values()])
+            self._known = tuple(map(copy.copy, sources)), secrets
+        return self._known[1]
 
     def mask(self, text: str) -> str:
         # Longest first, as one secret may contain another.
@@ -179,19 +186,16 @@ class Credentials(Service):
         return {name: value for name, value in os.environ.items() if not secret(name, value)}
 
 
-@functools.lru_cache(maxsize=1)
-def _suspects(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if looks_secret(name) or _url_password(os.environ.get(name, ""))]
-
-
 def _url_password(value: str) -> str:
     return found[1] if "@" in value and (found := _URL_PASSWORD.search(value)) else ""
 
 
-@functools.lru_cache(maxsize=4)
-def _maskable(certain: tuple[str, ...], likely: tuple[tuple[str, str], ...]) -> frozenset[str]:
-    """Leave out `true`, `created_at` and a key file's path: masking them would garble ordinary text."""
-    guesses = (value if looks_secret(name) else _url_password(value) for name, value in likely)
+def _maskable(certain: list[str]) -> frozenset[str]:
+    """Add the environment's likely secrets, but not `true`, `created_at` or a key file's path.
+
+    Masking those would garble ordinary text.
+    """
+    guesses = (value if looks_secret(name) else _url_password(value) for name, value in os.environ.items())
     unusual = (value for value in guesses if not _WORD.fullmatch(value) and not _is_path(value))
     return frozenset(value for value in map(str.strip, (*certain, *unusual)) if len(value) >= 8)
 
