@@ -245,21 +245,25 @@ def _info(stem: str, session: str, titled: bool) -> SessionInfo | None:
     try:
         fd = os.open(f"{stem}.jsonl", os.O_RDONLY | os.O_NONBLOCK)
         try:
-            head, updated = _head(fd), os.fstat(fd).st_mtime
+            head, status = _head(fd), os.fstat(fd)
+            title = Path(f"{stem}.title").read_text("utf-8", "replace") if titled else None
+            info = summarise(session, head, status.st_mtime, title or None) if head else None
+            if info and not (info.title or info.problem) and status.st_size > _HEAD:
+                # The log was copied without its title, or its writer died between the two.
+                return summarise(session, _head(fd, _LARGE), status.st_mtime)
+            return info
         finally:
             os.close(fd)
-        title = Path(f"{stem}.title").read_text("utf-8", "replace") if titled else None
     except FileNotFoundError:
         return None
     except OSError as error:
         return SessionInfo(session, "", "", 0, problem=f"Cannot open {stem}.jsonl: {error.strerror}.")
-    return summarise(session, head, updated, title or None) if head else None
 
 
-def _head(fd: int) -> Lines:
+def _head(fd: int, size: int = _HEAD) -> Lines:
     """Return the first few lines."""
-    data = os.pread(fd, _HEAD, 0)
-    if len(data) < _HEAD:
+    data = os.pread(fd, size, 0)
+    if len(data) < size:
         return _split(data)[0]
     if b"\n" not in data:
         data = os.pread(fd, _LONGEST_HEADER, 0)
@@ -281,8 +285,9 @@ def _torn(last: bytes) -> bool:
         return False
     try:
         msgspec.json.decode(last, type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
-        return True
+    except (msgspec.DecodeError, RecursionError) as error:
+        # A whole event with more text after it has lost its line end, and no crash does that.
+        return b"\0" in last or "trailing characters" not in str(error)
     return False
 
 

@@ -132,6 +132,26 @@ async def test_damage_is_reported_by_line_never_overwritten_and_can_be_forked(st
     assert path.read_bytes() == data
 
 
+@pytest.mark.parametrize(
+    ("data", "line"), [(SAMPLE.replace(b"\n", b"\r"), 1), (SAMPLE[:-1] + b"?", EVENTS)], ids=["all", "last"]
+)
+async def test_a_damaged_line_end_is_not_taken_for_a_torn_write(store, data, line):
+    path = plant(store, data)
+    async with open_sessions(store) as sessions:
+        with pytest.raises(Damaged, match=f"line {line}:"):
+            await sessions.open("sample")
+        with pytest.raises(StoreError, match="already"):
+            await sessions.create(Path("/"), id="sample")
+    assert path.read_bytes() == data
+
+
+async def test_a_log_copied_without_its_title_is_listed_by_its_first_message(store):
+    plant(
+        store, SAMPLE.partition(b'{"type":"plugin')[0].replace(b"Greet Ada and Eve.", b"Long" + b" " * 5000)
+    )
+    assert [info.title for info in await store.list()] == ["Long"]
+
+
 async def test_a_file_that_is_no_log_is_left_alone(store):
     path = plant(store, b"my notes")
     (store.folder / "folder.jsonl").mkdir()

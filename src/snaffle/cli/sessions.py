@@ -22,7 +22,7 @@ from snaffle.kernel import SnaffleError, suggest
 from snaffle.services import trajectory
 from snaffle.services.history import request_at
 from snaffle.services.lines import Log, title_of
-from snaffle.services.llm import Llm
+from snaffle.services.llm import Llm, NoModel
 from snaffle.services.log import SessionEvent, StepStart, ToolResult, TurnStart
 
 SHOWN = 2000
@@ -166,7 +166,7 @@ async def search(harness: Harness, words: Sequence[str], limit: int, as_json: bo
 )
 @_on_harness
 async def fork(harness: Harness, session: str | None, at: int | None) -> None:
-    """Copy a session, or what comes before its damage, and print the new id."""
+    """Copy a session, up to any damage, and print the new id."""
     id = await harness.sessions.resolve(session)
     click.echo(await harness.sessions.fork(id, at=at))
     if at is None and (log := await harness.sessions.load(id)).problem:
@@ -216,8 +216,12 @@ async def export(harness: Harness, session: str | None, format: str | None, outp
 @click.argument("sessions", nargs=-1, required=True, metavar="SESSION...")
 @_on_harness
 async def delete(harness: Harness, sessions: Sequence[str]) -> None:
-    """Delete sessions for good."""
-    for id in dict.fromkeys([await harness.sessions.resolve(session) for session in sessions]):
+    """Delete sessions for good. It takes whole ids."""
+    known = {info.id for info in await harness.sessions.list()}
+    for id in sessions:
+        if id not in known:  # The start of an id could name another session, once the one meant is gone.
+            raise SnaffleError(f"To delete {await harness.sessions.resolve(id)}, give its whole id.")
+    for id in dict.fromkeys(sessions):
         await harness.sessions.delete(id)
         say(f"Deleted {id}.")
 
@@ -233,7 +237,12 @@ async def request(harness: Harness, session: str | None, step: int | None) -> No
     if step is None or step > last:
         log.whole()
     sent = request_at(log.events, step or last or 1)
-    body = harness.kernel.get(Llm).provider(sent.model).adapter.body(sent)
+    try:
+        body = harness.kernel.get(Llm).provider(sent.model).adapter.body(sent)
+    except NoModel:
+        say(f"The provider of {sent.model} is not loaded, so this is not in its wire format.", fg="yellow")
+        parts = {"model": sent.model, "system": sent.system, "tools": sent.tools, "messages": sent.messages}
+        body = msgspec.json.encode(parts)
     if sys.stdout.isatty():
         click.echo(clean(msgspec.json.format(body).decode()))
     else:
@@ -264,7 +273,7 @@ def replay(options: Options, session: str | None) -> None:
             async with options.open() as harness:
                 recording = await harness.sessions.read(await harness.sessions.resolve(session))
         say(f"Replaying in {workspace or 'an empty scratch folder (--workspace names another)'}.", dim=True)
-        settings = attrs.asdict(options) | {"workspace": workspace}
+        settings: dict[str, Any] = attrs.asdict(options) | {"workspace": workspace}
         found = await replaying.replay(recording, plugins=[approve.apply], on_notice=show_notice, **settings)
         for difference in found.differences:
             for line in clean(f"{difference!r}\n").split("\n"):

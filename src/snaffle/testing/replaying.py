@@ -3,9 +3,10 @@
 import codecs
 import difflib
 import os
+import re
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,16 @@ from snaffle.kernel import Context, Next, SnaffleError, Target
 from snaffle.services.content import Content, Image, Text, ToolCall, text_of
 from snaffle.services.lines import parse
 from snaffle.services.llm import Completion, ModelError, Stream
-from snaffle.services.log import AssistantMessage, SessionEvent, ToolCalled, ToolResult, TurnEnd, UserMessage
+from snaffle.services.log import (
+    AssistantMessage,
+    SessionEvent,
+    SessionStart,
+    ToolCalled,
+    ToolResult,
+    TurnEnd,
+    UserMessage,
+)
+from snaffle.services.tools import current_call, map_text
 from snaffle.testing.model import ScriptedModel
 
 _IN_MEMORY = {"id": "session-store", "name": "snaffle.plugins.memory_store"}
@@ -70,9 +80,14 @@ async def replay(
 
     def offline(ctx: Context) -> None:
         async def answer(event: Stream, next: Next[Stream, Completion]) -> Completion:
-            if event.session != main:
-                raise ModelError("A replay asks no model, and this request is not in the recording.")
-            return await model.stream(event.request, event.on_chunk)
+            if event.session == main:
+                return await model.stream(event.request, event.on_chunk)
+            try:  # What a tool's own model said, as a subagent's does, is known only from the tool's result.
+                return Completion(recorded[current_call().call_id].content)
+            except (SnaffleError, KeyError):
+                raise ModelError(
+                    "A replay asks no model, and this request is not in the recording."
+                ) from None
 
         ctx.on(Stream, answer)
 
@@ -84,12 +99,17 @@ async def replay(
             **options,
         ) as harness:
             agent = await harness.agent(model=model.name, max_steps=len(events) + 1)
-            main = agent.id
+            main, here = agent.id, str(agent.workspace)
+            there = next((event.workspace for event in events if type(event) is SessionStart), here)
             for prompt, replies in _exchanges(events, recorded):
-                model.script[:] = replies
+                model.script[:] = [_relocated(reply, there, here) for reply in replies]
                 await agent.run(prompt)
                 model.requests.clear()
-            replayed = {e.call_id: e for e in agent.session.events if type(e) is ToolResult}
+            results = [event for event in agent.session.events if type(event) is ToolResult]
+    replayed = {
+        result.call_id: msgspec.structs.replace(result, content=map_text(result.content, _mover(here, there)))
+        for result in results
+    }
     calls = [event for event in events if type(event) is ToolCalled and event.call_id in recorded]
     pairs = [Difference(call, recorded[call.call_id], replayed.get(call.call_id)) for call in calls]
     return Replay(len(calls), [pair for pair in pairs if _seen(pair.recorded) != _seen(pair.replayed)])
@@ -127,6 +147,22 @@ def _exchanges(
         elif type(event) is TurnEnd and replies:
             yield prompt, [*replies, Completion((Text("(The recorded turn ends here.)"),))]
             replies = []
+
+
+def _mover(old: str, new: str) -> Callable[[str], str]:
+    """Return a function that moves the absolute paths in a text from one workspace to another."""
+    pattern = re.compile(rf"{re.escape(old)}(?![\w-]|\.\w)")
+    return lambda text: text if "/" in (old, new) else pattern.sub(lambda _: new, text)
+
+
+def _relocated(reply: Completion, old: str, new: str) -> Completion:
+    def relocate(block: ToolCall) -> ToolCall:
+        before = msgspec.json.decode(block.arguments)
+        after = map_text(before, _mover(old, new))
+        arguments = block.arguments if after == before else msgspec.json.encode(after).decode()
+        return msgspec.structs.replace(block, arguments=arguments)
+
+    return Completion(tuple(relocate(block) if type(block) is ToolCall else block for block in reply.content))
 
 
 def _seen(result: ToolResult | None) -> object:
