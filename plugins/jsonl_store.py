@@ -89,7 +89,7 @@ class FileWriter:
                 self._write(lines, sync, title)
         except OSError as error:
             raise StoreError(f"Cannot write {self._path}: {error.strerror}.") from None
-        if woken := self._store.followed.pop(self._session, None):
+        if (woken := self._store.followed.pop(self._session, None)) is not None:
             woken.set()
 
     async def aclose(self) -> None:

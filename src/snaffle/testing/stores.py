@@ -183,8 +183,9 @@ class StoreContract:
             assert {info.title for info in await replica.list()} == {"First question", "北京"}
 
     @pytest.mark.parametrize("after", [0, 2, 5])
+    @pytest.mark.parametrize("beside_the_writer", [False, True])
     async def test_a_follower_gets_each_line_once(
-        self, store: SessionStore, replica: SessionStore, after: int
+        self, store: SessionStore, replica: SessionStore, after: int, beside_the_writer: bool
     ) -> None:
         lines, writer, seen = _lines("a", 40), await store.create("a"), list[bytes]()
         await writer.append(lines[:3], sync=False)
@@ -192,7 +193,7 @@ class StoreContract:
 
         async def follow() -> None:
             with pytest.raises(NoSession):
-                await replica.follow("a", after, send.send)
+                await (store if beside_the_writer else replica).follow("a", after, send.send)
 
         with trio.fail_after(_PATIENCE):
             async with trio.open_nursery() as nursery:
