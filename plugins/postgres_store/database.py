@@ -42,6 +42,7 @@ class Database:
         self._idle: list[Connection] = []
         self._patience = patience
         self._down_since: float | None = None
+        self._closed = False
 
     def connect(self) -> Connection:
         connection = psycopg.connect(autocommit=True, **self._parameters)
@@ -57,7 +58,7 @@ class Database:
 
         All callers share one wait, so the writes that close a failed turn do not each sit through another.
         """
-        while True:
+        while not self._closed:
             try:
                 rows = await trio.to_thread.run_sync(self._run, statement, values, limiter=self._limiter)
             except psycopg.Error as error:
@@ -67,11 +68,13 @@ class Database:
             else:
                 self.reached()
                 return rows
+        raise StoreError("The PostgreSQL store has been unloaded.")
 
     def reached(self) -> None:
         self._down_since = None
 
     def close(self) -> None:
+        self._closed = True
         while connection := self._take():
             connection.close()
 
@@ -96,6 +99,8 @@ class Database:
                 raise
             return self._run(statement, values)  # It broke while it was idle, and the server may be back.
         self._idle.append(connection)
+        if self._closed:
+            self.close()
         return rows
 
 

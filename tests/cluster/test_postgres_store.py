@@ -87,6 +87,13 @@ async def test_lines_whose_answer_was_lost_are_stored_once(url):
         assert [info.title for info in await store.list()] == ["a\0b"]
 
 
+async def test_a_closed_store_opens_no_connection(url):
+    async with connect(url) as store:
+        await store.list()
+    with pytest.raises(StoreError, match="unloaded"):
+        await store.create("a")
+
+
 async def test_a_database_that_lost_lines_gets_no_gap(url):
     async with connect(url) as store:
         writer = await store.create("a")

@@ -40,7 +40,9 @@ def cluster(tmp_path, temporal, url):
 
 
 def events(url):
-    return [json.loads(line) for (line,) in sql(url, "SELECT line FROM snaffle_events ORDER BY session, seq")]
+    """All but the notes that tell the model of a resumed turn."""
+    logged = [json.loads(line) for (line,) in sql(url, "SELECT line FROM snaffle_events")]
+    return [event for event in logged if (event["type"], event["source"]) != ("user/message", "agent")]
 
 
 @pytest.mark.timeout(600)

@@ -102,7 +102,7 @@ LINES = [json.dumps(task, ensure_ascii=False) for task in TASKS]
         json.dumps(TASKS, indent=2).encode(),
         "\n".join(json.dumps(task, indent="\t") for task in TASKS).encode(),
         b'{"ID": 1.0, "Prompt": "\\u5317\\u4eac\\u2028a", "model": ""}\n'
-        b'{"id": null, "prompt": "b", "max_steps": "3"}',
+        b'{"id": NaN, "prompt": "b", "max_steps": "3"}',
     ],
 )
 def test_a_file_is_read_however_it_was_saved(tmp_path, data):

@@ -108,7 +108,11 @@ def read_tasks(path: str) -> TaskFile:
     return found
 
 
-_decode = json.JSONDecoder(object_pairs_hook=tuple, strict=False).decode
+_decode = json.JSONDecoder(
+    object_pairs_hook=tuple,
+    parse_constant=lambda word: None if word == "NaN" else float(word),  # A data frame's missing value.
+    strict=False,
+).decode
 
 
 def _entries(text: str) -> Iterator[tuple[int, str]]:
@@ -118,5 +122,5 @@ def _entries(text: str) -> Iterator[tuple[int, str]]:
         source = (
             match[0].lstrip("\ufeff").rstrip().removesuffix(",")
         )  # Joined files have a mark at each join.
-        if source.strip() not in ("", "[", "]") and not source.lstrip().startswith(("#", "//")):
+        if source.strip() not in ("", "[", "]") and not source.lstrip().startswith(("#", "//", "```")):
             yield line, source
