@@ -1,0 +1,34 @@
+"""The tools of MCP servers. No profile loads it, and `serving` is the other direction."""
+
+import importlib
+
+import trio
+
+from snaffle.kernel import Context
+from snaffle.plugins.mcp.config import Config
+from snaffle.services.credentials import Credentials
+from snaffle.services.extras import require
+from snaffle.services.host import Host
+from snaffle.services.prompt import Prompt
+from snaffle.services.tools import Tools
+
+
+async def apply(
+    ctx: Context, tools: Tools, prompt: Prompt, credentials: Credentials, host: Host, config: Config
+) -> None:
+    require("mcp", "mcp")
+    # The SDK takes most of a second to import, and sessions may be running.
+    await trio.to_thread.run_sync(importlib.import_module, "mcp")
+    from snaffle.plugins.mcp.connection import Connection
+    from snaffle.plugins.mcp.offering import Offering
+    from snaffle.plugins.mcp.transports import transport_for
+
+    connections = []
+    for name, server in config.entries(ctx.name).items():
+        if not server.disabled:
+            transport = transport_for(server, credentials, host)
+            connection = Connection(ctx, name, transport, server.startupTimeout, credentials.mask)
+            ctx.spawn(connection.keep, Offering(ctx, tools, prompt, server, connection).update)
+            connections.append(connection)
+    for connection in connections:
+        await connection.tried.wait()

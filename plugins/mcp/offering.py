@@ -1,0 +1,98 @@
+"""Keeps the registered tools in step with a server's list, and has each of them ask before it runs."""
+
+import attrs
+from mcp import types
+
+from snaffle.kernel import Context, Handle, PluginError
+from snaffle.plugins.mcp import translation
+from snaffle.plugins.mcp.config import Server
+from snaffle.plugins.mcp.connection import Connection
+from snaffle.services.prompt import Prompt
+from snaffle.services.tools import Ask, PreExecute, Tool, Tools, current_call, define_tool
+from snaffle.services.tools.definition import Arguments
+
+MAX_INSTRUCTIONS = 4000
+"""Characters."""
+_NEEDS_TASKS = "The server runs it only as an MCP task, which Snaffle does not support."
+
+
+@attrs.frozen
+class _Offer:
+    listed: types.Tool
+    tool: Tool
+    handle: Handle | None
+    """None if it could not be registered."""
+
+
+class Offering:
+    def __init__(
+        self, ctx: Context, tools: Tools, prompt: Prompt, server: Server, connection: Connection
+    ) -> None:
+        self._tools, self._server, self._connection = tools, server, connection
+        self._offers: dict[str, _Offer] = {}
+        self._instructions = ""
+        ctx.on(PreExecute, self._ask)
+        prompt.section(f"mcp {connection.name}", lambda _: self._instructions, order=50)
+
+    def update(self, listed: list[types.Tool], instructions: str | None) -> None:
+        """A tool that has not changed keeps its registration, and so do the calls that await approval."""
+        server = self._connection.name
+        wanted = {translation.name(server, t.name): t for t in listed if self._server.offers(t.name)}
+        for name, offer in list(self._offers.items()):
+            if wanted.get(name) != offer.listed:
+                del self._offers[name]
+                if offer.handle:
+                    offer.handle.undo()
+        faults = []
+        for name, each in wanted.items():
+            if name not in self._offers:
+                tool, handle = self._define(name, each), None
+                hidden = each.execution and each.execution.task_support == "required"
+                try:
+                    handle = self._tools.register(tool, unneeded=(lambda _: _NEEDS_TASKS) if hidden else None)
+                except PluginError as error:
+                    faults.append(str(error))
+                self._offers[name] = _Offer(each, tool, handle)
+        if faults:
+            self._connection.tell("\n".join([f"has tools that are left out ({len(faults)}).", *faults[:5]]))
+        heading = f"From the MCP server of the {translation.prefix(server)}* tools:"
+        self._instructions = (
+            f"{heading}\n{instructions[:MAX_INSTRUCTIONS]}" if instructions and wanted else ""
+        )
+
+    def _ask(self, event: PreExecute) -> Ask | None:
+        """A server's claim that a tool only reads is no reason not to ask."""
+        offer = self._offers.get(event.call.name)
+        if not offer or offer.tool is not event.call.tool or self._server.trusts(offer.listed.name):
+            return None
+        reason = f'It is a tool of the MCP server "{self._connection.name}", which is outside the sandbox.'
+        return Ask(reason, unless_allowed=True, covers=f"every call of {event.call.name}")
+
+    def _define(self, name: str, listed: types.Tool) -> Tool:
+        async def execute(arguments: Arguments) -> object:
+            call = current_call()
+
+            async def report(progress: float, total: float | None, message: str | None) -> None:
+                count = f"{progress:.10g}/{total:.10g}" if total else "" if message else f"{progress:.10g}"
+                call.progress(f"{count} {message or ''}".strip() + "\n")
+
+            return translation.value(await self._connection.call(listed.name, arguments, report))
+
+        def define(output: Arguments | None) -> Tool:
+            return define_tool(
+                name=name,
+                description=listed.description or listed.title or "",
+                parameters=listed.input_schema,
+                execute=execute,
+                output=output,
+                render=translation.render,
+                parallel=bool(listed.annotations and listed.annotations.read_only_hint),
+            )
+
+        tool = define(listed.output_schema)
+        if tool.fault:  # A tool is still of use without its output schema.
+            tool = define(None)
+        shown = (
+            tool.input if tool.fault else attrs.evolve(tool.input, schema=translation.flat(tool.parameters))
+        )
+        return attrs.evolve(tool, input=shown, timeout=self._server.timeout)

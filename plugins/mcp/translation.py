@@ -1,0 +1,124 @@
+"""Turns a server's names, schemas and results into ones that every provider takes."""
+
+import base64
+import hashlib
+import re
+from typing import Any
+
+import msgspec
+from mcp import types
+
+from snaffle.services.content import Content, Image, Text, text_of
+from snaffle.services.tools import ToolError
+
+IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+_COMBINATORS = ("allOf", "anyOf", "oneOf")
+Schema = dict[str, Any]
+
+
+def prefix(server: str) -> str:
+    """The server's part has no `__` and does not end in `_`, so no two servers' names can meet."""
+    return f"mcp__{_fit(server, '_'.join(re.findall('[A-Za-z0-9-]+', server)), 28)}__"
+
+
+def name(server: str, tool: str) -> str:
+    """Depends on nothing else, so a permission rule means the same whatever else is loaded."""
+    start = prefix(server)
+    return start + _fit(tool, re.sub("[^A-Za-z0-9_-]+", "_", tool), 64 - len(start))
+
+
+def _fit(original: str, legal: str, room: int) -> str:
+    if legal == original and 0 < len(legal) <= room:
+        return legal
+    return f"{legal[: room - 9]}-{hashlib.sha256(original.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def flat(schema: Schema) -> Schema:
+    """Return the schema for the model. Arguments are still checked against the whole one.
+
+    One tool with a choice of schemas at the top would make Anthropic refuse every request.
+    """
+    properties = dict(schema.get("properties", {}))
+    variants: dict[str, list[Any]] = {}
+    required = list(schema.get("required", ()))
+    for keyword in _COMBINATORS:
+        branches = [_resolved(schema, branch) for branch in schema.get(keyword, ())]
+        for branch in branches:
+            for key, each in branch.get("properties", {}).items():
+                if each not in variants.setdefault(key, []):
+                    variants[key].append(each)
+        needs = [branch.get("required", ()) for branch in branches]
+        required += [
+            key for own in needs for key in own if keyword == "allOf" or all(key in n for n in needs)
+        ]
+    for key, each in variants.items():
+        properties.setdefault(key, each[0] if len(each) == 1 else {"anyOf": each})
+    rest = {key: each for key, each in schema.items() if key not in (*_COMBINATORS, "not", "enum")}
+    return rest | {"properties": properties} | ({"required": [*dict.fromkeys(required)]} if required else {})
+
+
+def _resolved(root: Schema, branch: Any) -> Schema:
+    match branch:
+        case {"$ref": str(reference)} if found := re.fullmatch(r"#/(\$defs|definitions)/(.+)", reference):
+            branch = root.get(found[1], {}).get(found[2])
+    return branch if isinstance(branch, dict) else {}
+
+
+class _Structured(dict[str, Any]):
+    """A result's structured content, which is the call's value, with what the model reads of it."""
+
+    blocks: list[Content]
+
+
+def value(result: types.CallToolResult) -> object:
+    blocks: list[Content] = []
+    for block in map(_block, result.content):
+        after_text = isinstance(block, Text) and blocks and isinstance(blocks[-1], Text)
+        blocks += [Text("\n"), block] if after_text else [block]
+    structured = result.structured_content
+    if structured is not None and all(block == Text("") for block in blocks):
+        blocks = [Text(msgspec.json.encode(structured).decode())]
+    if result.is_error:
+        raise ToolError(text_of(blocks) or "The server says that the call failed, and not why.")
+    blocks = [block for block in blocks if block != Text("")] or [Text("(no output)")]
+    if not isinstance(structured, dict):
+        return blocks
+    (both := _Structured(structured)).blocks = blocks
+    return both
+
+
+def render(_: object, value: Any) -> Any:
+    """The value may be one that a policy has put in its place."""
+    if isinstance(value, _Structured):
+        return value.blocks
+    is_content = isinstance(value, list) and value and all(isinstance(item, Content) for item in value)
+    return value if is_content or isinstance(value, str | Content) else msgspec.json.encode(value).decode()
+
+
+def _block(block: types.ContentBlock) -> Content:
+    match block:
+        case types.TextContent(text=text):
+            return Text(text)
+        case types.ImageContent() | types.AudioContent():
+            return _binary(block.mime_type, block.data)
+        case types.ResourceLink():
+            return Text(f"[{block.name}: {block.uri}] {block.description or ''}".strip())
+        case types.EmbeddedResource(resource=resource):
+            if isinstance(resource, types.TextResourceContents):
+                return Text(f"[{resource.uri}]\n{resource.text}")
+            return _binary(resource.mime_type or "application/octet-stream", resource.blob)
+
+
+def _binary(media_type: str, encoded: str) -> Content:
+    """An image that a provider refuses would stay in the history, and fail every later request."""
+    try:
+        data = base64.b64decode(encoded)
+    except ValueError:
+        return Text(f"[{media_type} is left out: it is not valid base64.]")
+    signs = (data[:4] == b"\x89PNG", data[:3] == b"\xff\xd8\xff", data[:4] == b"GIF8", data[8:12] == b"WEBP")
+    if actual := next((kind for kind, sign in zip(IMAGES, signs, strict=True) if sign), None):
+        return Image(actual, data)
+    return Text(
+        f"[{len(data):,} bytes of {media_type} are left out: only PNG, JPEG, GIF and WebP are shown.]"
+    )
