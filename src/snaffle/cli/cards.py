@@ -2,7 +2,7 @@
 
 import click
 
-from snaffle.cli.terminal import clean
+from snaffle.cli.terminal import clean, say_styled
 from snaffle.services.cards import Card, DiffCard, GenericCard, ReadCard, SearchCard, TerminalCard
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
@@ -55,7 +55,7 @@ def block(text: str, max_lines: int | None = None, *, diff: bool = False) -> lis
 
 def show(lines: list[str]) -> None:
     if lines:
-        click.echo("\n".join(lines), err=True)
+        say_styled("\n".join(lines))
 
 
 def show_card(card: Card, max_lines: int | None = 8) -> None:

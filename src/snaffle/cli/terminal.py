@@ -1,5 +1,6 @@
 """Writes to the terminal. Whatever a model or a tool said stays text there."""
 
+import os
 import re
 import sys
 from typing import Any
@@ -20,7 +21,12 @@ def clean(text: str) -> str:
 
 def say(text: str, **style: Any) -> None:
     """Print progress, on stderr."""
-    click.secho(clean(text), err=True, **style)
+    say_styled(click.style(clean(text), **style))
+
+
+def say_styled(text: str) -> None:
+    """For text that is clean already. It names the stream, as click would write round chat's stand-in."""
+    click.echo(text, sys.stderr, color=False if os.environ.get("NO_COLOR") else None)
 
 
 def show_notice(notice: Notice) -> None:

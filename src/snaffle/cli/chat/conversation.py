@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import click
-
 from snaffle.cli.progress import show_ending
 from snaffle.cli.runner import complain
 from snaffle.cli.terminal import clean, one_line, say
@@ -66,7 +64,7 @@ class Conversation:
             if not (commands := self._harness.kernel.find(Commands)):
                 raise SnaffleError("There are no commands, as the row `commands` is not running.")
             if output := await commands.run(self.agent, line):
-                click.echo(clean(output))
+                print(clean(output), flush=True)
             return True
         except BrokenPipeError:
             raise

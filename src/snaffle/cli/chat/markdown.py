@@ -46,6 +46,11 @@ class _Table(markdown.TableElement):
             yield table
 
 
+class _Rule(markdown.MarkdownElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Text("─" * options.max_width, "dim")
+
+
 class _Heading(markdown.Heading):
     LEVEL_ALIGN: ClassVar = {}
 
@@ -56,6 +61,7 @@ class _Markdown(markdown.Markdown):
         "code_block": _Code,
         "table_open": _Table,
         "heading_open": _Heading,
+        "hr": _Rule,
     }
 
     def __init__(self, source: str) -> None:
@@ -110,7 +116,9 @@ class MarkdownStream:
         cut, kept = len(lines) - 1, []
         first, end = (len(path) > 1 and path[-1].map) or (0, 0)
         if items and len("\n".join(lines[items[0] :])) < WINDOW // 2:
-            cut = items[0]
+            cut, outer = items[0], path[1]
+            if outer.type == "ordered_list":  # Every item may be written as 1, so one stands for the count.
+                kept = [f"{int(outer.attrs.get('start', 1)) + len(outer.children) - 2}{outer.markup} …"]
         elif path[-1].type == "table" and end == cut:
             kept = lines[first : first + 2]
         elif path[-1].type == "fence" and path[-1].content.count("\n") == cut - first - 1:  # Still open.
@@ -121,7 +129,7 @@ class MarkdownStream:
             rest = rest[-100:].partition(" ")[2]
         self._print(self._open[: len(self._open) - len(rest)])
         self._open, self._repeated = context + rest, 0
-        if path[-1].type == "fence":
+        if items or path[-1].type != "table":  # A table's header is shown again.
             self._repeated = len(self._lines(context))
 
     def _print(self, source: str) -> None:

@@ -36,7 +36,7 @@ _THEME = Theme({"markdown.code": "cyan"})  # Rich's has a black background, what
 
 class Screen:
     def __init__(self) -> None:
-        self._console = Console(theme=_THEME, highlight=False, markup=False, emoji=False)
+        self._console = Console(theme=_THEME, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._reply = MarkdownStream(self._console)
         self._progress = Progress(live=True)
         self._spinner = Spinner("dots", style="cyan")

@@ -1,0 +1,323 @@
+"""`snaffle chat`, in a pseudo-terminal whose screen a terminal emulator keeps."""
+
+import json
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+import sys
+import termios
+import time
+from contextlib import contextmanager
+
+import pyte
+import pytest
+
+from tests.e2e.test_run import plugin
+from tests.e2e.test_tool_commands import TAKE_TERMINAL
+from tests.model_server import Hold, ModelServer, Reply, call, failure
+
+ROWS, COLUMNS = 24, 100
+UP, ALT_ENTER, CTRL_C, CTRL_D = "\x1b[A", "\x1b\r", "\x03", "\x04"
+EMPTY_PROMPT = r"> Alt-Enter adds a line.*\Z"
+
+
+class Terminal:
+    def __init__(self, fd, process):
+        self.fd, self.process, self.raw = fd, process, b""
+        self.screen = pyte.HistoryScreen(COLUMNS, ROWS, history=10_000)
+        self.screen.write_process_input = lambda reply: os.write(fd, reply.encode())
+        self._stream = pyte.ByteStream(self.screen)
+
+    @property
+    def text(self):
+        above = ["".join(row[x].data for x in range(COLUMNS)) for row in self.screen.history.top]
+        return "\n".join(line.rstrip() for line in [*above, *self.screen.display]).strip()
+
+    def type(self, keys):
+        data = keys.encode()
+        while data:
+            data = data[os.write(self.fd, data[:1000]) :]
+            self._read(0)
+
+    def until(self, condition):
+        deadline = time.monotonic() + 90
+        while not (condition() if callable(condition) else re.search(condition, self.text, re.DOTALL)):
+            assert time.monotonic() < deadline, f"Waited for {condition} on:\n{self.text}"
+            self._read(0.05)
+
+    def send(self, keys, answer):
+        """Type a message, and wait for the answer and then the next prompt."""
+        self.type(keys + "\r")
+        self.until(f"{answer}.*{EMPTY_PROMPT}")
+
+    def status(self):
+        self.until(lambda: self.process.poll() is not None)
+        self._read(0)
+        return self.process.returncode
+
+    def assert_left_in_order(self):
+        wanted = termios.ECHO | termios.ICANON | termios.ISIG
+        assert termios.tcgetattr(self.fd)[3] & wanted == wanted
+        assert not self.screen.cursor.hidden
+        assert self.raw.rfind(b"\x1b[?2004l") > self.raw.rfind(b"\x1b[?2004h")
+
+    def _read(self, timeout):
+        while select.select([self.fd], [], [], timeout)[0]:
+            self.raw += (data := os.read(self.fd, 65536))
+            self._stream.feed(data)
+            timeout = 0
+
+
+@pytest.fixture
+def chat(tmp_path):
+    @contextmanager
+    def start(server, *arguments, command="chat", ready=EMPTY_PROMPT, term="xterm"):
+        ours, theirs = pty.openpty()
+        termios.tcsetwinsize(ours, (ROWS, COLUMNS))
+        argv = [sys.executable, "-c", TAKE_TERMINAL, command, *arguments]
+        argv += ["--model", "compatible/x", "--base-url", server.url]
+        env = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES", "NO_COLOR")}
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        with subprocess.Popen(
+            argv, cwd=tmp_path, env=env | {"TERM": term}, start_new_session=True, **streams
+        ) as process:
+            try:
+                (terminal := Terminal(ours, process)).until(ready)
+                yield terminal
+            finally:
+                process.kill()
+                os.close(ours)
+                os.close(theirs)
+
+    return start
+
+
+def counting(request):
+    return f"Answer {len(request.user_texts)}."
+
+
+def test_lines_pastes_and_history_that_outlives_the_program(chat, home):
+    pasted = "第一\r\tindented\r/help\r" + "long line\r" * 500 + "end"
+    with ModelServer(counting) as server:
+        with chat(server) as tty:
+            tty.send(f"\r\x1b[200~{pasted}\x1b[201~", "Answer 1")
+            tty.send(f"dropped{CTRL_C}one{ALT_ENTER}two\\\rthree", "Answer 2")
+            tty.type(CTRL_D)
+            assert tty.status() == 0
+            tty.assert_left_in_order()
+            assert "To go on: snaffle chat --session " in tty.text
+        with chat(server, "--continue") as tty:
+            assert re.search("> one two three\n\nAnswer 2", tty.text)
+            tty.type(UP)
+            tty.until(r"> one\n  two\n  three\Z")
+            tty.send("", "Answer 3")
+    assert server.requests[-1].user_texts == [pasted.replace("\r", "\n"), *["one\ntwo\nthree"] * 2]
+    assert (home / "chat-history").stat().st_mode & 0o777 == 0o600
+
+
+def test_markdown_shows_as_it_streams_and_ends_up_on_screen_once(chat):
+    code = [f"line_{number} = {number}\n" for number in range(3 * ROWS)]
+    pieces = [
+        "# Title\n\nSome **bold** te",
+        first := Hold(),
+        "xt.\n\n```py\n",
+        *code,
+        second := Hold(),
+        "```",
+    ]
+    with ModelServer([Reply(pieces)]) as server, chat(server) as tty:
+        tty.type("Go.\r")
+        tty.until("Some bold te\n")
+        row = next(number for number, line in enumerate(tty.screen.display) if line.startswith("Some"))
+        assert [tty.screen.buffer[row][column].bold for column in (0, 5)] == [False, True]
+        first.release()
+        tty.until(code[-1])
+        second.release()
+        tty.until(EMPTY_PROMPT)
+        assert f"> Go.\n\nTitle\n\nSome bold text.\n\n{''.join(code)}\n> " in tty.text
+
+
+def test_ctrl_c_stops_the_turn_and_what_was_typed_meanwhile_waits(chat):
+    script = [Reply(["Half of", Hold()]), call("ask_user", question="Which?")]
+    script += [Reply(["Wait.", hold := Hold()]), "Read it."]
+    with ModelServer(script) as server, chat(server) as tty:
+        tty.type("Go.\r")
+        tty.until("Half of")
+        tty.type(CTRL_C * 2)
+        tty.until(f"Half of\nStopped.*{EMPTY_PROMPT}")
+        tty.type("Ask.\r")
+        tty.until("Answer:")
+        tty.type(CTRL_C)
+        tty.until(f"Answer:.*Stopped.*{EMPTY_PROMPT}")
+        tty.type("Again.\r")
+        tty.until("Wait.")
+        tty.type("\x1b[200~ahead\rof time\x1b[201~")
+        hold.release()
+        tty.until(r"Wait.\n\n> ahead\n  of time\Z")
+        tty.send("", "Read it.")
+    assert server.requests[1].messages[2]["content"] == "Half of"
+    assert server.requests[-1].user_texts[-1] == "ahead\nof time"
+
+
+def test_cards_approvals_and_questions(chat, tmp_path):
+    (tmp_path / "calc.py").write_text("a - b\n")
+    script = [
+        call("todo_write", todos=[{"content": "Fix it", "status": "in_progress"}]),
+        call("read", file_path="calc.py"),
+        call("edit", file_path="calc.py", old_string="-", new_string="+"),
+        call("bash", command="touch refused", unsandboxed=True),
+        call("subagent", prompt="Run it."),
+        call("bash", command="touch allowed", unsandboxed=True),
+        "Ran it.",
+        call("ask_user", question="Commit?", options=["Now", "Later"]),
+        "Done.",
+    ]
+    with ModelServer(script) as server, chat(server) as tty:
+        tty.type("Go.\r")
+        tty.until(r"\nbash needs approval.*Allow\? \[y/s/n\]\Z")
+        tty.type("n Not that.\r")
+        tty.until(r"A subagent's bash needs approval.*touch allowed.*Allow\? \[y/s/n\]\Z")
+        tty.type("y\r")
+        tty.until(r"2  Later\nA number, or your own answer:\Z")
+        tty.send("2", "Done.")
+        for shown in (
+            "│ [>] Fix it\n",
+            "│ -a - b\n  │ +a + b\n",
+            "✗ Denied by user: Not that.\n",
+            "← Ran it.\n",
+        ):
+            assert shown in tty.text
+        assert "Ctrl-C stops" not in tty.text
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["allowed", "calc.py"]
+    assert server.requests[-1].tool_results[-1] == "Later"
+
+
+def test_run_puts_questions_to_the_terminal(chat):
+    script = [*[call("ask_user", question="How many?", options=["2", "1"])] * 3, "Done."]
+    with ModelServer(script) as server, chat(server, "Go.", command="run", ready="answer:") as tty:
+        for number, keys in enumerate(["1\r", "三 or so\r", CTRL_D], 1):
+            tty.until(lambda number=number: tty.text.count("own answer:") == number)
+            tty.type(keys)
+        assert tty.status() == 0
+    assert server.requests[-1].tool_results == ["1", "三 or so", "The user gave no answer."]
+
+
+def test_control_characters_never_reach_the_terminal(chat, tmp_path):
+    nasty = "\x1b]0;TITLE\x07\x1b[3J\x9b\u202e\x08"
+    (tmp_path / "file").write_text(nasty)
+    markdown = (
+        f"{nasty} &#x202e; &#12; <http://localhost/%1b%07> [a](b{nasty})\n\n```{nasty}\n{nasty}\n```\nEnd."
+    )
+    script = [
+        [call("grep", pattern="TITLE"), call(nasty), call("todo_write", todos=[nasty])],
+        call("ask_user", question=nasty, options=[nasty]),
+        markdown,
+        failure(400, nasty),
+    ]
+    with ModelServer(script) as server:
+        with chat(server) as tty:
+            tty.type("Go.\r")
+            tty.until("own answer:")
+            tty.send("1", "End.")
+            tty.send("Fail.", "error:")
+        with chat(server, "--continue") as again:
+            assert "\\x1b]0;TITLE\\x07" in again.text
+    assert not re.search("\x1b]|\x1b\\[3J|[\x07\x0c\x9b\u202e]", (tty.raw + again.raw).decode())
+
+
+COMMAND = """
+from snaffle.services.commands import Commands
+
+def apply(commands: Commands):
+    async def shout(agent, argument):
+        return argument.upper()
+
+    commands.register("shout", "Say it louder.", shout)
+"""
+
+
+def test_slash_commands(chat, tmp_path):
+    with ModelServer(counting) as server, chat(server, *plugin(tmp_path, COMMAND)) as tty:
+        tty.send("/help", "/compact .*/model .*/plugins .*/shout +Say it louder")
+        tty.type("/sh")
+        tty.until(r"> /sh\n +/shout +Say it louder")
+        tty.type("\t")
+        tty.until(r"> /shout")
+        tty.send(" hey", "HEY")
+        tty.send("/modle", 'Did you mean "/model"')
+        tty.send("/model compatible/y", "now compatible/y")
+        tty.send("/etc/hosts is wrong", "Answer 1")
+        tty.send("/new", "/new\nsession: ")
+        tty.send("Afresh.", "Afresh.*Answer 1")
+        tty.type("/exit\r")
+        assert tty.status() == 0
+    assert [request.body["model"] for request in server.requests] == ["y", "y"]
+
+
+def test_reloads_show_above_the_prompt_and_the_session_outlives_them(chat, tmp_path):
+    with ModelServer(counting) as server, chat(server, *plugin(tmp_path, COMMAND)) as tty:
+        tty.send("One.", "Answer 1")
+        tty.type("half")
+        tty.until("> half")
+        (tmp_path / "mine.py").write_text("def apply(:")
+        tty.until(r"The change was not applied.*mine.py.*\n> half\Z")
+        (tmp_path / "patch.yml").write_text("- {id: prompt, config: {system: RELOADED}}")
+        tty.until(r"Reloaded prompt.*\n> half\Z")
+        tty.send(" typed", "Answer 2")
+    assert (server.requests[1].user_texts, server.requests[1].system[:8]) == (
+        ["One.", "half typed"],
+        "RELOADED",
+    )
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_sigterm_leaves_the_terminal_in_order(chat, busy):
+    with ModelServer([Reply(["Half", Hold()])]) as server, chat(server) as tty:
+        if busy:
+            tty.type("Go.\r")
+            tty.until("Half")
+        tty.process.send_signal(signal.SIGTERM)
+        assert tty.status() == 130
+        tty.assert_left_in_order()
+        assert "Traceback" not in tty.text
+
+
+def test_ctrl_c_again_and_again_ends_a_program_that_a_plugin_blocks(chat, tmp_path):
+    source = COMMAND.replace("return argument.upper()", "print('BLOCKING'); import time; time.sleep(999)")
+    with ModelServer([]) as server, chat(server, *plugin(tmp_path, source)) as tty:
+        tty.type("/shout\r")
+        tty.until("BLOCKING")
+        tty.until(lambda: tty.type(CTRL_C) or tty.process.poll() is not None)
+        assert tty.status() == 130
+        tty.assert_left_in_order()
+
+
+def test_a_dumb_terminal_gets_plain_lines(chat):
+    script = [Reply(["**Half", Hold()]), "Done."]
+    with ModelServer(script) as server, chat(server, term="dumb", ready=r">\Z") as tty:
+        tty.type("One.\r")
+        tty.until(r"\*\*Half")
+        tty.type(CTRL_C)
+        tty.until(r"Stopped.*>\Z")
+        tty.type(f"Two.\r{CTRL_D}")
+        assert (tty.status(), "Done." in tty.text) == (0, True)
+
+
+def test_each_piped_line_is_a_message_until_one_fails(snaffle):
+    lines = "\ufeff一\r\n\r\n/model compatible/y\ntwo\nthree\nfour"
+    with ModelServer(["**1**\x1b", "2", failure(400)]) as server:
+        done = snaffle("chat", input=lines, server=server)
+    assert (done.returncode, done.stdout) == (1, "**1**\\x1b\nThe model is now compatible/y.\n2\n")
+    assert server.requests[-1].user_texts == ["一", "two", "three"]
+
+
+def test_the_start_of_an_id_names_a_session_and_continue_skips_an_empty_one(snaffle):
+    with ModelServer(counting) as server:
+        first = snaffle("run", "--json", "One.", server=server)
+        assert snaffle("chat", input="/help\n", server=server).returncode == 0
+        assert snaffle("chat", "--continue", input="Two.", server=server).stdout == "Answer 2.\n"
+        start = json.loads(first.stdout.splitlines()[0])["session"][:6]
+        assert snaffle("chat", "--session", start, input="Three.", server=server).stdout == "Answer 3.\n"
