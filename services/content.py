@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 
-class _Block(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="type"):
+class _Block(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, tag_field="type"):
     pass
 
 

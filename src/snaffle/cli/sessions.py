@@ -17,7 +17,6 @@ import trio
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import DONE, FAILED, complain, run_command
 from snaffle.cli.sessions_copy import copy
-from snaffle.cli.sessions_copy import copy
 from snaffle.cli.terminal import clean, one_line, print_json, say, show_notice
 from snaffle.harness import Harness
 from snaffle.kernel import SnaffleError, suggest
@@ -45,9 +44,6 @@ def command(ctx: click.Context) -> None:
     """
     if ctx.invoked_subcommand is None:
         command.commands["list"].main([], standalone_mode=False)
-
-
-command.add_command(copy)
 
 
 command.add_command(copy)
