@@ -1,9 +1,17 @@
 """The blocks that messages and tool results are made of."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+
+_IMAGE_STARTS = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a.{,20}\0",
+    "image/webp": rb"RIFF....WEBP",
+}
 
 
 class _Block(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, tag_field="type"):
@@ -51,6 +59,11 @@ Block = Text | Image | Reasoning | ToolCall
 def text_of(blocks: Iterable[Block]) -> str:
     """Join the text blocks, leaving out the others."""
     return "".join([block.text for block in blocks if type(block) is Text])
+
+
+def image_type(data: bytes) -> str | None:
+    """Return the media type, if this is an image of a kind that providers take."""
+    return next((kind for kind, start in _IMAGE_STARTS.items() if re.match(start, data, re.S)), None)
 
 
 def well_formed(text: str) -> str:

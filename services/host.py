@@ -22,3 +22,11 @@ class Notice(Emit, name="host/notice"):
 
     text: str
     level: Literal["info", "warning", "error"] = "info"
+
+
+@attrs.frozen
+class RunsOutside(Emit, name="host/runs-outside"):
+    """The sandbox's question. A plugin adds the files that it runs outside it, which are then protected."""
+
+    paths: list[Path]
+    """Resolved."""
