@@ -8,13 +8,15 @@ import trio
 from snaffle.kernel import Context, Failure, StateChanged
 from snaffle.kernel.tree import Changed, ChangeFailed
 from snaffle.services.agents import Streamed, TurnEnded, TurnStarted
+from snaffle.services.blame import describe
 from snaffle.services.host import Notice
 from snaffle.services.llm import ReasoningDelta, Retrying, TextDelta
-from snaffle.services.log import AssistantMessage, SessionTitle, StepStart, ToolResult, UserMessage
+from snaffle.services.log import AssistantMessage, StepStart, ToolResult
 from snaffle.services.sessions import Logged
-from snaffle.services.tools import Progress
+from snaffle.services.tools import Finished, Progress, ToolError
 
 PROGRESS_TAIL = 4000
+RAISED_KEPT = 200
 
 
 @attrs.define(eq=False)
@@ -40,12 +42,15 @@ class Activity:
         self.turns: dict[str, Turn] = {}
         """The running ones, by session."""
         self.notices: collections.deque[tuple[int, Notice]] = collections.deque(maxlen=20)
-        self.sessions_version = self.plugins_version = self.noticed = 0
+        self.raised: dict[tuple[str, str], str] = {}
+        """What tools have raised lately and where, by session and call id. No log has the places."""
+        self.plugins_version = self.noticed = 0
         self._changed, self._changed_is_taken = trio.Event(), False
         ctx.on(TurnStarted, self._turn_started)
         ctx.on(TurnEnded, self._turn_ended)
         ctx.on(Streamed, self._streamed)
         ctx.on(Progress, self._progress)
+        ctx.on(Finished, self._finished)
         ctx.on(Logged, self._logged)
         ctx.on(Notice, self._notice)
         ctx.on(StateChanged, self._plugins_changed)
@@ -53,13 +58,17 @@ class Activity:
         ctx.on(ChangeFailed, self._plugins_changed)
         ctx.on(Failure, self._plugins_changed)
 
+    def draft(self, session: str, step: int) -> Draft | None:
+        """Return the reply that is streaming, if it answers the `step/start` with this seq."""
+        turn = self.turns.get(session)
+        return turn.draft if turn and turn.draft and turn.draft.after == step else None
+
     def next_change(self) -> trio.Event:
         """Take this before reading, and wait on it afterwards, so that no change falls between."""
         self._changed_is_taken = True
         return self._changed
 
-    def touch(self, *, sessions: bool = False) -> None:
-        self.sessions_version += sessions
+    def touch(self) -> None:
         if self._changed_is_taken:
             self._changed.set()
             self._changed, self._changed_is_taken = trio.Event(), False
@@ -70,7 +79,7 @@ class Activity:
 
     def _turn_ended(self, event: TurnEnded) -> None:
         self.turns.pop(event.agent.id, None)
-        self.touch(sessions=True)
+        self.touch()
 
     def _streamed(self, event: Streamed) -> None:
         if (turn := self.turns.get(event.agent.id)) and turn.draft:
@@ -89,6 +98,13 @@ class Activity:
             turn.progress[id] = (turn.progress.get(id, "") + event.text)[-PROGRESS_TAIL:]
             self.touch()
 
+    def _finished(self, event: Finished) -> None:
+        call = event.call
+        if (cause := call.trace.outcome.cause) and not isinstance(cause, ToolError):
+            self.raised[call.agent.id if call.agent else "", call.call_id] = describe(cause)[-20_000:]
+            if len(self.raised) > RAISED_KEPT:
+                del self.raised[next(iter(self.raised))]
+
     def _logged(self, logged: Logged) -> None:
         event = logged.event
         if turn := self.turns.get(event.session):
@@ -99,7 +115,7 @@ class Activity:
                     turn.draft = None
                 case ToolResult():
                     turn.progress.pop(event.call_id, None)
-        self.touch(sessions=isinstance(event, SessionTitle | UserMessage))
+        self.touch()
 
     def _notice(self, notice: Notice) -> None:
         self.noticed += 1

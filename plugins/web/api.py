@@ -89,15 +89,16 @@ async def delete(site: Site, request: Request) -> Response:
     session = request.path_params["session"]
     await site.conversations.delete(session)
     site.logs.forget(session)
-    site.recent = [listed for listed in site.recent if listed.info.id != session]
-    site.activity.touch(sessions=True)
+    site.sidebar.remove(session)
+    site.activity.touch()
     return json({})
 
 
 async def fork(site: Site, request: Request) -> Response:
     at = (await read(request, ForkPoint)).at
     id = await site.kernel.get(Sessions).fork(request.path_params["session"], at=at)
-    site.activity.touch(sessions=True)
+    site.sidebar.relist()
+    site.activity.touch()
     return json({"id": id}, 201)
 
 

@@ -11,6 +11,7 @@ from snaffle.kernel import SnaffleError
 from snaffle.plugins.web.logs import Log
 from snaffle.plugins.web.messages import Body, json, number, read
 from snaffle.plugins.web.site import Routes, Site
+from snaffle.services.cards import TerminalCard
 from snaffle.services.commands import Commands, is_command
 from snaffle.services.host import Host
 from snaffle.services.llm import Llm, NoModel
@@ -39,16 +40,24 @@ def items(site: Site, log: Log, events: Iterable[SessionEvent]) -> str:
 
 
 def call(site: Site, log: Log, event: ToolCalled) -> str:
-    use, turn = log.uses[event.seq], site.activity.turns.get(log.id)
-    if use.result:
-        denied = any(decision.verdict == "deny" for decision in use.result.decisions)
-        status = "denied" if denied else "failed" if use.result.is_error else "done"
-    elif any(pending.request.call.call_id == event.call_id for pending in site.approvals.of(log.id)):
-        status = "waiting"
+    use, output = log.uses[event.seq], ""
+    if not (result := use.result):
+        status, output = progress(site, log, event)
+    elif any(decision.verdict == "deny" for decision in result.decisions):
+        status = "denied"
     else:
-        status = "running" if turn else "unfinished"
-    progress = turn.progress.get(event.call_id, "") if turn else ""
-    return site.part("chat.tool", use, status, progress and site.mask(progress))
+        exited_badly = isinstance(result.card, TerminalCard) and result.card.exit_code
+        status = "failed" if result.is_error or exited_badly else "done"
+    raised = site.raised(log.id, event.call_id)
+    return site.part("chat.tool", use, status, output and site.mask(output), raised, log.header.workspace)
+
+
+def progress(site: Site, log: Log, event: ToolCalled) -> tuple[str, str]:
+    """Return the status and the latest output of a call that has no result."""
+    if any(pending.request.call.call_id == event.call_id for pending in site.approvals.of(log.id)):
+        return "waiting", ""
+    turn = site.activity.turns.get(log.id)
+    return ("running", turn.progress.get(event.call_id, "")) if turn else ("unfinished", "")
 
 
 def history(site: Site, log: Log, before: int) -> str:
@@ -63,17 +72,21 @@ def model_of(site: Site, log: Log) -> str:
 
 
 def regions(site: Site, log: Log) -> dict[str, str]:
-    turn, conversation = site.activity.turns.get(log.id), site.conversations.open.get(log.id)
-    draft = turn.draft if turn and turn.draft and turn.draft.after == log.open_step else None
+    conversation = site.conversations.open.get(log.id)
     window = None
     with contextlib.suppress(SnaffleError):
         window = site.kernel.get(Llm).provider(log.model).context_window(log.model.partition("/")[2])
     return {
-        "draft": site.part("chat.draft", draft),
         "approvals": site.part("cards.approvals", site.approvals.of(log.id)),
         "queue": site.part("chat.queue", log.id, conversation),
         "meter": site.part("chat.meter", log.usage, log.context_used, window),
     }
+
+
+def workspaces(site: Site) -> list[str]:
+    own = [str(host.workspace)] if (host := site.kernel.find(Host)) else []
+    recent = [listed.info.workspace for listed in site.sidebar.newest() if listed.info.workspace]
+    return list(dict.fromkeys(own + recent))
 
 
 def _choices(site: Site) -> dict[str, Any]:
@@ -91,9 +104,7 @@ async def new(site: Site, request: Request) -> Response:
         model = site.kernel.get(Llm).resolve()
     except NoModel:
         return RedirectResponse("/settings/models", 303)
-    workspace = str(site.kernel.get(Host).workspace)
-    workspaces = dict.fromkeys([workspace, *(listed.info.workspace for listed in await site.list_sessions())])
-    return site.page("new.html", model=model, workspaces=list(workspaces), **_choices(site))
+    return site.page("new.html", model=model, workspaces=workspaces(site), **_choices(site))
 
 
 async def page(site: Site, request: Request) -> Response:

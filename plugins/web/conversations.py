@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from snaffle.kernel import Context, SnaffleError
 from snaffle.plugins.web.activity import Activity
 from snaffle.plugins.web.approvals import from_browser
+from snaffle.plugins.web.logs import Log
 from snaffle.services.agents import Agent, AgentClosed, Agents, Reply
 from snaffle.services.blame import describe
 from snaffle.services.content import text_of
@@ -39,6 +40,8 @@ class Conversation:
     queue: list[Queued] = attrs.Factory(list)
     steering: list[str] = attrs.Factory(list)
     """Sent to the running turn, and not yet in its log."""
+    log: Log | None = None
+    """Held once it has been read: nobody else can write to it while the agent is open."""
     running: bool = False
     users: int = 0
     wake: trio.Event = attrs.Factory(trio.Event)
@@ -64,7 +67,7 @@ class Conversations:
         agents = self._ctx.kernel.get(Agents)
         agent = await agents.open(session=new_id(), create=True, workspace=workspace, model=model)
         self._adopt(agent)
-        self._activity.touch(sessions=True)
+        self._activity.touch()
         return agent
 
     @contextlib.asynccontextmanager

@@ -5,7 +5,7 @@ the last write. So a client that stalls holds nothing up, and one that comes bac
 """
 
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import trio
 from starlette.requests import Request
@@ -15,7 +15,9 @@ from snaffle.plugins.web import chat, plugins
 from snaffle.plugins.web.activity import Draft
 from snaffle.plugins.web.logs import Log
 from snaffle.plugins.web.messages import EventStream, Write, frame, number
-from snaffle.plugins.web.site import RELIST_SECONDS, Routes, Site
+from snaffle.plugins.web.preview import Preview
+from snaffle.plugins.web.sidebar import PAGE, RELIST_SECONDS, Listed
+from snaffle.plugins.web.site import Routes, Site
 from snaffle.services.llm import ReasoningDelta, TextDelta
 
 FRAME_SECONDS = 0.04
@@ -55,23 +57,28 @@ class PageFeed:
         self._view, self._item, self._search = (query.get(key, "") for key in ("view", "item", "q"))
         self._after = number(query.get("after"), "after")
         self._noticed = site.activity.noticed
-        self._listed = site.recent
+        self._count = number(query.get("count"), "count", PAGE)
+        self._hits: Sequence[Listed] | None = None
+        self._preview = Preview(site)
+        self._running: dict[int, object] = {}
         self._seen: dict[str, object] = {}
 
     async def sidebar(self) -> bytes:
         """Apart from `news`, as listing or searching many sessions takes a while."""
         site = self._site
-        if self._is_new("listing", self._search or site.listing_version()):
-            self._listed = await site.list_sessions(self._search)
-        if not self._is_new("sessions", [(listed, site.state(listed.info.id)) for listed in self._listed]):
+        if not self._search:
+            await site.sidebar.refresh()
+        elif self._hits is None:
+            self._hits = await site.sidebar.search(self._search)
+        listed = site.sidebar.newest(self._count + 1) if self._hits is None else self._hits
+        if not self._is_new("sessions", [(entry, site.state(entry.info.id)) for entry in listed]):
             return b""
-        return frame(
-            {
-                "regions": {
-                    "sessions": site.part("frame.sessions", site, self._listed, self._log, self._search)
-                }
-            }
-        )
+        regions = {
+            "sessions": site.part("frame.sessions", site, listed, self._log, self._search, self._count)
+        }
+        if self._view == "new":
+            regions["workspaces"] = site.part("frame.options", chat.workspaces(site))
+        return frame({"regions": regions})
 
     async def news(self) -> bytes:
         site, log = self._site, self._log
@@ -89,7 +96,7 @@ class PageFeed:
 
     def _regions(self) -> Iterator[tuple[str, str]]:
         site, log = self._site, self._log
-        if self._is_new("plugins", (site.activity.plugins_version, site.listing_version())):
+        if self._is_new("plugins", (site.activity.plugins_version, trio.current_time() // RELIST_SECONDS)):
             yield "health", site.part("frame.health", site.troubled())
             if self._view == "plugins":
                 yield from plugins.regions(site, self._item).items()
@@ -103,25 +110,31 @@ class PageFeed:
 
     def _session_news(self, log: Log) -> dict[str, object]:
         site, update = self._site, dict[str, object]()
-        fresh = log.events[self._after :]
+        after = len(log.events)
         if self._view == "chat":
-            if len(fresh) > BATCH:
-                fresh = fresh[:BATCH]
+            if after > self._after + BATCH:
+                after = self._after + BATCH
                 site.activity.touch()
-            running = {
-                use.call.seq: chat.call(site, log, use.call)
-                for use in log.open_calls.values()
-                if use.call.seq <= self._after
-            }
-            again = "".join(running.values()) if self._is_new("running", running) else ""
-            update["items"] = again + chat.items(site, log, fresh)
-        if fresh:
-            update["after"] = self._after = fresh[-1].seq
+            update["items"] = self._changed_calls(log) + chat.items(
+                site, log, log.events[self._after : after]
+            )
+            caught_up = after == len(log.events)
+            update["draft"] = self._preview.update(
+                site.activity.draft(log.id, log.open_step) if caught_up else None
+            )
+        if after > self._after:
+            update["after"] = self._after = after
         now = site.state(log.id)
         state = {"busy": now != "idle", "waiting": now == "waiting", "model": chat.model_of(site, log)}
         if self._is_new("state", state := state | {"title": log.title or "New session"}):
             update["state"] = state
         return update
+
+    def _changed_calls(self, log: Log) -> str:
+        """Render again each call on the page that has no result, if its status or output is new."""
+        calls = [use.call for use in log.open_calls.values() if use.call.seq <= self._after]
+        before, self._running = self._running, {c.seq: chat.progress(self._site, log, c) for c in calls}
+        return chat.items(self._site, log, [c for c in calls if before.get(c.seq) != self._running[c.seq]])
 
 
 class ClientFeed:
@@ -144,8 +157,7 @@ class ClientFeed:
 
     def _live(self) -> Iterator[object]:
         site, log = self._site, self._log
-        turn = site.activity.turns.get(log.id)
-        if turn and (draft := turn.draft) and draft.after == log.open_step:
+        if draft := site.activity.draft(log.id, log.open_step):
             if draft is not self._draft:
                 self._draft, self._reasoning, self._text = draft, 0, 0
                 yield from [draft.retry] if draft.retry else []

@@ -30,14 +30,37 @@ def exact(text: str) -> Markup:
     return Markup(_UNSEEN.sub(lambda match: f"<mark>{ascii(match[0])[1:-1]}</mark>", escape(text)))
 
 
+def terminal(output: str) -> Markup:
+    """Show a program's output as a terminal would: with its basic colours, and without its other codes."""
+    if "\x1b" not in output and "\r" not in output:
+        return exact(output)
+    from rich.text import Text
+
+    text, pieces, end = Text.from_ansi(output.replace("\r\n", "\n")), [], 0
+    for span in text.spans:
+        colour = getattr(getattr(span.style, "color", None), "number", None)
+        if colour is not None and colour < 16:
+            coloured = Markup('<span class="ansi-{}">{}</span>').format(
+                colour % 8, exact(text.plain[span.start : span.end])
+            )
+            pieces += [exact(text.plain[end : span.start]), coloured]
+            end = span.end
+    return Markup().join([*pieces, exact(text.plain[end:])])
+
+
+def within(text: str, workspace: str) -> str:
+    """Shorten a path, or a search that ends in one, if it is in the workspace."""
+    return re.sub(rf"(^| in ){re.escape(workspace)}/(?=.)| in {re.escape(workspace)}$", r"\1", text)
+
+
 def markdown(text: str) -> Markup:
     if len(text) > MAX_MARKDOWN:
         return Markup('<p class="plain">{}</p>').format(text)
-    return Markup(_parser().render(text))
+    return Markup(parser().render(text))
 
 
 @functools.cache
-def _parser() -> "MarkdownIt":
+def parser() -> "MarkdownIt":
     from markdown_it import MarkdownIt
 
     def link(self: Any, tokens: Any, index: int, options: Any, env: Any) -> Any:
@@ -63,12 +86,12 @@ def _parser() -> "MarkdownIt":
         block = Markup('<div class="code"><button type="button" data-copy>Copy</button><pre>{}</pre></div>')
         return str(block.format(highlight(token.content, token.info.strip().partition(" ")[0])))
 
-    parser = MarkdownIt("js-default")
-    parser.validateLink = lambda url: url.lower().startswith(("http://", "https://", "mailto:"))  # type: ignore[method-assign]
+    made = MarkdownIt("js-default")
+    made.validateLink = lambda url: url.lower().startswith(("http://", "https://", "mailto:"))  # type: ignore[method-assign]
     rules = {"link_open": link, "image": image, "th_open": cell, "td_open": cell, "fence": fence}
     for name, rule in rules.items():
-        parser.add_render_rule(name, rule)
-    return parser
+        made.add_render_rule(name, rule)
+    return made
 
 
 def highlight(code: str, language: str) -> Markup:
@@ -154,6 +177,8 @@ def day(moment: float) -> str:
 
 FILTERS = (
     exact,
+    terminal,
+    within,
     markdown,
     highlight,
     pretty,

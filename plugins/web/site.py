@@ -1,45 +1,31 @@
 """What the views share: the live state, the templates, and the frame around every page."""
 
-import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import attrs
-import trio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from snaffle.kernel import Context, SnaffleError, State
+from snaffle.kernel import Context, State
 from snaffle.kernel.tree import Tree
 from snaffle.plugins.web import markup
 from snaffle.plugins.web.activity import Activity
 from snaffle.plugins.web.approvals import Approvals
 from snaffle.plugins.web.conversations import Conversations
 from snaffle.plugins.web.logs import Log, Logs
+from snaffle.plugins.web.sidebar import Sidebar
 from snaffle.services.credentials import Credentials
-from snaffle.services.sessions import Sessions
-from snaffle.services.store import SessionInfo
 
 if TYPE_CHECKING:
     import jinja2
 
 Routes = dict[str, Callable[["Site", Request], Awaitable[Response]]]
 
-LISTED = 100
-RELIST_SECONDS = 10
-"""Other processes' sessions show up this late at most."""
-
 _FOLDER = Path(__file__).parent
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-
-
-@attrs.frozen
-class Listed:
-    info: SessionInfo
-    excerpt: str = ""
 
 
 class Site:
@@ -49,13 +35,13 @@ class Site:
         self.approvals = Approvals(ctx, self.activity)
         self.conversations = Conversations(ctx, self.activity, idle_seconds)
         self.logs = Logs(ctx, self.activity)
-        self.recent: Sequence[Listed] = ()
-        """As last listed. A page shows these at once, and its stream brings them up to date."""
-        self._listed: object = None
-        self._listing = trio.Lock()
+        self.sidebar = Sidebar(ctx)
 
     async def log(self, request: Request) -> Log:
-        return await self.logs.get(request.path_params["session"])
+        log = await self.logs.get(request.path_params["session"])
+        if conversation := self.conversations.open.get(log.id):
+            conversation.log = log
+        return log
 
     def state(self, session: str) -> str:
         if self.approvals.of(session):
@@ -67,26 +53,12 @@ class Site:
         tree = self.kernel.find(Tree)
         return bool(tree and tree.failure) or any(p.state is State.FAILED for p in self.kernel.plugins())
 
-    def listing_version(self) -> object:
-        period = trio.current_time() // RELIST_SECONDS
-        return self.activity.sessions_version, period, self.kernel.find(Sessions) is not None
-
-    async def list_sessions(self, query: str = "") -> Sequence[Listed]:
-        """The sidebar's. It is empty, and no error, while the store is down."""
-        with contextlib.suppress(SnaffleError):
-            sessions = self.kernel.get(Sessions)
-            if query:
-                return [Listed(hit.info, hit.excerpt) for hit in await sessions.search(query)]
-            async with self._listing:
-                if (version := self.listing_version()) != self._listed:
-                    found = [info for info in await sessions.list() if not info.parent]
-                    self.recent, self._listed = [Listed(info) for info in found[:LISTED]], version
-            return self.recent
-        return ()
-
     def mask(self, text: str) -> str:
         credentials = self.kernel.find(Credentials)
         return credentials.mask(text) if credentials else text
+
+    def raised(self, session: str, call_id: str) -> str:
+        return self.mask(self.activity.raised.get((session, call_id), ""))
 
     def part(self, name: str, *arguments: object) -> str:
         """Render a macro: `chat.draft` is `draft` in `parts/chat.html`."""

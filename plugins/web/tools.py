@@ -10,9 +10,10 @@ from starlette.responses import Response
 
 from snaffle.kernel import SnaffleError
 from snaffle.plugins.web.approvals import from_browser
-from snaffle.plugins.web.markup import compact
-from snaffle.plugins.web.messages import json, read, while_connected
+from snaffle.plugins.web.markup import compact, pretty
+from snaffle.plugins.web.messages import json, number, read, while_connected
 from snaffle.plugins.web.site import Routes, Site
+from snaffle.services.host import Host
 from snaffle.services.log import ToolSchema
 from snaffle.services.tools import Tools
 
@@ -77,6 +78,17 @@ def _arguments(schema: dict[str, Any], typed: dict[str, str]) -> Any:
     return arguments
 
 
+def _typed(fields: list[Field], arguments: dict[str, Any]) -> dict[str, str]:
+    """The reverse of `_arguments`."""
+    if not fields:
+        return {"json": pretty(arguments) if arguments else ""}
+    return {
+        str(index): _shown(value) if field.kind == "string" else compact(value)
+        for index, field in enumerate(fields)
+        if (value := arguments.get(field.name)) is not None
+    }
+
+
 def _decoded(name: str, text: str, kind: Any) -> Any:
     try:
         return msgspec.json.decode(text, type=kind)
@@ -94,9 +106,24 @@ def _find(site: Site, name: str) -> ToolSchema:
 async def page(site: Site, request: Request) -> Response:
     schemas = site.kernel.get(Tools).schemas()
     tool = _find(site, name) if (name := request.path_params.get("name")) else None
-    return site.page(
-        "tools.html", tools=schemas, tool=tool, fields=fields_of(tool.parameters) if tool else []
-    )
+    fields = fields_of(tool.parameters) if tool else []
+    values: dict[str, Any] = {
+        "tools": schemas,
+        "tool": tool,
+        "fields": fields,
+        "workspace": site.kernel.get(Host).workspace,
+    }
+    return site.page("tools.html", typed=_typed(fields, await _logged_arguments(site, request)), **values)
+
+
+async def _logged_arguments(site: Site, request: Request) -> dict[str, Any]:
+    """`?session=ID&event=SEQ` fills the form in from a call that was made."""
+    if not (session := request.query_params.get("session")):
+        return {}
+    seq = number(request.query_params.get("event"), "The event")
+    if not (use := (await site.logs.get(session)).uses.get(seq)):
+        raise HTTPException(404, f"Event {seq} of that session is not a tool call.")
+    return use.call.arguments
 
 
 async def run(site: Site, request: Request) -> Response:
@@ -105,7 +132,9 @@ async def run(site: Site, request: Request) -> Response:
     from_browser.set(True)
     async with while_connected(request.receive):
         result = await site.kernel.get(Tools).call(tool.name, arguments)
-    return json({"html": site.part("inspector.trial", arguments, result)})
+    return json(
+        {"html": site.part("inspector.tool_call", arguments, result, site.raised("", result.call_id))}
+    )
 
 
 ROUTES: Routes = {"GET /tools": page, "GET /tools/{name}": page, "POST /ui/tools/{name}": run}

@@ -149,7 +149,9 @@ async def inspect(site: Site, request: Request) -> Response:
     if place[1] and isinstance(event, StepStart | RequestRewrite | AssistantMessage):
         step = await trio.to_thread.run_sync(_step, log.events[:], place[1])
     children = await _children(site, log, use) if (use := log.uses.get(seq)) else []
-    return json({"html": site.part("inspector.event", event, describe(event), place, use, step, children)})
+    raised = site.raised(log.id, use.call.call_id) if use else ""
+    html = site.part("inspector.event", event, describe(event), place, use, step, children, raised)
+    return json({"html": html})
 
 
 async def _children(site: Site, log: Log, use: ToolUse) -> list[str]:

@@ -26,7 +26,10 @@ async function perform(element, body, form) {
       sessionStorage.toast = answer.message ?? "";
       return location.assign(next);
     }
-    if (answer.html) sync($(element.dataset.target), answer.html);
+    if (answer.html) {
+      sync($(element.dataset.target), answer.html);
+      $(element.dataset.target).scrollIntoView({ block: "nearest", behavior: "smooth" });
+    }
     report(form, answer.message ?? "", "ok");
     element.dispatchEvent(new CustomEvent("answered", { bubbles: true, detail: answer }));
   } catch (error) {
@@ -39,6 +42,9 @@ async function perform(element, body, form) {
 on("submit", "form[data-api]", (form, event) => {
   event.preventDefault();
   perform(form, Object.fromEntries(new FormData(form, event.submitter)), form);
+});
+on("keydown", "form[data-api] textarea", ({ form }, event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
 });
 on("click", "button[data-api]", (button, event) => {
   // The second click of a double one could land on the next approval, unread.
@@ -73,11 +79,17 @@ on("input", "#search", (input) => {
   clearTimeout(searching);
   searching = setTimeout(() => {
     cursor.q = input.value.trim();
+    $("#sessions").ariaBusy = "true";
     connect();
   }, 200);
 });
+on("click", "#older", (button) => {
+  cursor.count = button.value;
+  connect();
+});
 
 live.addEventListener("update", ({ detail }) => {
+  if (detail.regions?.sessions !== undefined) $("#sessions").ariaBusy = null;
   if (detail.state) document.title = `${detail.state.waiting ? "● " : ""}${detail.state.title} · Snaffle`;
 });
 

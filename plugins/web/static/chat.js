@@ -72,6 +72,13 @@ input.onkeydown = (event) => {
     $("#commands button:not([hidden])").click();
   }
 };
+on("keydown", "#composer", (_, event) => {
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  if (!step || event.isComposing || $("#commands").hidden) return;
+  event.preventDefault();
+  const stops = [...$$("#commands button:not([hidden])"), input];
+  stops.at((stops.indexOf(event.target) + step) % stops.length).focus();
+});
 on("click", "#commands button", (command) => {
   setText(`${command.value} `);
   input.focus();
@@ -85,14 +92,22 @@ setText(sessionStorage[unsent] ?? "");
 if (session) {
   const transcript = $("#transcript");
   let following = true;
+  let tail = [];
   let model = $("#model").value;
 
   live.addEventListener("before", () => (following = atEnd()));
-  live.addEventListener("update", ({ detail: { items, state } }) => {
+  live.addEventListener("update", ({ detail: { items, state, draft } }) => {
     for (const item of parse(items ?? "")) {
       const shown = document.getElementById(item.id);
       if (shown) shown.replaceWith(item);
       else if (Number(item.dataset.seq) > cursor.after) transcript.append(item);
+    }
+    if (draft) {
+      const preview = $("#draft");
+      for (const element of draft.reset ? [...preview.children] : tail) element.remove();
+      tail = parse(draft.tail);
+      preview.append(...parse(draft.settled), ...tail);
+      if (draft.reasoning) $(".thinking p", preview).append(draft.reasoning);
     }
     if (state) {
       form.classList.toggle("busy", state.busy);
@@ -100,22 +115,28 @@ if (session) {
       if (state.model !== model) model = $("#model").value = state.model;
     }
     if (following) toEnd();
-    $("#latest").hidden = atEnd();
+    pinned = $("#latest").hidden = atEnd();
   });
-  scroller.onscroll = () => ($("#latest").hidden = atEnd());
-  let height = scroller.clientHeight;
+  // The end stays in view when the composer grows, a keyboard comes up or the window changes.
+  let pinned = true;
+  let size = "";
+  const measure = () => `${scroller.clientWidth} ${scroller.clientHeight}`;
+  scroller.onscroll = () => {
+    if (size === measure()) pinned = $("#latest").hidden = atEnd();
+  };
   new ResizeObserver(() => {
-    scroller.scrollTop += Math.max(height - scroller.clientHeight, 0); // The composer grew, or a keyboard came up.
-    height = scroller.clientHeight;
+    size = measure();
+    if (pinned) toEnd();
   }).observe(scroller);
   $("#latest").onclick = toEnd;
 
   const earlier = new IntersectionObserver(
-    async ([{ target, isIntersecting }]) => {
+    async (entries) => {
+      const { target, isIntersecting } = entries.at(-1);
       if (!isIntersecting) return;
       earlier.unobserve(target);
-      const { html } = await api("GET", target.dataset.earlier).catch((error) => complain(error) ?? {});
-      if (html === undefined) return;
+      const { html } = await api("GET", target.dataset.earlier).catch(() => ({}));
+      if (html === undefined) return setTimeout(watchEarlier, 2000);
       const fromEnd = scroller.scrollHeight - scroller.scrollTop;
       target.replaceWith(...parse(html));
       scroller.scrollTop = scroller.scrollHeight - fromEnd;

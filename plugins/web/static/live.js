@@ -2,7 +2,7 @@
 import { $, api, sync, toast } from "./dom.js";
 
 export const live = new EventTarget();
-export const cursor = { after: Number(document.body.dataset.after ?? 0), q: "" };
+export const cursor = { after: Number(document.body.dataset.after ?? 0), q: "", count: "" };
 
 let source;
 let retry;

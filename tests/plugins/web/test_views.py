@@ -105,6 +105,25 @@ def test_an_approval_spells_out_what_could_disguise_a_command():
     assert words(markup.exact("ls\r\u202erm")) == r"ls \r \u202e rm"
 
 
+def test_a_terminal_card_keeps_colours_and_drops_other_codes():
+    shown = markup.terminal("10%\r100%\r\n\x1b[2K\x1b[1;32m<ok>\x1b[0m \x1b]8;;https://example.test\x1b\\a")
+    assert shown == '100%\n<span class="ansi-2">&lt;ok&gt;</span> a'
+
+
+@pytest.mark.parametrize(
+    ("text", "short"),
+    [
+        ("/w/a.py", "a.py"),
+        ("x in /w", "x"),
+        ("x in /w/src", "x in src"),
+        ("/w2/a", "/w2/a"),
+        ("/a/w/b", "/a/w/b"),
+    ],
+)
+def test_only_paths_in_the_workspace_are_shortened(text, short):
+    assert markup.within(text, "/w") == short
+
+
 def test_a_removed_line_that_looks_like_a_header_is_shown():
     lines = markup.diff_lines("--- a\n+++ b\n@@ -1 +1 @@\n--- comment\n+++ other\n")
     assert [kind for kind, _ in lines] == ["hunk", "removed", "added"]
@@ -130,6 +149,26 @@ async def test_trajectory_filters_rows_and_says_what_changed_between_steps():
         said = words((await rig.ok("GET", f"/ui/sessions/{id}/events/{last}"))["html"])
     assert "changed section clock @@ -1 +1 @@ -It is turn 1. +It is turn 2." in said
     assert "removed tool greet added 2 messages" in said
+
+
+async def test_the_sidebar_follows_turns_without_listing_and_pages_through_old_sessions(monkeypatch):
+    async with open_rig(lambda request: "Yes.") as rig:
+        first, second, third = [await rig.session(title) for title in ("First", "Second", "Third")]
+
+        async def shows(stream, text):
+            await stream.find(lambda update: words(update["regions"].get("sessions", "")) == text)
+
+        async with rig.stream("/ui/live?count=2") as stream:
+            with trio.fail_after(60):
+                await shows(stream, "Today Third Second Show older sessions")
+                await rig.ok("POST", f"/api/sessions/{second}/fork")
+                await shows(stream, "Today Second Third Show older sessions")
+                monkeypatch.setattr(rig.harness.sessions.store, "list", trio.sleep_forever)
+                await rig.say(first, "Again.", wait=True)
+                await rig.ok("PATCH", f"/api/sessions/{third}", title="Renamed")
+                await rig.session("Fourth")
+                page = words(await rig.html("/"))
+    assert "Today Fourth Renamed First Second Second Plugins" in page
 
 
 async def test_a_damaged_log_shows_up_to_its_damage(home):

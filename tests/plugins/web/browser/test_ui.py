@@ -90,6 +90,101 @@ def test_approvals(open_ui, model, tmp_path):
     expect(page.locator(".decisions")).to_contain_text(re.compile("permissions.*ask.*user.*deny", re.S))
 
 
+def test_the_workspace_tools_cards_and_approvals(open_ui, model, tmp_path, tmp_path_factory):
+    (tmp_path / "cart.py").write_text("total = int(1.9)\n")
+    outside = tmp_path_factory.mktemp("outside") / "note.txt"
+    command = r"printf '\033[31mred\033[0m'; exit 3"
+    model.script.extend(
+        [
+            call("read", file_path="cart.py"),
+            call("edit", file_path="cart.py", old_string="int", new_string="round"),
+            call("bash", command=command, unsandboxed=True),
+            call("write", file_path=str(outside), content="one\n"),
+            call("write", file_path=str(outside), content="two\n"),
+            "Done.",
+        ]
+    )
+    page = open_ui()
+    say(page, "Fix it.")
+    expect(page.locator(".approval > .terminal")).to_have_text(command)
+    press(page, "Allow once")
+    expect(page.locator(".approval .path")).to_have_text(str(outside))
+    expect(page.locator(".approval .diff .added")).to_have_text("+one")
+    assert not outside.exists()
+    press(page, "Allow for the session")
+    expect(page.locator(".reply")).to_have_text("Done.")
+    assert outside.read_text() == "two\n"
+    read, edit, bash, *_ = page.locator(".tool").all()
+    expect(read.locator(".subject")).to_have_text("cart.py")
+    read.locator("summary").click()
+    expect(read.locator(".listing pre")).to_have_text(["1", "total = int(1.9)"])
+    expect(edit.locator(".added")).to_have_text("+total = round(1.9)")
+    expect(bash.get_by_role("img", name="failed")).to_be_visible()
+    expect(bash.locator(".ansi-1, .exit")).to_have_text(["red", "exit status 3"])
+
+
+def test_questions_and_the_way_to_a_subagent(open_ui, model):
+    model.script.extend(
+        [
+            call("ask_user", question="Which city?", options=["Oslo", "Lima"]),
+            call("subagent", prompt="Find the date."),
+            call("ask_user", question="Which day?"),
+            lambda request: f"It is {request.tool_results[-1]}.",
+            "Booked.",
+        ]
+    )
+    page = open_ui()
+    say(page, "Book a trip.")
+    press(page, "Lima")
+    expect(page.get_by_role("heading", name="Which day?")).to_be_visible()
+    page.get_by_label("Your answer").fill("Friday")
+    page.keyboard.press("Enter")
+    expect(page.locator(".reply")).to_have_text("Booked.")
+    assert model.requests[-1].tool_results == ["Lima", "It is Friday."]
+    go(page, "Inspect subagent")
+    go(page, "Open the subagent's trajectory")
+    expect(page.locator(".row.tool-result")).to_contain_text("Friday")
+    go(page, "Parent session")
+    expect(page.locator("#sessions a")).to_have_text(["Book a trip."])
+
+
+def test_a_tool_that_raises_is_found_fixed_and_run_again(open_ui, model, tmp_path):
+    source = shutil.copy(EXAMPLES / "greet/greet.py", tmp_path / "greet.py")
+    good = source.read_text()
+    source.write_text(good.replace("{name}!", "{name.titel()}!"))
+    model.script.extend([call("greet", name="\nAda"), "It broke."])
+    page = open_ui(shutil.copy(GREET, tmp_path))
+    say(page, "Greet Ada.")
+    expect(page.locator(".tool.failed .raised")).to_contain_text(re.compile(r"greet\.py:\d+: .*titel"))
+    go(page, "Inspect greet")
+    expect(page.locator("#inspector")).to_contain_text(re.compile(r"Where it raised.*greet\.py:\d+", re.S))
+    go(page, "Edit and run again")
+    expect(page.get_by_label("name")).to_have_value("\nAda")
+    page.get_by_label("name").press("Control+Enter")
+    expect(page.locator("#result")).to_contain_text("Where it raised")
+    source.write_text(good)
+    expect(page.locator("#toasts")).to_contain_text("eloaded")
+    press(page, "Run")
+    expect(page.locator("#result .beside pre").last).to_have_text("Hello, Ada!")
+
+
+def test_a_reply_streams_as_markdown_after_its_folded_reasoning(open_ui, model):
+    first, second = Hold(), Hold()
+    pieces = ["# Plan\n\nOne.\n\n```py\nimport ", first, "os\n```\n\n- a\n", second]
+    model.script.append(Reply(pieces, reasoning="Let me <think>."))
+    page = open_ui()
+    say(page, "Plan it.")
+    expect(page.locator("#draft .t-kn")).to_have_text("import")
+    page.locator("#draft summary").click()
+    first.release()
+    blocks = ["ReasoningLet me <think>.", "Plan", "One.", "Copyimport os", "a"]
+    expect(page.locator("#draft > :not(.dot)")).to_have_text(blocks)
+    expect(page.locator("#draft .thinking p")).to_be_visible()
+    second.release()
+    expect(page.locator(".reply > *")).to_have_text(blocks)
+    expect(page.locator("#draft > *")).to_have_count(0)
+
+
 def test_a_reload_a_second_tab_steering_queueing_and_a_stop(open_ui, model):
     first, second = Hold(), Hold()
     model.script.extend([Reply(["One ", first, "two."]), Reply(["Un ", second])])
@@ -138,6 +233,10 @@ def test_enter_during_composition_sends_nothing_and_commands_reach_no_model(open
     page = open_ui()
     say(page, "/model compatible/y")
     expect(page.locator("#output")).to_have_text("The model is now compatible/y.")
+    page.keyboard.type("/pl")
+    for key in ("ArrowUp", "Enter", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#output")).to_contain_text(re.compile(r"agent-loop +active"))
     keyboard = page.context.new_cdp_session(page)
     keyboard.send("Input.imeSetComposition", {"text": "beijing", "selectionStart": 7, "selectionEnd": 7})
     keyboard.send(
@@ -246,12 +345,11 @@ def test_a_long_session_is_shown_a_part_at_a_time(open_ui, model):
     expect(page.locator(".reply")).to_have_text("Done.")
     page.reload()
     assert page.locator(".tool").count() < 200
-    while page.locator("[data-earlier]").count():
-        page.locator("#scroller").evaluate("(it) => it.scrollTo(0, 0)")
-    expect(page.locator(".tool.done > pre")).to_have_text([f"Hello, N{number}!" for number in range(200)])
+    page.wait_for_function("() => (scroller.scrollTop = 0) || !document.querySelector('[data-earlier]')")
+    expect(page.locator(".tool.done pre")).to_have_text([f"Hello, N{number}!" for number in range(200)])
     go(page, "Trajectory")
     assert page.locator(".row").count() < 400
-    page.locator("#rows-scroller").evaluate("(it) => it.scrollTo(0, it.scrollHeight)")
+    page.locator("#rows-scroller").evaluate("(it) => (it.scrollTop = it.scrollHeight)")
     expect(page.locator(".row.turn-end")).to_be_in_viewport()
 
 
