@@ -45,7 +45,10 @@ class Bridge:
     def _deliver(self) -> None:
         self._mail_due = False
         for _ in range(len(self._mail)):
-            self._loop.call_soon(self._mail.popleft())
+            try:
+                self._mail.popleft()()
+            except Exception as error:
+                self._loop.call_exception_handler({"message": "Exception in callback", "exception": error})
 
     def to_trio(self, fn: Callable[[], object]) -> None:
         """From the host, call `fn`, which must not raise, in the trio thread, if that is still there."""

@@ -1,6 +1,7 @@
 """The harness and its agents, for asyncio hosts."""
 
 import asyncio
+import collections
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -16,6 +17,31 @@ from snaffle.services.llm import Chunk
 from snaffle.services.log import SessionEvent
 
 T = TypeVar("T")
+
+
+class _Events:
+    """A turn's events on their way to the host. Those that come together wake it once."""
+
+    def __init__(self, bridge: Bridge) -> None:
+        self.arrived = asyncio.Event()
+        self._bridge = bridge
+        self._waiting: collections.deque[SessionEvent | Chunk] = collections.deque()
+        self._announced = False
+
+    def put(self, event: SessionEvent | Chunk) -> None:
+        self._waiting.append(event)
+        if not self._announced:
+            self._announced = True
+            self._bridge.to_host(self.arrived.set)
+
+    async def of(self, turn: asyncio.Task[Reply]) -> AsyncIterator[SessionEvent | Chunk]:
+        while self._waiting or not turn.done():
+            await self.arrived.wait()
+            self.arrived.clear()
+            self._announced = False
+            for _ in range(len(self._waiting)):
+                yield self._waiting.popleft()
+        turn.result()
 
 
 class Agent:
@@ -47,7 +73,7 @@ class Agent:
             return await self._bridge.call(partial(self._agent.run, prompt, key=key))
         async with self._running(prompt, key) as (turn, events):
             async for event in events:
-                if inspect.isawaitable(pending := on_event(event)):
+                if (pending := on_event(event)) is not None and inspect.isawaitable(pending):
                     await pending
             return turn.result()
 
@@ -74,20 +100,12 @@ class Agent:
     async def _running(
         self, prompt: Input, key: str | None
     ) -> AsyncIterator[tuple[asyncio.Task[Reply], AsyncIterator[SessionEvent | Chunk]]]:
-        queue: asyncio.Queue[SessionEvent | Chunk | None] = asyncio.Queue()
-        run = partial(
-            self._agent.run, prompt, key=key, on_event=partial(self._bridge.to_host, queue.put_nowait)
-        )
+        events = _Events(self._bridge)
+        run = partial(self._agent.run, prompt, key=key, on_event=events.put)
         turn: asyncio.Task[Reply] = asyncio.create_task(self._bridge.call(run))
-        turn.add_done_callback(lambda _: queue.put_nowait(None))
-
-        async def events() -> AsyncIterator[SessionEvent | Chunk]:
-            while (event := await queue.get()) is not None:
-                yield event
-            turn.result()
-
+        turn.add_done_callback(lambda _: events.arrived.set())
         try:
-            yield turn, events()
+            yield turn, events.of(turn)
         finally:
             turn.cancel()
             await see_through(asyncio.gather(turn, return_exceptions=True), lambda: None)
