@@ -30,7 +30,10 @@ def merge(profile: Iterable[Row], patches: Iterable[Patch]) -> tuple[Row, ...]:
     for patch in patches:
         early, waiting = waiting, []
         if not isinstance(patch.operations, list | tuple):
-            raise patch.origin.error(f"a patch is a list. Start each operation with a dash: {_EXAMPLE}.")
+            raise patch.origin.error(
+                f"a patch is a list. Start each operation with a dash: {_EXAMPLE}."
+                ' A plugin\'s own settings go under "config", in a row that names the plugin.'
+            )
         for index, raw in enumerate(patch.operations):
             origin = patch.origin.at(index)
             _operate(rows, _checked(raw, origin, _CHANGE), origin, waiting)
