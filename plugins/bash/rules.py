@@ -61,6 +61,8 @@ def _is_plain(line: str, root: Node) -> bool:
             return False
         elif node.type == "command" and _words(node) != _split(_text(node)):
             return False  # A second opinion, from another lexer.
+        elif node.type == "word" and re.search(r"[\s\\]", _text(node)):
+            return False  # The parser takes a line that starts with a backslash for one more word.
         elif node.type == "comment" and source[: node.start_byte][-1:].strip():
             return False
         elif node.children and node.type != "string":

@@ -144,6 +144,8 @@ def apply(tools: Tools, fs: Fs, sandbox: Sandbox) -> None:
     )
     async def write(call: Call, file_path: str, content: str) -> Change:
         """Create a file, or replace all of one that you have read."""
+        if file_path.endswith("/"):
+            raise ToolError(f"{file_path} names a folder. Write a file in it, and the folder is made too.")
         return await files.change(call, _writing(content), create=True)
 
     @tool(

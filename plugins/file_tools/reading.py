@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from snaffle.plugins.file_tools.text import NAME_IT, Document, shown
-from snaffle.services.content import Image
+from snaffle.services.content import Image, image_type
 from snaffle.services.credentials import MASK
 from snaffle.services.fs import Entry
 from snaffle.services.tools import ToolError
@@ -22,13 +22,6 @@ MAX_PAGE = 28_000
 OMISSION = re.compile(rf"\[… [\d,]+ more characters]|{re.escape(MASK)}")
 """What a model sees in the place of text that it was not shown."""
 
-_IMAGES = {
-    "image/png": rb"\x89PNG\r\n\x1a\n",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8[79]a.{,20}\0",
-    "image/webp": rb"RIFF....WEBP",
-}
-
 
 class Page(TypedDict):
     path: str
@@ -39,7 +32,7 @@ class Page(TypedDict):
 
 def file(path: Path, data: bytes, encoding: str | None, offset: int, limit: int | None) -> Page | Image:
     whole = len(data) <= MAX_FILE
-    if kind := next((kind for kind, start in _IMAGES.items() if re.match(start, data, re.S)), None):
+    if kind := image_type(data):
         if not whole:
             raise ToolError(f"{path} is an image of over {MAX_FILE >> 20} MiB, which is too large to show.")
         return Image(kind, data)
@@ -49,34 +42,34 @@ def file(path: Path, data: bytes, encoding: str | None, offset: int, limit: int 
         notes.append(f"The file is not UTF-8, so some bytes are shown as \\xNN. {NAME_IT}")
     if not whole:
         notes.append(f"Only its first {MAX_FILE >> 20} MiB can be read. For the rest, use grep, tail or sed.")
-    return _page(path, document.lines(), offset, limit, notes)
+    return _page(path, *document.head(offset + (limit or MAX_LINES)), offset, limit, notes)
 
 
 def folder(path: Path, entries: Sequence[Entry], offset: int, limit: int | None) -> Page:
     names = [entry.name + "/" * (entry.kind == "folder") for entry in entries]
-    return _page(path, names, offset, limit, [f"It is a folder, with {len(names)} entries."])
+    return _page(path, names, len(names), offset, limit, [f"It is a folder, with {len(names)} entries."])
 
 
-def _page(path: Path, lines: Sequence[str], offset: int, limit: int | None, notes: list[str]) -> Page:
+def _page(
+    path: Path, lines: Sequence[str], total: int, offset: int, limit: int | None, notes: list[str]
+) -> Page:
     first = max(offset, 1)
-    if lines and first > len(lines):
-        raise ToolError(
-            " ".join([f"The offset is past the last line of {path}, which is {len(lines)}.", *notes])
-        )
+    if total and first > total:
+        raise ToolError(" ".join([f"The offset is past the last line of {path}, which is {total}.", *notes]))
     taken: list[str] = []
     room = MAX_PAGE
     # A line that is asked for alone may fill the page.
-    widest = MAX_PAGE if limit == 1 or len(lines) == 1 else MAX_LINE
+    widest = MAX_PAGE if limit == 1 or total == 1 else MAX_LINE
     for line in lines[first - 1 : first - 1 + (limit or MAX_LINES)]:
-        whole = shown(line.removesuffix("\n").removesuffix("\r"))
+        whole = shown(line)
         line = (
             whole if len(whole) <= widest else f"{whole[:widest]}[… {len(whole) - widest:,} more characters]"
         )
         if (room := room - len(line) - 9) < 0 and taken:
             break
         taken.append(line)
-    if (last := first + len(taken) - 1) < len(lines):
-        notes = [f"Lines {first} to {last} of {len(lines)}. Go on with offset={last + 1}.", *notes]
+    if (last := first + len(taken) - 1) < total:
+        notes = [f"Lines {first} to {last} of {total}. Go on with offset={last + 1}.", *notes]
     return Page(path=str(path), first_line=first, lines=taken, notes=notes)
 
 

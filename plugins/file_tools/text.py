@@ -56,6 +56,13 @@ class Document:
     def lines(self) -> list[str]:
         return split(self.text)
 
+    def head(self, count: int) -> tuple[list[str], int]:
+        """Return the first lines without their endings, and how many there are in all."""
+        text, ending = self.text, "\r" if _is_classic_mac(self.text) else "\n"
+        total = text.count(ending) + (text[-1:] not in ("", ending))
+        count = min(count, total)
+        return [line.removesuffix("\r") for line in text.split(ending, count)[:count]], total
+
     def encoded(self, text: str | None = None) -> bytes:
         try:
             return self.mark + (self.text if text is None else text).encode(self.encoding, "surrogateescape")

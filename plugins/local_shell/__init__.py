@@ -14,9 +14,9 @@ import trio
 from snaffle.kernel import Context, SnaffleError
 from snaffle.services.credentials import Credentials
 from snaffle.services.host import Host
+from snaffle.services.reaper import reaped
 from snaffle.services.shell import Command, Confinement, NotInstalled, Shell, Sink
 
-_REAPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")))
 _UNATTENDED = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_EDITOR": "true", "GIT_TERMINAL_PROMPT": "0"}
 # Go and uv refuse to run with a read-only cache.
 _PRIVATE_TMP = {"TMPDIR": "/tmp", "GOCACHE": "/tmp/.cache/go", "UV_CACHE_DIR": "/tmp/.cache/uv"}
@@ -56,7 +56,7 @@ class LocalShell:
         argv = [self._find(command.argv[0], workspace), *command.argv[1:]]
         environment = self._credentials.environment() | _UNATTENDED | {"PWD": str(cwd)}
         if not (confinement := command.confinement):
-            argv = [*_REAPER, *argv] if command.forks else argv
+            argv = reaped(argv) if command.forks else argv
             return await process.run(argv, cwd, environment, output, errors, reaper=command.forks)
         temp = None if confinement.temp is None else self._temp(confinement.temp)
         if self._root:

@@ -46,7 +46,7 @@ async def run(
         async with trio.lowlevel.FdStream(os.dup(descriptor)) as pipe:
             async for chunk in pipe:
                 try:
-                    sink(chunk)
+                    sink(bytes(chunk))
                 except Exception as error:
                     failures.append(error)
                     sink = len

@@ -16,7 +16,7 @@ from snaffle.kernel.tree import Tree
 from snaffle.plugins.sandbox import places
 from snaffle.plugins.sandbox.repositories import Repositories
 from snaffle.services.fs import Fs
-from snaffle.services.host import Host
+from snaffle.services.host import Host, RunsOutside
 from snaffle.services.sandbox import Claim, Reads, Runs, Writes, covering
 from snaffle.services.shell import Confinement, Protected, Shell
 from snaffle.services.tools import Ask, Call, Deny, Match, PreExecute, Tool, ToolError
@@ -40,7 +40,7 @@ class Policy(Service):
         self, ctx: Context, config: Config, host: Host, fs: Fs, shell: Shell, tree: Tree | None
     ) -> None:
         super().__init__(ctx)
-        self._config, self._mode, self._kernel = config, config.mode, ctx.kernel
+        self._own, self._config, self._mode = ctx, config, config.mode
         self._host, self._fs, self._shell, self._tree = host, fs, shell, tree
         self._repositories = Repositories(fs, shell)
         self._claims: dict[Tool | None, Callable[[Call], Claim]] = {}
@@ -150,9 +150,10 @@ class Policy(Service):
         return None
 
     async def _protected(self, workspace: Path, near: Path | None = None) -> list[Protected]:
+        self._own.emit(outside := RunsOutside(list(self._tree.files() if self._tree else ())))
         found = [
             Protected(self._fs.resolve(self._host.home, workspace)),
-            *places.loaded(self._tree.files() if self._tree else (), self._kernel.plugins()),
+            *places.loaded(outside.paths, self._own.kernel.plugins()),
             *await places.dotfiles(self._fs, workspace),
             *await self._repositories.protected(workspace, near),
         ]

@@ -241,6 +241,7 @@ async def test_what_is_not_a_text_file_gets_a_short_answer(bench, work):
     }.items():
         assert said in await bench.read(path)
     assert "is a folder" in await bench.write("src", "x")
+    assert "names a folder" in await bench.write("new/", "")
     assert "not a regular file" in await bench.write("pipe", "x")
     assert "Not a directory" in await bench.write("blob/a", "x")
 

@@ -39,6 +39,8 @@ def test_a_plain_line_is_allowed(line):
         "git add . <<EOF\n$(git push)\nEOF",
         "git add .#; git push",
         "git add . # \\\ngit push",
+        "git add .\n\\git push",
+        "git add . \n\\rm -r src",
         "GIT_DIR=x git add .",
         "PATH=.; git add .",
         "git() { true; }; git add .",
@@ -108,6 +110,7 @@ def test_a_huge_or_deep_line_is_answered():
 
 
 PIECES = ["ok", "ok ", "no", " ", " ", "\n", "\t", "\r", *"\\'\"`;&|#$(){}<=!*", "&&", "$(", "2>&1", "\\\n"]
+PIECES += ["\n\\", "\nno", " #"]
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=500)

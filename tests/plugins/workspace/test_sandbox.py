@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from snaffle.services.host import RunsOutside
 from tests.plugins.workspace.rig import git, needs_git, needs_sandbox, open_bench, put, until
 
 pytestmark = needs_sandbox
@@ -124,6 +125,14 @@ async def test_what_would_later_run_outside_cannot_be_changed(work, command):
         assert await bench.bash("touch free && rm free") == "[No output.]"
         assert "Exit status" in await bench.bash(command)
     assert snapshot(work) == before
+
+
+async def test_a_plugin_can_name_a_file_that_it_runs_outside(bench, work):
+    put(work, {"server.js": "old"})
+    await bench.listen(RunsOutside, lambda event: event.paths.append(work / "server.js"))
+    assert "Read-only file system" in await bench.bash("echo new > server.js")
+    await bench.read("server.js")
+    assert "Denied" in await bench.write("server.js", "new")
 
 
 @needs_git
