@@ -53,7 +53,7 @@ def _fields(path: Path, front_matter: str) -> dict[str, str]:
     yaml = YAML(typ="base", pure=True)
     yaml.max_depth = 20
     try:
-        fields = yaml.load(front_matter)
+        fields = yaml.load(front_matter.replace("\xa0", " "))  # As pasted from a web page.
     except (YAMLError, AssertionError, TypeError) as error:
         line = f":{mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
         problem = getattr(error, "problem", "it has a character or key that YAML forbids")

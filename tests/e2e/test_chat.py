@@ -321,3 +321,10 @@ def test_the_start_of_an_id_names_a_session_and_continue_skips_an_empty_one(snaf
         assert snaffle("chat", "--continue", input="Two.", server=server).stdout == "Answer 2.\n"
         start = json.loads(first.stdout.splitlines()[0])["session"][:6]
         assert snaffle("chat", "--session", start, input="Three.", server=server).stdout == "Answer 3.\n"
+
+
+def test_a_reply_that_breaks_off_stays_above_its_error(chat, tmp_path):
+    (patch := tmp_path / "patch.yml").write_text("- {id: retry, disabled: true}")
+    with ModelServer([Reply("Half", cut=True), "Whole."]) as server, chat(server, "--patch", patch) as tty:
+        tty.send("Go.", "\nHalf\nerror: ")
+        tty.send("Again.", "Whole.")

@@ -98,6 +98,7 @@ async def test_a_folders_file_comes_once_when_a_file_below_it_is_read(work):
         lambda text: "\ufeff" + text,
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace(": ", ":\xa0"),
         lambda text: "\n\n" + text.replace("---\n", "--- \t\n").rstrip(),
     ],
 )

@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import os
+import signal
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 
 import trio
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import run_in_terminal
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
@@ -45,6 +49,15 @@ def _clear(event: KeyPressEvent) -> None:
     event.current_buffer.reset(append_to_history=True)
 
 
+@_keys.add("c-z")
+def _suspend(event: KeyPressEvent) -> None:
+    def suspend() -> None:
+        os.killpg(0, signal.SIGTSTP)
+        time.sleep(0.25)  # Another thread gets the signal, and this one must not redraw before it does.
+
+    run_in_terminal(suspend)
+
+
 class _History(FileHistory):
     def store_string(self, string: str) -> None:
         if len(string) <= MAX_REMEMBERED:
@@ -75,7 +88,6 @@ class Editor:
             completer=_Slash(commands),
             complete_while_typing=Condition(lambda: self._session.default_buffer.text.startswith("/")),
             key_bindings=_keys,
-            enable_suspend=True,
             enable_open_in_editor=True,
             tempfile_suffix=".md",
         )

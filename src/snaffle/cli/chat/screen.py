@@ -22,7 +22,7 @@ from snaffle.services import tools
 from snaffle.services.approval import ApprovalRequest
 from snaffle.services.credentials import Credentials
 from snaffle.services.llm import Chunk, ReasoningDelta, Retrying, TextDelta
-from snaffle.services.log import AssistantMessage, SessionEvent, StepStart, ToolCalled
+from snaffle.services.log import AssistantMessage, SessionEvent, StepStart, ToolCalled, TurnEnd
 from snaffle.services.questions import Question
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class Screen:
                 self._doing = lambda: "Waiting for the model"
             case ToolCalled(name=name):
                 self._doing = lambda: f"Running {name}"
-        if isinstance(event, AssistantMessage | Retrying):
+        if isinstance(event, AssistantMessage | Retrying | TurnEnd):
             self._end_reply()
         self._progress(event)
 
