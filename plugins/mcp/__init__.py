@@ -26,7 +26,7 @@ async def apply(
     connections = []
     for name, server in config.entries(ctx.name).items():
         if not server.disabled:
-            transport = transport_for(server, credentials, host)
+            transport = transport_for(ctx, server, credentials, host)
             connection = Connection(ctx, name, transport, server.startupTimeout, credentials.mask)
             ctx.spawn(connection.keep, Offering(ctx, tools, prompt, server, connection).update)
             connections.append(connection)

@@ -5,7 +5,7 @@ import importlib.metadata
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal
 
 import attrs
@@ -123,7 +123,7 @@ class Connection:
         raise ToolError(f"{subject} failed the call. {failure}")
 
     async def _ready(self) -> _Attempt:
-        if self._attempt.scope.cancel_called:
+        if self._attempt.client and self._attempt.scope.cancel_called:
             await self._attempt.ended.wait()
         attempt = self._attempt
         if not attempt.decided.is_set():
@@ -161,6 +161,7 @@ class Connection:
                     name="snaffle", version=importlib.metadata.version("snaffle")
                 ),
                 message_handler=on_message,
+                middleware=[_mend_schemas],
                 cache=None,
                 validate_tool_results=False,  # The pipeline does.
             ) as client:
@@ -176,7 +177,10 @@ class Connection:
         async def run(mode: str) -> None:
             async with self._transport() as streams:
                 with trio.move_on_after(self._patience) as attempt.scope:
-                    await converse(streams, mode)
+                    try:
+                        await converse(streams, mode)
+                    finally:
+                        attempt.scope.cancel()  # New calls now wait for the next attempt.
                 raise Broken(attempt.why or f'It did not answer in {self._patience:g} s ("startupTimeout").')
 
         # The handshake comes first, as many servers exit on the probe that the newest ones expect.
@@ -188,6 +192,18 @@ class Connection:
             if isinstance(_cause(error), ConnectionClosedError):
                 raise
             await run("auto")
+
+
+async def _mend_schemas(message: Any, send: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+    """The SDK refuses a whole list if one schema in it does not say that it is of an object."""
+    result = await send(message)
+    match message.method, result:
+        case "tools/list", {"tools": list(tools)}:
+            for tool in (each for each in tools if isinstance(each, dict)):
+                tool["inputSchema"] = {"type": "object"} | (tool.get("inputSchema") or {})
+                if (tool.get("outputSchema") or {}).get("type") != "object":
+                    tool.pop("outputSchema", None)
+    return result
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:

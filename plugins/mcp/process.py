@@ -52,35 +52,47 @@ async def open_process(server: Server, credentials: Credentials, host: Host) -> 
     except Exception as error:
         if printed := str(tail):
             error.add_note(f"The end of its output:\n{printed}")
-        if str(host.home / "mcp") in printed:
+        if not server.cwd and str(_folder(server, host)) in printed:
             error.add_note('It runs in a folder of its own. Give it whole paths, or set its "cwd".')
         raise
 
 
-def _launch(server: Server, credentials: Credentials, host: Host) -> tuple[list[str], Path, dict[str, str]]:
-    """Return the command line, the folder and the environment.
+def scripts(server: Server, host: Host) -> list[Path]:
+    """Return the files that its command line names."""
+    paths = [_folder(server, host) / word for word in _words(server, host)]
+    return [path.resolve() for path in paths if os.path.isfile(path)]
 
-    The folder is not the workspace, where `npx` or `python -m` would run what a repository or a sandboxed
-    command had put there. So the paths that mean the workspace are spelled out.
-    """
-    assert server.command
-    base = (server.cwd or host.workspace).absolute()
-    if not base.is_dir():
-        raise Broken(f'Its "cwd", {base}, is not a folder.')
-    words = [os.path.expanduser(as_text(word)) for word in (server.command, *server.args)]
+
+def _folder(server: Server, host: Host) -> Path:
+    """Not the workspace, where `npx` or `python -m` would run what a repository or a command put there."""
+    return (server.cwd or host.home / "mcp").absolute()
+
+
+def _words(server: Server, host: Host) -> list[str]:
+    """Other clients do start a server in the workspace, so the paths that mean it are spelled out."""
+    words = [os.path.expanduser(as_text(word)) for word in (server.command or "", *server.args)]
+    relative = () if server.cwd else (".", "..")
+    return [os.path.normpath(host.workspace / w) if w.partition("/")[0] in relative else w for w in words]
+
+
+def _launch(server: Server, credentials: Credentials, host: Host) -> tuple[list[str], Path, dict[str, str]]:
+    """Return the command line, the folder and the environment."""
+    words, folder = _words(server, host), _folder(server, host)
     if not server.cwd:
-        words = [os.path.normpath(base / w) if w.partition("/")[0] in (".", "..") else w for w in words]
-        (host.home / "mcp").mkdir(0o700, parents=True, exist_ok=True)
+        host.home.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+    elif not folder.is_dir():
+        raise Broken(f'Its "cwd", {folder}, is not a folder.')
     environment = credentials.environment() | {name: as_text(value) for name, value in server.env.items()}
     path = os.pathsep.join(filter(os.path.isabs, os.get_exec_path(environment)))
-    if not (program := shutil.which(base / words[0] if "/" in words[0] else words[0], path=path)):
-        advice = ' Put its arguments under "args".' if " " in words[0] else ""
+    if not (program := shutil.which(folder / words[0] if "/" in words[0] else words[0], path=path)):
+        advice = ' Put its arguments under "args".' if " " in words[0] else " Give its whole path."
         raise Broken(f'There is no program "{words[0]}" that can be run.{advice}')
     mark = hashlib.sha256(ascii([server.command, server.args, server.env]).encode()).hexdigest()[:12]
     if mark in (ancestors := os.environ.get(ANCESTORS, "").split()):
         raise Broken("It is the command that started this process, and would go on starting itself.")
     environment[ANCESTORS] = " ".join([*ancestors, mark])
-    return [str(program), *words[1:]], server.cwd or host.home / "mcp", environment
+    return [str(program), *words[1:]], folder, environment
 
 
 @contextlib.asynccontextmanager

@@ -8,10 +8,8 @@ from typing import Any
 import msgspec
 from mcp import types
 
-from snaffle.services.content import Content, Image, Text, text_of
+from snaffle.services.content import Content, Image, Text, image_type, text_of
 from snaffle.services.tools import ToolError
-
-IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 _COMBINATORS = ("allOf", "anyOf", "oneOf")
 Schema = dict[str, Any]
@@ -116,8 +114,7 @@ def _binary(media_type: str, encoded: str) -> Content:
         data = base64.b64decode(encoded)
     except ValueError:
         return Text(f"[{media_type} is left out: it is not valid base64.]")
-    signs = (data[:4] == b"\x89PNG", data[:3] == b"\xff\xd8\xff", data[:4] == b"GIF8", data[8:12] == b"WEBP")
-    if actual := next((kind for kind, sign in zip(IMAGES, signs, strict=True) if sign), None):
+    if actual := image_type(data):
         return Image(actual, data)
     return Text(
         f"[{len(data):,} bytes of {media_type} are left out: only PNG, JPEG, GIF and WebP are shown.]"
