@@ -2,37 +2,31 @@
 
 import argparse
 import json
-import os
-import platform
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks import chart, report
-from benchmarks.peers import PEERS, ROOT, describe, install
+from benchmarks.peers import CACHE, PEERS, describe, install
 from benchmarks.runs import Cost, RunFailed, open_server, run
 from benchmarks.workloads import AGENT, WORKLOADS
 
 _QUICK = ["snaffle", "agno", "cordispy", "floor"]
 _OUTPACED = 1.5
-_PAGE = ROOT / "docs/performance.md"
 
 
 def _options() -> argparse.Namespace:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snaffle-benchmarks"
     parser = argparse.ArgumentParser("python -m benchmarks.compare", description=__doc__)
     add = parser.add_argument
     add("--quick", action="store_true", help=f"one round of {', '.join(_QUICK)}")
     add("--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help=", ".join(WORKLOADS))
     add("--peers", nargs="+", choices=PEERS, metavar="NAME", help=", ".join(PEERS))
     add("--repeats", type=int, metavar="N", help="rounds to run (default: 3)")
-    add("--cache", type=Path, default=cache, metavar="DIR", help="for the environments; on a real disk")
+    add("--cache", type=Path, default=CACHE, metavar="DIR", help="for the environments; on a real disk")
     add("--save", type=Path, metavar="FILE", help="write the cost of every run as JSON")
     add("--load", type=Path, metavar="FILE", help="report on saved JSON, and run nothing")
     add("--chart", type=Path, metavar="FILE", help="draw the ratios as SVG")
-    add("--docs", action="store_true", help="put the figures and the chart in docs/performance.md")
     options = parser.parse_args()
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats must be 1 or more")
@@ -40,16 +34,6 @@ def _options() -> argparse.Namespace:
     options.peers = options.peers or (_QUICK if options.quick else list(PEERS))
     options.workloads = options.workloads or list(WORKLOADS)
     return options
-
-
-def _machine(repeats: int) -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return (
-        f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, {platform.system()}, "
-        f"{platform.python_implementation()} {platform.python_version()}. "
-        f"Load average at the start: {os.getloadavg()[0]:.1f}. Rounds: {repeats}."
-    )
 
 
 def _outpaced(name: str, costs: dict[str, list[Cost]]) -> bool:
@@ -67,7 +51,7 @@ def compare(names: list[str], workloads: list[str], repeats: int, cache: Path) -
     peers = {name: PEERS[name] for _, name in pairs}
     if "cordis" in peers and not shutil.which("npm"):
         sys.exit("The peer cordis needs Node and npm. Install them, or name the others with --peers.")
-    results = report.Results(machine=_machine(repeats), peers={}, costs={}, failures=[])
+    results = report.Results(machine=report.machine(), rounds=repeats, peers={}, costs={}, failures=[])
     for name, peer in {name: peer for name, peer in PEERS.items() if name in peers}.items():
         if peer.packages not in (PEERS[other].packages for other in results["peers"]):
             install(peer, cache)
@@ -93,13 +77,6 @@ def compare(names: list[str], workloads: list[str], repeats: int, cache: Path) -
     return results
 
 
-def _write_docs(results: report.Results) -> None:
-    _PAGE.with_suffix(".svg").write_text(chart.svg(report.ratios(results)), "utf-8")
-    before, start, _, end, after = re.split(r"(<!-- /?figures -->\n)", _PAGE.read_text("utf-8"))
-    figures = f"![Each ratio beside its goal](performance.svg)\n\n{report.markdown(results)}"
-    _PAGE.write_text(before + start + figures + end + after, "utf-8")
-
-
 def main() -> None:
     options = _options()
     try:
@@ -107,6 +84,7 @@ def main() -> None:
             results = json.loads(options.load.read_bytes())
         else:
             results = compare(options.peers, options.workloads, options.repeats, options.cache.resolve())
+        print(results["machine"], file=sys.stderr)
         print(report.markdown(results), end="")
         if options.save:
             options.save.write_text(json.dumps(results, indent=1))
@@ -116,8 +94,6 @@ def main() -> None:
         sys.exit(f"The comparison stopped: {error}")
     if results["failures"]:
         sys.exit("Some runs failed, so the figures are incomplete.")
-    if options.docs:
-        _write_docs(results)
 
 
 if __name__ == "__main__":

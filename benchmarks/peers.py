@@ -13,6 +13,7 @@ from typing import NamedTuple
 from benchmarks.workloads import AGENT, COLD_START, KERNEL
 
 ROOT = Path(__file__).resolve().parent.parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snaffle-benchmarks"
 
 
 class Peer(NamedTuple):

@@ -13,6 +13,7 @@ import time
 import trio
 
 from benchmarks.agents import FUNCTIONS
+from benchmarks.report import figure, table, verdict
 from benchmarks.runs import ROOT, open_server
 from benchmarks.workloads import AGENT, TOOL_RESULT
 from snaffle import open_harness, open_kernel, tool
@@ -75,12 +76,20 @@ def main() -> None:
     os.environ["BENCHMARK_TOKEN"] = "not-a-real-token-0123456789"  # So that masking has work to do.
     with open_server() as url:
         floor = floor_step(url)
-    print(f"A floor step: {floor * 1e6:.0f} µs. The goal for a call is {GOAL:.0%} of that.")
+    costs = {}
     for registered in (20, 1000):
         with tempfile.TemporaryDirectory() as home:
-            cost = trio.run(one_call, registered, home)
-        print(f"A call with {registered} tools: {cost * 1e6:.0f} µs, {cost / floor:.1%}")
-    print(f"Of that, the task and scopes that let a tool be abandoned: {trio.run(bare_task) * 1e6:.0f} µs")
+            costs[f"A call, with {registered:,} tools registered"] = trio.run(one_call, registered, home)
+    rows = [
+        [title, figure(cost * 1e6), f"{cost / floor:.1%}", verdict(f"under {GOAL:.0%}", cost < GOAL * floor)]
+        for title, cost in costs.items()
+    ]
+    scopes = trio.run(bare_task)
+    rows.append(
+        ["Of that, a task and three scopes", figure(scopes * 1e6), f"{scopes / floor:.1%}", ""]
+    )
+    rows.append(["A step of the floor", figure(floor * 1e6), "", ""])
+    print(table(["Work", "CPU, µs", "Of a floor step", "Goal"], rows))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """Turns the costs of all runs into ratios, and those into Markdown."""
 
+import os
+import platform
+import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from benchmarks.peers import PEERS
@@ -15,6 +19,7 @@ class Results(TypedDict):
     """What `--save` writes."""
 
     machine: str
+    rounds: int
     peers: dict[str, dict[str, Any]]
     costs: dict[str, dict[str, list[Cost]]]
     """By workload, then by peer, one a round."""
@@ -35,6 +40,16 @@ class Ratio(NamedTuple):
     @property
     def met(self) -> bool:
         return self.median >= self.goal.factor
+
+
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return (
+        f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, {platform.system()}, "
+        f"{platform.python_implementation()} {platform.python_version()}. "
+        f"Load average at the start: {os.getloadavg()[0]:.1f}."
+    )
 
 
 def _median(costs: list[Cost], metric: str) -> float:
@@ -62,14 +77,20 @@ def figure(value: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
-def _table(heading: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [columns, *rows]
-    if len(lines) == 1:
-        return ""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    text = "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
-    return f"### {heading}\n\n{text}\n"
+    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+
+
+def verdict(goal: str, met: bool) -> str:
+    return f"{goal}: {'met' if met else '**missed**'}"
+
+
+def _table(heading: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    found = list(rows)
+    return f"### {heading}\n\n{table(columns, found)}\n" if found else ""
 
 
 def _goal_rows(results: Results) -> Iterator[list[str]]:
@@ -106,8 +127,7 @@ def _cost_table(heading: str, results: Results, workloads: Iterable[str]) -> str
 def _size_rows(results: Results) -> Iterator[list[str]]:
     for name, peer in results["peers"].items():
         size, compiled = (peer[key] / _UNITS["MB"] for key in ("bytes", "compiled_bytes"))
-        verdict = "met" if size < INSTALLED_MB_GOAL else "**missed**"
-        goal = f"under {INSTALLED_MB_GOAL} MB: {verdict}" if name == "snaffle" else ""
+        goal = verdict(f"under {INSTALLED_MB_GOAL} MB", size < INSTALLED_MB_GOAL) if name == "snaffle" else ""
         yield [name, peer["version"], figure(size), figure(compiled), goal]
 
 
@@ -115,10 +135,10 @@ def markdown(results: Results) -> str:
     columns = ["Workload", "Against", "Ratio", "Spread", "Goal", "Result", "Wall-time ratio"]
     sizes = ["Peer", "Version", "MB", "MB with bytecode", "Goal"]
     return (
-        f"{results['machine']}\n\n"
-        + _table("Goals", columns, _goal_rows(results))
+        _table("Goals", columns, _goal_rows(results))
         + _cost_table("Agent loop", results, AGENT)
         + _cost_table("Kernel", results, KERNEL)
         + _table("Versions and installed size", sizes, _size_rows(results))
         + "".join(f"Failed: {failure}\n\n" for failure in results["failures"])
+        + f"Rounds: {results['rounds']}.\n"
     )

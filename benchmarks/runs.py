@@ -33,9 +33,9 @@ class RunFailed(Exception):
 
 
 @contextlib.contextmanager
-def open_server() -> Iterator[str]:
-    """Start the scripted server in a process of its own, and give its URL."""
-    command = [sys.executable, "-m", "benchmarks.server"]
+def open_server(*certificate: Path) -> Iterator[str]:
+    """Start the scripted server in a process of its own, and give its URL, or its two."""
+    command = [sys.executable, "-m", "benchmarks.server", *certificate]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
@@ -44,7 +44,7 @@ def open_server() -> Iterator[str]:
             server.terminate()
 
 
-def _requests_since_last_asked(url: str) -> int:
+def requests_since_last_asked(url: str) -> int:
     with contextlib.closing(http.client.HTTPConnection(urllib.parse.urlsplit(url).netloc)) as connection:
         connection.request("GET", "/")
         return int(connection.getresponse().read())
@@ -63,7 +63,7 @@ def _command(peer: Peer, workload: str, folder: Path, url: str) -> list[str]:
     return [str(folder / "bin/python"), "-m", module, workload, url]
 
 
-def execute(command: list[str], folder: Path) -> tuple[str, Cost]:
+def execute(command: list[str], folder: Path, **variables: str) -> tuple[str, Cost]:
     """Run a command in `folder`, and return its output and the cost of its whole process."""
     # Beside the environment, and not in /tmp, where a session log might never reach a disk.
     with (
@@ -77,7 +77,7 @@ def execute(command: list[str], folder: Path) -> tuple[str, Cost]:
         process = subprocess.Popen(
             command,
             cwd=folder,
-            env=env | _NO_TELEMETRY,
+            env=env | _NO_TELEMETRY | variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=errors,
@@ -95,26 +95,26 @@ def execute(command: list[str], folder: Path) -> tuple[str, Cost]:
         return output.read().strip(), cost
 
 
-def _expect(what: str, found: object, expected: object) -> None:
+def expect(what: str, found: object, expected: object) -> None:
     if found != expected:
-        raise RunFailed(f"{what} was {found!r}, not {expected!r}.")
+        raise RunFailed(f"{what} was {found!r:.300}, not {expected!r:.300}.")
 
 
 def run(peer: Peer, workload: str, cache: Path, url: str) -> Cost:
     """Return what the workload cost the peer. Raises `RunFailed`."""
     folder = home(peer, cache)
-    _requests_since_last_asked(url)
+    requests_since_last_asked(url)
     output, cost = execute(_command(peer, workload, folder, url), folder)
     if workload == COLD_START:
-        _expect("the answer", output, "".join(AGENT[workload].pieces()))
+        expect("the answer", output, "".join(AGENT[workload].pieces()))
     else:
         cost |= json.loads(output.splitlines()[-1])
     if workload in KERNEL:
-        _expect("the number of calls", cost.pop("hits"), KERNEL[workload].per * KERNEL[workload].hits)
+        expect("the number of calls", cost.pop("hits"), KERNEL[workload].per * KERNEL[workload].hits)
     else:
         played = [SCRIPTS[name] for name in ([workload] if workload == COLD_START else [WARM_UP, workload])]
         requests = sum((script.calls + 1) * script.sessions * script.turns for script in played)
-        _expect("the number of requests", _requests_since_last_asked(url), requests)
+        expect("the number of requests", requests_since_last_asked(url), requests)
         results = sum(script.calls * script.sessions * script.turns for script in played)
         if peer.driver.startswith("snaffle") and cost["stored"] < results * len(TOOL_RESULT):
             raise RunFailed("its session logs are too small to hold the tool results.")

@@ -3,6 +3,7 @@
 It shares the machine with the client that is measured, so it parses no JSON and builds each reply once.
 The step to play is the number of whole tool results in the request, so a client that trims its history
 cannot finish. A GET answers with the number of completions asked for since the last GET.
+Given a PEM file with a certificate and its key, it also serves TLS, and prints that URL second.
 """
 
 import asyncio
@@ -10,9 +11,12 @@ import contextlib
 import functools
 import json
 import re
+import resource
+import ssl
+import sys
 import time
 
-from benchmarks.workloads import SCRIPTS, TOOL_RESULT, TOOL_SUMMARY, TOOLS
+from benchmarks.workloads import AGENT, SCRIPTS, STAMP, TOOL_RESULT, TOOL_SUMMARY, TOOLS
 
 _STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 _EVENTS_A_WRITE = 100
@@ -29,7 +33,7 @@ def _frame(data: bytes) -> bytes:
 
 def _event(step: int, **fields: object) -> bytes:
     chunk = {"id": f"chatcmpl-{step}", "object": "chat.completion.chunk", "created": 1, "model": "x"}
-    return _frame(f"data: {json.dumps(chunk | fields)}\n\n".encode())
+    return _frame(f"data: {json.dumps(chunk | fields, ensure_ascii=False)}\n\n".encode())
 
 
 @functools.cache
@@ -47,10 +51,12 @@ def _reply(name: str, step: int) -> list[bytes]:
             choice({"tool_calls": [{"index": 0, **call}]})
             for call in (
                 {"id": f"call_{step}", "type": "function", "function": function},
-                {"function": {"arguments": '{"key": '}},
-                {"function": {"arguments": f'"k{step}", "limit": 5}}'}},
+                {"function": {"arguments": f'{{"key": "k{step}'}},
+                {"function": {"arguments": '", "limit": 5}'}},
             )
         ]
+        padding = choice({"tool_calls": [{"index": 0, "function": {"arguments": "text"}}]})
+        events[-1:-1] = [padding] * (script.padding // 4)
     else:
         events += [choice({"content": piece}) for piece in script.pieces()]
     events += [
@@ -78,6 +84,7 @@ async def _complete(body: bytes, writer: asyncio.StreamWriter) -> None:
     for index, data in enumerate(_reply(name, body.count(TOOL_RESULT.encode()))):
         if script.gap:
             await asyncio.sleep(start + index * script.gap - time.monotonic())
+            data = data.replace(STAMP.encode(), b"%020.6f" % time.monotonic())
         writer.write(data)
         await writer.drain()
 
@@ -97,11 +104,20 @@ async def main() -> None:
                     writer.write(_plain("200 OK", str(requests)))
                     requests = 0
 
-    for name, script in SCRIPTS.items():  # so that the first client does not wait for the long answers
+    for name, script in AGENT.items():  # so that the first client does not wait for the long answers
         _reply(name, script.calls)
-    server = await asyncio.start_server(serve, "127.0.0.1", 0, backlog=1024)
-    print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", flush=True)
-    await server.serve_forever()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 10_000) if most > 0 else 10_000, most))
+    contexts: dict[str, ssl.SSLContext | None] = {"http": None}
+    if sys.argv[1:]:
+        contexts["https"] = tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(sys.argv[1])
+    urls = []
+    for scheme, context in contexts.items():
+        server = await asyncio.start_server(serve, "127.0.0.1", 0, backlog=4096, ssl=context)
+        urls.append(f"{scheme}://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1")
+    print(*urls, flush=True)
+    await asyncio.Event().wait()
 
 
 if __name__ == "__main__":

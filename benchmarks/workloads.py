@@ -9,7 +9,9 @@ TOOLS = 20
 TOOL_SUMMARY = "Look up a record in one table."
 TOOL_RESULT = "<" + "record " * 146 + ">"  # 1,024 bytes, none of which JSON escapes
 INSTRUCTIONS = "You are a careful assistant. Use the tools."
-MAX_STEPS = 1000
+MAX_STEPS = 5000
+STAMP = "@" * 20
+"""In a paced answer, the server puts its `time.monotonic()` in place of this."""
 
 
 class AgentWorkload(NamedTuple):
@@ -29,9 +31,18 @@ class AgentWorkload(NamedTuple):
     unit: str = "s"
     per: int = 1
     """What the run's time is divided by."""
+    word: str = "w"
+    """What each piece of the answer starts with."""
+    padding: int = 0
+    """Characters added to each call's key, which stream four at a time."""
+    result: int = 0
+    """Characters added to each tool result. This and the rest are for Snaffle alone."""
+    tools: int = TOOLS
+    plugins: int = 0
+    tls: bool = False
 
     def pieces(self) -> list[str]:
-        return [f"w{index} " for index in range(self.chunks - 1)] + ["done."]
+        return [f"{self.word}{index} " for index in range(self.chunks - 1)] + ["done."]
 
 
 class KernelWorkload(NamedTuple):
@@ -58,7 +69,34 @@ AGENT = {
     "sessions": AgentWorkload("200 sessions of 5 steps", calls=5, hold=0.05, sessions=200),
     COLD_START: AgentWorkload("Process start to first answer", calls=1),
 }
-SCRIPTS = AGENT | {WARM_UP: AgentWorkload("Before the clock starts", calls=2)}
+
+GROWTH = 4
+_WIDE = {
+    "steps": (500, lambda n: AgentWorkload(f"A turn of {n:,} steps", calls=n)),
+    "tools": (1000, lambda n: AgentWorkload(f"{n:,} tools, 20 steps", calls=20, tools=n)),
+    "plugins": (2500, lambda n: AgentWorkload(f"{n:,} plugins, 20 steps", calls=20, plugins=n)),
+    "arguments": (250, lambda n: AgentWorkload(f"{n:,} KB of arguments", calls=1, padding=n * 1000)),
+    "result": (12.5, lambda n: AgentWorkload(f"A result of {n:g} MB", calls=1, result=int(n * 1e6))),
+    "sessions": (500, lambda n: AgentWorkload(f"{n:,} sessions of 5 steps", calls=5, hold=0.05, sessions=n)),
+    "chinese": (
+        25_000,
+        lambda n: AgentWorkload(f"Chinese: {n:,} chunks", calls=1, chunks=n, word="马衔铁", result=n * 10),
+    ),
+    "tls": (125, lambda n: AgentWorkload(f"TLS: {n:,} steps", calls=n, tls=True)),
+}
+WIDE = {
+    f"{name}-{label}": make(size * factor)
+    for name, (size, make) in _WIDE.items()
+    for label, factor in (("small", 1), ("large", GROWTH))
+}
+
+SCRIPTS = {
+    **AGENT,
+    **WIDE,
+    WARM_UP: AgentWorkload("Before the clock starts", calls=2),
+    "stamped": AgentWorkload("An answer that says when it was sent", 0, chunks=2000, gap=0.005, word=STAMP),
+    "soak": AgentWorkload("A short turn", calls=5, hold=0.01, chunks=50),
+}
 
 KERNEL = {
     "emit": KernelWorkload("Emit to 10 listeners", per=50_000, hits=10, width=10),

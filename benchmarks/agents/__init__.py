@@ -12,13 +12,13 @@ Turn = Callable[[str, OnText], Awaitable[str]]
 """Runs a prompt in a new session, passes on the text as it streams, and returns the answer."""
 Job = Callable[[], Awaitable[None]]
 
-_calls: list[tuple[int, str, int]] = []
+calls: list[tuple[int, str, int]] = []
 
 
-def _make_tool(table: int) -> Callable[..., Awaitable[str]]:
+def make_tool(table: int, result: str = TOOL_RESULT) -> Callable[..., Awaitable[str]]:
     async def lookup(key: str, limit: int = 10) -> str:
-        _calls.append((table, key, limit))
-        return TOOL_RESULT
+        calls.append((table, key, limit))
+        return result
 
     lookup.__name__ = lookup.__qualname__ = f"lookup_{table}"
     lookup.__doc__ = f"""{TOOL_SUMMARY}
@@ -30,7 +30,7 @@ def _make_tool(table: int) -> Callable[..., Awaitable[str]]:
     return lookup
 
 
-FUNCTIONS = [_make_tool(table) for table in range(TOOLS)]
+FUNCTIONS = [make_tool(table) for table in range(TOOLS)]
 
 
 def base_url() -> str:
@@ -62,15 +62,15 @@ async def measure(turn: Turn, together: Callable[[Job, int], Awaitable[None]] = 
             streamed: list[str] = []
             answers.append((await turn(prompt(name), streamed.append), streamed))
 
-        _calls.clear()
+        calls.clear()
         cpu, wall = time.process_time(), time.perf_counter()
         for _ in range(script.turns):
             await together(session, script.sessions)
         cost = {"cpu": time.process_time() - cpu, "wall": time.perf_counter() - wall}
 
         turns = script.turns * script.sessions
-        if sorted(_calls) != sorted([(step % TOOLS, f"k{step}", 5) for step in range(script.calls)] * turns):
-            sys.exit(f"{name}: the {len(_calls)} tool calls are not the script's {script.calls * turns}.")
+        if sorted(calls) != sorted([(step % TOOLS, f"k{step}", 5) for step in range(script.calls)] * turns):
+            sys.exit(f"{name}: the {len(calls)} tool calls are not the script's {script.calls * turns}.")
         expected = "".join(script.pieces())
         if [(answer, "".join(streamed)) for answer, streamed in answers] != [(expected, expected)] * turns:
             sys.exit(f"{name}: the answer or the streamed text is not the script's.")
