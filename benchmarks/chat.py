@@ -7,7 +7,7 @@ from rich.console import Console
 
 from snaffle.cli.chat.markdown import MarkdownStream
 
-SIZES = (10_000, 100_000, 1_000_000)
+SIZES = (10_000, 50_000, 250_000)
 FRAME = 400
 """Characters between redraws. At 12 redraws a second, that is a model that writes 1,200 tokens a second."""
 
