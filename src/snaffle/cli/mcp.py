@@ -28,16 +28,14 @@ def command() -> None:
 @common_options
 def serve_tools(options: Options) -> None:
     """Offer the tools, behind their policies, to the MCP client that runs this command."""
+    if os.isatty(0):
+        raise click.UsageError("An MCP client runs this command. Add it to that client's list of servers.")
 
     async def body() -> None:
         require("mcp", "mcp")
         from snaffle.plugins.mcp.pipes import open_pipes
         from snaffle.plugins.mcp.serving import serve
 
-        if os.isatty(0):
-            raise click.UsageError(
-                "An MCP client runs this command. Add it to that client's list of servers."
-            )
         source, sink = _take_standard_streams()
         async with (
             source,
