@@ -16,7 +16,7 @@ import trio
 
 ROOT = Path(__file__).parents[1]
 CALLS = 500
-RUNS = 5
+RUNS = 3
 MANY = 1000
 LARGE = 10_000_000
 
