@@ -26,8 +26,8 @@ class Cluster:
         self._options = rig.options(folder, self.model, store_row(url))
         self._start = lambda *arguments, **more: rig.start(stack, folder, *arguments, *self._where, **more)
 
-    def worker(self, *more):
-        return self._start("worker", *self._options, *more)
+    def worker(self, *more, **options):
+        return self._start("worker", *self._options, *more, **options)
 
     def batch(self, *more, **options):
         return self._start("batch", "tasks.jsonl", *more, **options)
@@ -93,10 +93,13 @@ def test_ctrl_c_reaches_the_tool_and_a_rerun_goes_on(cluster, tmp_path):
 
 def test_a_worker_that_is_told_to_stop_hands_its_turn_on(cluster, tmp_path):
     write_tasks(tmp_path, "held")
-    worker, batch = cluster.worker("--grace", 0.2), cluster.batch()
+    worker, batch = cluster.worker("--grace", 0.2, stderr=subprocess.PIPE), cluster.batch()
     until(lambda: traces(tmp_path))
     worker.terminate()
+    said = worker.stderr.read()
     assert worker.wait() == 130
+    assert b"has let go of the turn" in said
+    assert b"Traceback" not in said
     cluster.worker()
     assert batch.wait() == 0
     assert traces(tmp_path) == {"held": 1, "cancelled held": 1}
@@ -133,11 +136,17 @@ def test_a_program_holds_a_conversation(cluster, temporal, tmp_path):
     assert len(cluster.model.requests) == 5
 
 
-def test_mistakes_are_named(snaffle, tmp_path, temporal):
+def test_mistakes_are_named(snaffle, tmp_path, temporal, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_NAMESPACE", "nope")
     write_tasks(tmp_path, "a")
     closed = f"127.0.0.1:{free_port()}"
+    model = ["--model", "compatible/x", "--base-url", f"http://{closed}"]
     for arguments, cause in [
         (["worker", "--temporal", temporal], "must share their sessions"),
+        (
+            ["worker", "--temporal", temporal, "--shared-folder", *model],
+            "Temporal: Namespace nope is not found",
+        ),
         (["batch", "tasks.jsonl", "--temporal", closed], f"Cannot connect to Temporal at {closed}"),
         (["batch", "tasks.jsonl", "--temporal", temporal, "--patch", "x.yml"], "Give --patch to the workers"),
     ]:

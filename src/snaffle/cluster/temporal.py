@@ -48,9 +48,11 @@ async def connect(address: str) -> Client:
     try:
         settings = ClientConfig.load_client_connect_config()
         settings["target_host"] = address
-        return await Client.connect(**settings)
+        client = await Client.connect(**settings)
     except (RuntimeError, ValueError, TemporalError) as error:
         raise ConfigError(f"Cannot connect to Temporal at {address}: {error}") from None
+    await has_workers(client)  # Connecting does not show that the namespace is wrong.
+    return client
 
 
 async def run_turn(client: Client, turn: Turn, *, queue: str = QUEUE) -> Reply:
@@ -120,19 +122,27 @@ def make_worker(
             activity.heartbeat()
             await asyncio.sleep(_BEAT.total_seconds())
 
+    async def failure(turn: dict[str, Any], error: Exception) -> ApplicationError:
+        await harness.kernel.emit(Notice(f"Session {turn.get('session')}: {describe(error)}", "warning"))
+        return ApplicationError(
+            describe(error),
+            type=type(error).__name__,
+            non_retryable=not _passing(error),
+            category=ApplicationErrorCategory.BENIGN,  # Or the SDK would log it too, with a traceback.
+        )
+
     @activity.defn(name=NAME)
     async def take(turn: dict[str, Any]) -> Any:
         beating = asyncio.create_task(beat())
         try:
             return msgspec.to_builtins(await harness.call(msgspec.convert(turn, Turn).take))
+        except asyncio.CancelledError:
+            why = activity.cancellation_details()
+            if why and not (why.worker_shutdown or why.timed_out or why.not_found):
+                raise
+            raise await failure(turn, Unloaded("This worker has let go of the turn.")) from None
         except Exception as error:
-            await harness.kernel.emit(Notice(f"Session {turn.get('session')}: {describe(error)}", "warning"))
-            raise ApplicationError(
-                describe(error),
-                type=type(error).__name__,
-                non_retryable=not _passing(error),
-                category=ApplicationErrorCategory.BENIGN,  # Or the SDK would log it too.
-            ) from None
+            raise await failure(turn, error) from None
         finally:
             beating.cancel()
 
