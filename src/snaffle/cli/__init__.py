@@ -1,5 +1,6 @@
 """The `snaffle` command. Each subcommand is a module with a `command`, imported only when it is used."""
 
+import gc
 from importlib import import_module
 
 import click
@@ -20,6 +21,11 @@ COMMANDS = {
 
 
 class _Lazy(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        # Snaffle makes few cycles, and at the default of 700 the collector takes a fifth of a busy process.
+        gc.set_threshold(20_000)
+        return super().invoke(ctx)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
