@@ -62,9 +62,8 @@ async def measure(folder: Path, home: Path) -> None:
 
         print("| Call | Snaffle, ms | Bare `rg` or `bash`, ms |\n|---|---:|---:|")
         await row("`bash`, `true`", "bash", {"command": "true"}, "No output", ["bash", "-c", "true"])
-        before = peak_memory()
         await row("`bash`, 1 GB of output", "bash", {"command": FLOOD}, "end", ["bash", "-c", FLOOD], runs=1)
-        grown = peak_memory() - before
+        peak = peak_memory()
         rare, files = [*RG, "-n", "rare_word", "."], [*RG, "--files"]
         await row("`grep`, 50 matches", "grep", {"pattern": "rare_word"}, ":41:rare_word", rare)
         arguments = {"pattern": "rare_word", "glob": "*.py"}
@@ -84,7 +83,9 @@ async def measure(folder: Path, home: Path) -> None:
                 for a, b in itertools.islice(numbers, RUNS)
             ]
             await row(f"`edit`, {size}", "edit", edits.__getitem__, "Edited")
-        print(f"\nMedians of {RUNS}. The 1 GB of output, run once, raised peak memory by {grown:.0f} MB.")
+        print(
+            f"\nMedians of {RUNS}. After the 1 GB of output, run once, the process had peaked at {peak:.0f} MB."
+        )
 
 
 def peak_memory() -> float:
