@@ -83,9 +83,7 @@ async def measure(folder: Path, home: Path) -> None:
                 for a, b in itertools.islice(numbers, RUNS)
             ]
             await row(f"`edit`, {size}", "edit", edits.__getitem__, "Edited")
-        print(
-            f"\nMedians of {RUNS}. After the 1 GB of output, run once, the process had peaked at {peak:.0f} MB."
-        )
+        print(f"\nMedians of {RUNS}. Peak memory after the 1 GB, run once: {peak:.0f} MB.")
 
 
 def peak_memory() -> float:
