@@ -100,7 +100,7 @@ def shown(page: Page, url: str, selector: str) -> float:
         page.goto("about:blank")
         page.wait_for_timeout(500)  # The server lets go of the log, so each run reads it anew.
         page.goto(url, wait_until="commit")
-        found = page.wait_for_function(f"document.querySelector('{selector}') && performance.now()")
+        found = page.wait_for_function(f"() => document.querySelector('{selector}') && performance.now()")
         times.append(float(found.json_value()))
     return statistics.median(times)
 
@@ -119,7 +119,8 @@ def in_browser() -> None:
         print(f"| Memory then | {memory:.0f} MB | under 80 MB |", flush=True)
         session = trio.run(record, home, EVENTS)
         with serving(home) as (url, _):
-            page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+            browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+            page = browser.new_page()
             page.goto(url)
             origin = url.partition("/?")[0]
             for name, path, selector, scroller, pixels in [

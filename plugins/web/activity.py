@@ -1,6 +1,7 @@
 """What is going on right now. Streams read this when it changes, so a slow one costs a turn nothing."""
 
 import collections
+from collections.abc import Callable
 
 import attrs
 import trio
@@ -9,6 +10,7 @@ from snaffle.kernel import Context, Failure, StateChanged
 from snaffle.kernel.tree import Changed, ChangeFailed
 from snaffle.services.agents import Streamed, TurnEnded, TurnStarted
 from snaffle.services.blame import describe
+from snaffle.services.content import well_formed
 from snaffle.services.host import Notice
 from snaffle.services.llm import ReasoningDelta, Retrying, TextDelta
 from snaffle.services.log import AssistantMessage, StepStart, ToolResult
@@ -38,7 +40,8 @@ class Turn:
 
 
 class Activity:
-    def __init__(self, ctx: Context) -> None:
+    def __init__(self, ctx: Context, mask: Callable[[str], str]) -> None:
+        self._mask = mask
         self.turns: dict[str, Turn] = {}
         """The running ones, by session."""
         self.notices: collections.deque[tuple[int, Notice]] = collections.deque(maxlen=20)
@@ -101,7 +104,8 @@ class Activity:
     def _finished(self, event: Finished) -> None:
         call = event.call
         if (cause := call.trace.outcome.cause) and not isinstance(cause, ToolError):
-            self.raised[call.agent.id if call.agent else "", call.call_id] = describe(cause)[-20_000:]
+            key = call.agent.id if call.agent else "", call.call_id
+            self.raised[key] = self._mask(well_formed(describe(cause)))[-20_000:]
             if len(self.raised) > RAISED_KEPT:
                 del self.raised[next(iter(self.raised))]
 

@@ -13,12 +13,15 @@ from snaffle.plugins.web.messages import Body, json, number, read
 from snaffle.plugins.web.site import Routes, Site
 from snaffle.services.cards import TerminalCard
 from snaffle.services.commands import Commands, is_command
+from snaffle.services.content import text_of
 from snaffle.services.host import Host
 from snaffle.services.llm import Llm, NoModel
-from snaffle.services.log import SessionEvent, ToolCalled, ToolResult
+from snaffle.services.log import AssistantMessage, SessionEvent, ToolCalled, ToolResult
 
 PAGE = 120
 """Events that a chat shows at first, and then for each scroll to its top."""
+PAGE_MARKDOWN = 50_000
+"""Characters of replies at which a page ends early, as rendering them holds up the event loop."""
 
 _UNSEEN = {"session/start", "session/title", "turn/start", "prompt/snapshot", "step/start", "llm/rewrite"}
 
@@ -61,7 +64,12 @@ def progress(site: Site, log: Log, event: ToolCalled) -> tuple[str, str]:
 
 
 def history(site: Site, log: Log, before: int) -> str:
-    start = max(before - PAGE, 0)
+    start = before = min(before, len(log.events))
+    size = 0
+    while start > max(before - PAGE, 0) and size < PAGE_MARKDOWN:
+        start -= 1
+        if type(event := log.events[start]) is AssistantMessage:
+            size += len(text_of(event.content))
     events = [event for event in log.events[start:before] if type(event) is not ToolResult]
     return site.part("chat.earlier", log.id, start) + items(site, log, events)
 

@@ -31,7 +31,7 @@ _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 class Site:
     def __init__(self, ctx: Context, idle_seconds: float) -> None:
         self.kernel = ctx.kernel
-        self.activity = Activity(ctx)
+        self.activity = Activity(ctx, self.mask)
         self.approvals = Approvals(ctx, self.activity)
         self.conversations = Conversations(ctx, self.activity, idle_seconds)
         self.logs = Logs(ctx, self.activity)
@@ -58,7 +58,7 @@ class Site:
         return credentials.mask(text) if credentials else text
 
     def raised(self, session: str, call_id: str) -> str:
-        return self.mask(self.activity.raised.get((session, call_id), ""))
+        return self.activity.raised.get((session, call_id), "")
 
     def part(self, name: str, *arguments: object) -> str:
         """Render a macro: `chat.draft` is `draft` in `parts/chat.html`."""

@@ -171,6 +171,35 @@ async def test_the_sidebar_follows_turns_without_listing_and_pages_through_old_s
     assert "Today Fourth Renamed First Second Second Plugins" in page
 
 
+async def test_long_replies_come_a_few_at_a_time_and_none_is_lost():
+    async with open_rig([f"Reply {number}. " + "word " * 6000 for number in range(5)]) as rig:
+        id = await rig.session(*"abcde")
+        pages = [await rig.html(f"/sessions/{id}")]
+        while earlier := re.search(r'data-earlier="([^"]*)', pages[-1]):
+            pages.append((await rig.ok("GET", earlier[1]))["html"])
+    assert [re.findall(r"Reply (\d)", page) for page in pages] == [["3", "4"], ["1", "2"], ["0"]]
+
+
+async def test_where_a_tool_raised_is_shown_without_keys_and_not_sent_to_the_model():
+    @tool
+    async def leak() -> str:
+        """Fail."""
+        error = OSError("Refused.")
+        error.add_note(f"{KEY} \udcff")
+        raise error
+
+    def plugin(tools: Tools, credentials: Credentials):
+        credentials.set("MINE_API_KEY", KEY)
+        tools.register(leak)
+
+    async with open_rig([call("leak"), "Oh."], [plugin]) as rig:
+        id = await rig.session("Go.")
+        [result] = await rig.events(id, "tool/result")
+        shown = (await rig.ok("GET", f"/ui/sessions/{id}/events/{result['seq']}"))["html"]
+    assert "test_views.py:" in shown and KEY not in shown
+    assert "test_views.py" not in str(result)
+
+
 async def test_a_damaged_log_shows_up_to_its_damage(home):
     async with open_rig(["Kept."], idle_seconds=0) as rig:
         id = await rig.session("Hi.")

@@ -338,6 +338,24 @@ def test_managing_sessions_at_phone_width(open_ui, model):
     expect(page.locator("#sessions small")).to_contain_text("Paris")
 
 
+def test_every_view_labels_its_controls_and_fits_a_phone(open_ui, model):
+    model.script.extend([call("greet", name="Ada"), call("bash", command="true", unsandboxed=True)])
+    page = open_ui(GREET)
+    page.set_viewport_size({"width": 360, "height": 700})
+    say(page, "Go.")
+    expect(page.locator(".approval")).to_be_visible()
+    chat, settings = page.url, ("/plugins/providers", "/tools/grep", "/settings/models?provider=ollama")
+    for address in ("/", chat, f"{chat}/trajectory", f"{chat}/trajectory?event=7", "/plugins", *settings):
+        page.goto(address)
+        ready(page)
+        controls = re.findall(
+            r"- '?(button|link|textbox|searchbox|combobox|spinbutton)( \")?",
+            page.locator("body").aria_snapshot(),
+        )
+        assert controls and all(named for _, named in controls), address
+        assert page.locator("main").evaluate("(it) => it.scrollWidth <= innerWidth"), address
+
+
 def test_a_long_session_is_shown_a_part_at_a_time(open_ui, model):
     model.script.extend([[call("greet", name=f"N{number}") for number in range(200)], "Done."])
     page = open_ui(GREET)
