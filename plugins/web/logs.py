@@ -23,6 +23,9 @@ from snaffle.services.log import (
 )
 from snaffle.services.sessions import Logged, Sessions
 
+FOLLOW_SECONDS = 0.1
+"""The pause between reads of the store. Our own events come sooner, on the bus."""
+
 
 @attrs.define
 class ToolUse:
@@ -119,6 +122,7 @@ class Logs:
         async def merge(events: Sequence[SessionEvent]) -> None:
             log.merge(events)
             self._activity.touch()
+            await trio.sleep(FOLLOW_SECONDS)
 
         async def read_on() -> None:
             with contextlib.suppress(SnaffleError):
