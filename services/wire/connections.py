@@ -10,12 +10,12 @@ import re
 import time
 from collections import deque
 from importlib.util import find_spec
-from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import httpcore2
 
 from snaffle.services.llm import ModelError
+from snaffle.services.wire.sockets import Sockets
 
 Connection = httpcore2.AsyncConnectionInterface
 
@@ -35,7 +35,7 @@ class Connections:
         except OSError as error:
             raise ModelError(f"cannot load the certificates in SSL_CERT_FILE: {error}") from None
         self.proxied = proxy is not None
-        self._new = httpcore2.AsyncConnectionPool(tls, proxy, network_backend=_Backend()).create_connection
+        self._new = httpcore2.AsyncConnectionPool(tls, proxy, network_backend=Sockets()).create_connection
         self._idle: deque[tuple[Connection, float]] = deque()
 
     async def send(self, request: httpcore2.Request) -> tuple[Connection, httpcore2.Response]:
@@ -61,41 +61,6 @@ class Connections:
     async def aclose(self) -> None:
         while self._idle:
             await self._idle.pop()[0].aclose()
-
-
-class _Backend(httpcore2.TrioBackend):
-    async def connect_tcp(self, *args: Any, **options: Any) -> httpcore2.AsyncNetworkStream:
-        return _Corked(await super().connect_tcp(*args, **options))
-
-
-class _Corked(httpcore2.AsyncNetworkStream):
-    """Holds writes until the answer is awaited, so that a request's head and body leave together."""
-
-    def __init__(self, stream: httpcore2.AsyncNetworkStream) -> None:
-        self._stream = stream
-        self._held: list[bytes] = []
-
-    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        self._held.append(buffer)
-
-    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        if self._held:
-            data, self._held = b"".join(self._held), []
-            with contextlib.suppress(
-                httpcore2.WriteError
-            ):  # A server may refuse a request half-way, and say why.
-                await self._stream.write(data, timeout)
-            del data
-        return await self._stream.read(max_bytes, timeout)
-
-    async def start_tls(self, *args: Any, **options: Any) -> httpcore2.AsyncNetworkStream:
-        return _Corked(await self._stream.start_tls(*args, **options))
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
-
-    def get_extra_info(self, info: str) -> Any:
-        return self._stream.get_extra_info(info)
 
 
 def login(url: SplitResult) -> tuple[bytes, bytes] | None:

@@ -22,7 +22,7 @@ from snaffle.services.llm import ContextOverflow, ModelError, NoModel
 from snaffle.services.wire import http
 from snaffle.services.wire.connections import Connections
 from tests.model_server import Hold, ModelServer, Raw, Reply, chunk, failure, sse
-from tests.plugins.providers.rig import at, open_llm, request
+from tests.plugins.providers.rig import at, open_llm, request, user
 
 KEY = "sk-test-0123456789abcdef"
 PAGE = b"<!doctype html><title>Welcome</title>"
@@ -246,6 +246,24 @@ async def test_a_silent_server_times_out(server):
     error = await error_of(at(server, idle_timeout=0.2))
     assert "was silent for 0.2 s" in str(error)
     assert error.retryable
+
+
+async def test_large_and_small_requests_arrive_whole_on_one_connection(server):
+    texts = ["x" * size for size in (1, 65_000, 3_000_000, 1)]
+    server.script += ["Hi"] * len(texts)
+    async with open_llm(at(server)) as llm:
+        for text in texts:
+            await llm.stream(request("compatible/x", user(text)))
+    assert [received.messages[-1]["content"] for received in server.requests] == texts
+    assert len({received.port for received in server.requests}) == 1
+
+
+async def test_a_server_that_never_reads_the_request_times_out():
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        async with open_llm({"compatible": {"base_url": url, "idle_timeout": 0.2}}) as llm:
+            with pytest.raises(ModelError, match=r"was silent for 0\.2 s"):
+                await llm.stream(request("compatible/x", user("x" * 30_000_000)))
 
 
 async def test_a_handshake_that_never_ends_times_out():
