@@ -1,5 +1,6 @@
 """The default agent loop. `agent` is a conversation's life, and `turn` is the loop itself."""
 
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -72,20 +73,14 @@ class Loop(Service):
         return None
 
     async def _mount(self, agent: LoopAgent) -> Agent:
+        unclaimed = [agent]  # The plugin must not keep it, or a closed log would wait for the collector.
+
         def scope(ctx: Context, agents: Agents) -> None:
             """It needs `Agents` so that it ends before the loop does, whoever opened it."""
+            agent = unclaimed.pop()
             agent.ctx = ctx
-            ctx.defer(close)
+            ctx.defer(partial(self._close, agent))
             self._open[agent.id] = agent
-
-        async def close() -> None:
-            agent.scope.undo()
-            del self._open[agent.id]
-            try:
-                agent.inbox.close()
-                await agent.session.aclose()
-            finally:
-                self.ctx.emit(AgentClosed(agent))
 
         agent.scope = (agent.parent.ctx if agent.parent else self.owner).plugin(
             scope, name=f"agent {agent.id}"
@@ -98,6 +93,15 @@ class Loop(Service):
             raise
         self.ctx.emit(AgentOpened(agent))
         return agent
+
+    async def _close(self, agent: LoopAgent) -> None:
+        agent.scope.undo()
+        del self._open[agent.id]
+        try:
+            agent.inbox.close()
+            await agent.session.aclose()
+        finally:
+            self.ctx.emit(AgentClosed(agent))
 
 
 def apply(

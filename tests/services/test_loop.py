@@ -1,7 +1,9 @@
 """Turns and steps: stopping, steering, queueing, context, limits, and resuming under a key."""
 
+import gc
 import json
 import tracemalloc
+import weakref
 
 import pytest
 import trio
@@ -381,3 +383,18 @@ async def test_a_key_resumed_after_another_turn_says_which_request_is_meant():
         assert (await agent.run("Do a.", key="a")).text == "A"
     last = model.requests[-1].messages[-1]
     assert (last.source, last.content[-1]) == ("agent", Text("Do a."))
+
+
+async def test_a_closed_session_is_freed_without_the_garbage_collector():
+    """The collector counts objects and not bytes, so it may leave large results lying for a long time."""
+    async with scripted([call("echo", text="hi"), "Done."], echo) as (harness, _):
+        gc.disable()
+        try:
+            agent = await harness.agent()
+            await agent.run("Go.")
+            await agent.aclose()
+            session = weakref.ref(agent.session)
+            del agent
+            assert session() is None
+        finally:
+            gc.enable()
