@@ -107,6 +107,16 @@ async def test_secrets_are_masked_and_kept_from_children_and_ordinary_words_are_
         assert kept.items() <= credentials.environment().items()
 
 
+async def test_a_secret_that_is_set_or_changed_later_is_masked_at_once(home, monkeypatch):
+    async with open_credentials(home) as (_, credentials):
+        assert credentials.mask("first-0123456789") == "first-0123456789"
+        for value in ("first-0123456789", "second-0123456789"):
+            monkeypatch.setenv("LATE_TOKEN", value)
+            assert credentials.mask(value) == "[secret]"
+        credentials.set("STORED_KEY", "third-0123456789")
+        assert credentials.mask("third-0123456789") == "[secret]"
+
+
 async def test_what_a_plugin_marks_as_secret_is_so_until_it_unloads(home, monkeypatch):
     monkeypatch.setenv("LOGIN", KEY)
 
