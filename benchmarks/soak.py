@@ -29,7 +29,7 @@ NEIGHBOURS = {
     "Answers of 20,000 chunks at once": "burst",
     "Turns of 200 steps": "steps-200",
     "Calls with 1 MB of arguments": "arguments-large",
-    "Results of 50 MB": "result-large",
+    "Results of 50 MB": "result-small",
 }
 
 

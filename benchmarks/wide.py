@@ -79,6 +79,7 @@ def _input_rows(rig: Rig, inputs: Sequence[str]) -> Iterator[list[str]]:
         doors = [door for door in DOORS if door != "cli" or WIDE[f"{name}-small"].sessions == 1]
         small: dict[str, float] = {}
         for script in (f"{name}-small", f"{name}-large"):
+            print(script, file=sys.stderr)
             costs = {door: rig.best(ROUNDS, door, script) for door in doors}
             added = {door: cost["cpu"] - start[door] for door, cost in costs.items()}
             yield [
@@ -89,7 +90,6 @@ def _input_rows(rig: Rig, inputs: Sequence[str]) -> Iterator[list[str]]:
                 figure(max(cost["rss"] for cost in costs.values()) / 1e6),
             ]
             small = added
-            print(f"{script}: {added}", file=sys.stderr)
 
 
 def _certify(pem: Path) -> Path:

@@ -76,7 +76,7 @@ _WIDE = {
     "tools": (1000, lambda n: AgentWorkload(f"{n:,} tools, 20 steps", calls=20, tools=n)),
     "plugins": (2500, lambda n: AgentWorkload(f"{n:,} plugins, 20 steps", calls=20, plugins=n)),
     "arguments": (250, lambda n: AgentWorkload(f"{n:,} KB of arguments", calls=1, padding=n * 1000)),
-    "result": (12.5, lambda n: AgentWorkload(f"A result of {n:g} MB", calls=1, result=int(n * 1e6))),
+    "result": (50, lambda n: AgentWorkload(f"A result of {n} MB", calls=1, result=n * 10**6)),
     "sessions": (500, lambda n: AgentWorkload(f"{n:,} sessions of 5 steps", calls=5, hold=0.05, sessions=n)),
     "chinese": (
         25_000,

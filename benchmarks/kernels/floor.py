@@ -1,19 +1,27 @@
-"""The same calls with no kernel: a loop over a list, and closures around a coroutine."""
+"""The same calls with no kernel: an event and a loop over a list, and closures around a coroutine."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
+
+import attrs
 
 from benchmarks.kernels import Meter, hit, innermost, listener, measure
 
 Next = Callable[[int], Awaitable[None]]
 
 
+@attrs.frozen
+class Ping:
+    index: int
+
+
 async def emit(count: int, width: int, meter: Meter) -> None:
     listeners = [listener() for _ in range(width)]
     with meter:
         for index in range(count):
+            event = Ping(index)
             for listen in listeners:
-                listen(index)
+                listen(event)
 
 
 async def waterfall(count: int, width: int, meter: Meter) -> None:
