@@ -145,7 +145,7 @@ class Dispatcher:
 
     def listening(self, event: type[Event]) -> bool:
         """Say whether anyone listens, for senders whose events are costly to make."""
-        return bool(self._listeners[event])
+        return event in self._listeners.by_event
 
     def roster(self, event: type[Event]) -> object:
         """Return a value that stays equal for as long as the same listeners listen."""
