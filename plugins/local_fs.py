@@ -5,9 +5,10 @@ import errno
 import os
 import stat
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import trio
 
@@ -16,15 +17,45 @@ from snaffle.services.descriptors import opened
 from snaffle.services.fs import Entry, Fs, Kind
 
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+_MAX_LINKS = 40
+"""As in Linux, which gives up after that."""
+_SETTLED = 2 * 10**9
+"""Nanoseconds. A folder that changed more lately could change again with no change in its date."""
+
+
+class _Listing(NamedTuple):
+    stamp: tuple[int, int] | None
+    found: list[str]
+    folders: list[str]
 
 
 class LocalFs:
     def __init__(self) -> None:
         self._writing = threading.Lock()
         """Of two agents that replace the same content, one must lose."""
+        self._listings: dict[tuple[Path, frozenset[str]], dict[str, _Listing]] = {}
 
     def resolve(self, path: str | Path, folder: Path) -> Path:
         return Path(os.path.realpath(folder / os.path.expanduser(path)))
+
+    def links(self, path: str | Path, folder: Path) -> Sequence[Path]:
+        here, ahead = "/", [*(folder / os.path.expanduser(path)).parts]
+        links: Sequence[Path] = ()
+        while ahead and len(links) < _MAX_LINKS:
+            step = os.path.normpath(os.path.join(here, ahead.pop(0)))
+            try:
+                ahead[:0] = Path(os.readlink(step)).parts
+                links = (*links, Path(step))
+            except OSError:
+                here = step
+        return links
+
+    async def find(self, folder: Path, names: Collection[str]) -> Sequence[Path]:
+        key = folder, frozenset(names)
+        self._listings[key] = listings = await trio.to_thread.run_sync(
+            _survey, *key, self._listings.get(key, {}), abandon_on_cancel=True
+        )
+        return [Path(path) for listing in listings.values() for path in listing.found]
 
     async def kind(self, path: Path) -> Kind | None:
         return await trio.to_thread.run_sync(_kind, path, abandon_on_cancel=True)
@@ -99,6 +130,38 @@ def _list(path: Path) -> Sequence[Entry]:
         return [Entry(name, kind) for name in sorted(os.listdir(folder)) if (kind := _kind_in(folder, name))]
     finally:
         os.close(folder)
+
+
+def _survey(top: Path, names: frozenset[str], earlier: dict[str, _Listing]) -> dict[str, _Listing]:
+    """List only the folders that have changed since the `earlier` survey."""
+    listings, ahead = {}, [str(top)]
+    device, settled = os.lstat(top).st_dev, time.time_ns() - _SETTLED
+    while ahead:
+        try:
+            status = os.lstat(folder := ahead.pop())
+        except OSError:
+            continue
+        if status.st_dev == device and stat.S_ISDIR(status.st_mode):
+            stamp, listing = (status.st_ino, status.st_ctime_ns), earlier.get(folder)
+            if not listing or listing.stamp != stamp:
+                listing = _Listing(stamp if status.st_ctime_ns < settled else None, *_scan(folder, names))
+            listings[folder] = listing
+            ahead += listing.folders
+    return listings
+
+
+def _scan(folder: str, names: frozenset[str]) -> tuple[list[str], list[str]]:
+    found, folders = [], []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name in names:
+                    found.append(entry.path)
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+    except OSError:
+        return [f"{folder}/*"] * os.access(folder, os.X_OK), []
+    return found, folders
 
 
 def _read(path: Path, limit: int) -> bytes:

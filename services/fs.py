@@ -1,10 +1,10 @@
 """The contract for the `fs` service: the files that tools work on, wherever those are.
 
-Every method but `resolve` takes a resolved path, and follows no symbolic link in any part of it. So the path
+The async methods take a resolved path, and follow no symbolic link in any part of it. So the path
 that a policy has judged is the path that is used. Failures are `OSError`s: a link gives `ELOOP`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -24,6 +24,16 @@ class Fs(Protocol):
         """Return where `path` leads from `folder`, with `~`, `..` and links resolved. It need not exist.
 
         This is not async, as cards and permission rules use it. It should be quick.
+        """
+
+    def links(self, path: str | Path, folder: Path) -> Sequence[Path]:
+        """Return the symbolic links that `resolve` follows, each in its resolved folder."""
+
+    async def find(self, folder: Path, names: Collection[str]) -> Sequence[Path]:
+        """Return what has one of these names, at any depth on the folder's file system.
+
+        `FOLDER/*` stands for whatever is in a folder that can be entered but not listed.
+        This is asked before and after each command, so it should be quick when little has changed.
         """
 
     async def kind(self, path: Path) -> Kind | None:

@@ -29,4 +29,4 @@ class RunsOutside(Emit, name="host/runs-outside"):
     """The sandbox's question. A plugin adds the files that it runs outside it, which are then protected."""
 
     paths: list[Path]
-    """Resolved."""
+    """Absolute, and as they are named: a link on the way matters too."""

@@ -4,6 +4,7 @@ Tools that need it depend on it, so with its row disabled or crashed they are go
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
 
@@ -62,5 +63,8 @@ class Sandbox(Protocol):
     def hidden(self, workspace: Path) -> Sequence[Path]:
         """Return the files and folders that nothing which works in `workspace` may show to a model."""
 
-    async def confinement(self, call: Call, claim: Reads | Runs) -> Confinement | None:
-        """Return what to run a program under, in a call that was allowed with this claim."""
+    def confined(self, call: Call, claim: Reads | Runs) -> AbstractAsyncContextManager[Confinement | None]:
+        """Give what to run a program under, in a call that was allowed with this claim.
+
+        Run it within the block. What it has left in the workspace is checked at the end.
+        """

@@ -76,10 +76,10 @@ class Tree:
         return [row for row in enabled(self.rows) if row.name and row.origin.at("name").folder]
 
     def files(self) -> frozenset[Path]:
-        """Return the patches and plugin sources, resolved. Some may not exist, but would be loaded if so."""
+        """Return the patches and plugin sources, as named. Some may not exist, but would be loaded if so."""
         modules = [self._mounts[row.id].spec.module for row in self.user_rows()]
         installed = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
-        return frozenset(path.resolve() for path in [*self._files, *installed])
+        return frozenset([*self._files, *installed])
 
     def edited(self) -> dict[Path, Stamp]:
         """Return the files that have changed since the last `apply`, each with a stamp of its state now."""

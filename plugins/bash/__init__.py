@@ -40,10 +40,10 @@ def apply(tools: Tools, shell: Shell, sandbox: Sandbox) -> None:
         unsandboxed: Annotated[bool, "Ask the user to let it run outside the sandbox."] = False,
     ) -> Result:
         """Run a command in a new shell in the workspace. What it leaves running is killed when it exits."""
-        confinement = await sandbox.confinement(call, Runs(unsandboxed))
         transcript = Transcript(call.progress)
-        wanted = Command(["bash", "-c", "--", command], sandbox.workspace(call), confinement=confinement)
-        status = await shell.run(wanted, transcript.feed)
+        async with sandbox.confined(call, Runs(unsandboxed)) as confinement:
+            wanted = Command(["bash", "-c", "--", command], sandbox.workspace(call), confinement=confinement)
+            status = await shell.run(wanted, transcript.feed)
         return Result(output=transcript.text(), exit_code=status, sandboxed=confinement is not None)
 
     sandbox.watch(bash, lambda call: Runs(call.arguments.get("unsandboxed", False)))

@@ -60,7 +60,7 @@ async def open_process(server: Server, credentials: Credentials, host: Host) -> 
 def scripts(server: Server, host: Host) -> list[Path]:
     """Return the files that its command line names."""
     paths = [_folder(server, host) / word for word in _words(server, host)]
-    return [path.resolve() for path in paths if os.path.isfile(path)]
+    return [path for path in paths if os.path.isfile(path)]
 
 
 def _folder(server: Server, host: Host) -> Path:

@@ -1,4 +1,7 @@
-"""The places that hold secrets, and those that hold what will later run outside the sandbox."""
+"""The places that hold secrets, and those that hold what will later run outside the sandbox.
+
+Paths are as they are named, with their links. The policy resolves them.
+"""
 
 import functools
 import sys
@@ -55,13 +58,13 @@ def loaded(files: Iterable[Path], plugins: Iterable[Plugin]) -> list[Protected]:
         getattr(each.target, "__globals__", getattr(each.target, "__dict__", {})) for each in plugins
     ]
     foreign = [names for names in namespaces if not names.get("__name__", "").startswith("snaffle.")]
-    sources = {Path(file).resolve() for names in foreign if (file := names.get("__file__"))}
+    sources = {Path(file).absolute() for names in foreign if (file := names.get("__file__"))}
     places = list(_installation())
-    for file in sources.union(files):
-        if file.suffix != ".py":
-            places.append(Protected(file, b""))
+    for named in sources.union(files):
+        if (file := named.resolve()).suffix != ".py":
+            places.append(Protected(named, b""))
             continue
-        places += [Protected(file), Protected(file.with_name("__pycache__").resolve())]
+        places += [Protected(named), Protected(file.with_name("__pycache__"))]
         if file.name != "__init__.py":  # A package of the same name would be imported in its place.
             places.append(Protected(file.with_suffix("") / "__init__.py"))
     return places
@@ -71,7 +74,7 @@ def loaded(files: Iterable[Path], plugins: Iterable[Plugin]) -> list[Protected]:
 def _installation() -> tuple[Protected, ...]:
     package = Path(__file__).parents[2]
     own = [package, *(package / part for part in ("kernel", "services", "plugins"))]
-    return tuple(Protected(path.resolve()) for path in (*own, Path(sys.prefix), Path(sys.base_prefix)))
+    return tuple(Protected(path.absolute()) for path in (*own, Path(sys.prefix), Path(sys.base_prefix)))
 
 
 async def dotfiles(fs: Fs, workspace: Path) -> list[Protected]:
@@ -80,6 +83,5 @@ async def dotfiles(fs: Fs, workspace: Path) -> list[Protected]:
     if await fs.kind(home) != "folder":
         return []
     names = {".ssh", ".config", *(entry.name for entry in await fs.list(home) if entry.name.startswith("."))}
-    places = [fs.resolve(name, home) for name in names]
     # A link may lead to the workspace itself, which the user has chosen to work on.
-    return [Protected(place) for place in places if place != workspace]
+    return [Protected(home / name) for name in names if fs.resolve(name, home) != workspace]

@@ -4,19 +4,21 @@ import contextlib
 import glob
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
 import attrs
+import trio
 
 from snaffle.kernel import Context, Handle, Service
 from snaffle.kernel.tree import Tree
 from snaffle.plugins.sandbox import places
+from snaffle.plugins.sandbox.nested import Inspection
 from snaffle.plugins.sandbox.repositories import Repositories
 from snaffle.services.fs import Fs
-from snaffle.services.host import Host, RunsOutside
+from snaffle.services.host import Host, Notice, RunsOutside
 from snaffle.services.sandbox import Claim, Reads, Runs, Writes, covering
 from snaffle.services.shell import Confinement, Protected, Shell
 from snaffle.services.tools import Ask, Call, Deny, Match, PreExecute, Tool, ToolError
@@ -35,6 +37,15 @@ class Config:
     """Patterns of the commands that may leave the sandbox without a question."""
 
 
+@attrs.frozen
+class _Guard:
+    protected: list[Protected]
+    loose: list[Path]
+    """Links on the way to something protected or hidden. No mount can hold a link in place."""
+    markers: frozenset[Path]
+    """Of the nested repositories."""
+
+
 class Policy(Service):
     def __init__(
         self, ctx: Context, config: Config, host: Host, fs: Fs, shell: Shell, tree: Tree | None
@@ -43,6 +54,8 @@ class Policy(Service):
         self._own, self._config, self._mode = ctx, config, config.mode
         self._host, self._fs, self._shell, self._tree = host, fs, shell, tree
         self._repositories = Repositories(fs, shell)
+        own = (str(host.home), str(host.home / "credentials.json"))
+        self._secrets = (*own, *places.CREDENTIALS, *config.hidden)
         self._claims: dict[Tool | None, Callable[[Call], Claim]] = {}
         self._located: dict[int, dict[str, Path]] = {}
         """By a call's trace, which the copies of one call share."""
@@ -84,20 +97,27 @@ class Policy(Service):
     def hidden(self, workspace: Path) -> Sequence[Path]:
         if self._mode == "full":
             return ()
-        own = (str(self._host.home), str(self._host.home / "credentials.json"))
-        return [
-            self._fs.resolve(path, workspace) for path in (*own, *places.CREDENTIALS, *self._config.hidden)
-        ]
+        return [self._fs.resolve(path, workspace) for path in self._secrets]
 
-    async def confinement(self, call: Call, claim: Reads | Runs) -> Confinement | None:
+    @contextlib.asynccontextmanager
+    async def confined(self, call: Call, claim: Reads | Runs) -> AsyncIterator[Confinement | None]:
+        workspace, temp = self.workspace(call), call.agent.id if call.agent else ""
         if self._mode == "full" or claim == Runs(unconfined=True) or await self._shell.cannot_confine():
-            return None
-        workspace = self.workspace(call)
-        if isinstance(claim, Reads):
-            return Confinement(hidden=self.hidden(workspace))
-        writable = self._mode == "workspace-write"
-        protected = await self._protected(workspace) if writable else ()
-        return Confinement(writable, protected, self.hidden(workspace), call.agent.id if call.agent else "")
+            yield None
+        elif isinstance(claim, Reads) or self._mode == "read-only":
+            yield Confinement(hidden=self.hidden(workspace), temp=None if isinstance(claim, Reads) else temp)
+        else:
+            guard = await self._guard(workspace)
+            confinement = Confinement(True, guard.protected, self.hidden(workspace), temp)
+            try:
+                yield confinement
+            finally:
+                with trio.CancelScope(shield=True):
+                    inspection = Inspection(self._fs, self._shell, self._repositories, workspace, confinement)
+                    for report in await inspection.disarm(guard.markers):
+                        self._own.emit(Notice(report, "warning"))
+                        if call.agent:
+                            call.agent.inject(report, self._own.name)
 
     async def _judge(self, event: PreExecute) -> Ask | Deny | None:
         call = event.call
@@ -122,12 +142,26 @@ class Policy(Service):
                 f"There is no sandbox, as {why}. It would run in {workspace} with full access.", waivable
             )
         if not unconfined:
-            return None
+            return await self._judge_confined(workspace) if self._mode == "workspace-write" else None
         # An allow rule is not enough: whoever allows `pytest *` does not mean it to leave the sandbox.
         matcher = call.tool and call.tool.matchers.get("command")
         if waivable and matcher and matcher(call, self._config.unsandboxed) == "all":
             return None
         return Ask(f"It asks to run outside the sandbox, in {workspace}, with full access.")
+
+    async def _judge_confined(self, workspace: Path) -> Ask | None:
+        """Ask wherever the sandbox cannot keep what is protected or hidden as it is."""
+        if (home := self._fs.resolve("~", workspace)).is_relative_to(workspace):
+            gap = f"adding a start-up file to your home folder, {home}. A narrower workspace would"
+        elif links := (await self._guard(workspace)).loose:
+            gap = (
+                f"replacing the link {links[0]}, which leads to something protected or hidden."
+                " Naming its target directly would"
+            )
+        else:
+            return None
+        reason = f"The sandbox cannot keep a command from {gap} avoid this question."
+        return Ask(reason, unless_allowed=True, covers=f"sandboxed commands in {workspace}")
 
     async def _judge_read(self, workspace: Path, path: Path) -> Ask:
         covers = f"reading {path}"
@@ -138,26 +172,33 @@ class Policy(Service):
     async def _judge_write(self, workspace: Path, path: Path) -> Ask | Deny | None:
         if self._mode == "read-only":
             return Deny(f"The mode is read-only, so {path} cannot be changed.")
-        protected = [each.path for each in await self._protected(workspace, path)]
+        protected = [each.path for each in (await self._guard(workspace)).protected]
         home = self._fs.resolve("~", workspace)
         if path.is_relative_to(home) and (names := path.relative_to(home).parts) and names[0].startswith("."):
             protected += {home / names[0]} - {workspace}  # It need not exist yet.
-        if ".git" in str(path).casefold().split("/") or covering(path, protected, workspace):
+        if covering(path, protected, workspace) or await self._repositories.holds(path):
             return Ask(f"{path} is protected: what it holds can later run outside the sandbox.")
         if not path.is_relative_to(workspace):
             reason = f"{path} is outside the workspace {workspace}."
             return Ask(reason, unless_allowed=True, covers=f"changing {path}")
         return None
 
-    async def _protected(self, workspace: Path, near: Path | None = None) -> list[Protected]:
+    async def _guard(self, workspace: Path) -> _Guard:
+        markers = await self._repositories.markers(workspace)
         self._own.emit(outside := RunsOutside(list(self._tree.files() if self._tree else ())))
-        found = [
-            Protected(self._fs.resolve(self._host.home, workspace)),
+        named = {
+            Protected(self._host.home),
             *places.loaded(outside.paths, self._own.kernel.plugins()),
             *await places.dotfiles(self._fs, workspace),
-            *await self._repositories.protected(workspace, near),
-        ]
-        return list(dict.fromkeys(found))
+            *await self._repositories.protected(workspace, markers),
+        }
+        protected = {attrs.evolve(each, path=self._fs.resolve(each.path, workspace)) for each in named}
+        paths = (*self._secrets, *(str(each.path) for each in named))
+        links = {link for path in paths for link in self._fs.links(path, workspace)}
+        fixed = [each.path for each in protected]
+        loose = [link for link in links if workspace in link.parents and not covering(link, fixed, workspace)]
+        ordered = sorted(protected, key=lambda each: (each.path, each.stand_in is None))
+        return _Guard(ordered, sorted(loose), markers)
 
 
 def _anchored(path: str, workspace: str, home: str) -> str:

@@ -65,13 +65,13 @@ class Ripgrep:
                 enough.cancel()
 
         argv = [*_ALWAYS, *await self._ignoring(folder), *_narrowing(glob), *options, "--", target]
-        confinement = await self._sandbox.confinement(call, Reads(root))
         with trio.CancelScope() as enough:
             try:
-                command = Command(argv, workspace, folder, confinement, forks=False)
-                status = await self._shell.run(
-                    command, take, lambda chunk: errors.extend(chunk[: 4000 - len(errors)])
-                )
+                async with self._sandbox.confined(call, Reads(root)) as confinement:
+                    command = Command(argv, workspace, folder, confinement, forks=False)
+                    status = await self._shell.run(
+                        command, take, lambda chunk: errors.extend(chunk[: 4000 - len(errors)])
+                    )
             except NotInstalled as error:
                 raise ToolError(f"{error} {_MISSING}") from None
         # The status is also 2 after a file that could not be read, of which nothing is said.

@@ -29,6 +29,12 @@ def apply(ctx: Context, host: Host, credentials: Credentials, config: Config):
         def resolve(self, path, folder):
             return moved(files.resolve(moved(Path(path)), moved(folder)), there, here)
 
+        def links(self, path, folder):
+            return [moved(link, there, here) for link in files.links(moved(Path(path)), moved(folder))]
+
+        async def find(self, folder, names):
+            return [moved(path, there, here) for path in await files.find(moved(folder), names)]
+
         async def kind(self, path):
             return await files.kind(moved(path))
 

@@ -82,6 +82,7 @@ async def test_credentials_and_snaffles_home_are_hidden(scratch, workspace):
     put(scratch, dict.fromkeys([*hidden, "user/plain"], "needle"))
     before = snapshot(scratch)
     async with open_bench(scratch / workspace, sandbox={"hidden": [".env"]}) as bench:
+        bench.choice = "once"
         assert await bench.bash(f"grep -rls needle {scratch}; true") == f"{scratch}/user/plain\n"
         for name in hidden:
             await bench.bash(f"echo x > {scratch / name}; mv {scratch / name} moved")
@@ -125,6 +126,91 @@ async def test_what_would_later_run_outside_cannot_be_changed(work, command):
         assert await bench.bash("touch free && rm free") == "[No output.]"
         assert "Exit status" in await bench.bash(command)
     assert snapshot(work) == before
+
+
+@needs_git
+@pytest.mark.parametrize("what", ["patch", "chain", "plugin", "hooks", "include", "hidden"])
+async def test_commands_ask_while_they_could_repoint_a_link_that_matters(work, outside, what):
+    put(work, {"real/mine.py": "def apply(): pass\n", "real/patch.yml": "[]"})
+    put(work, {"patch.yml": "- insert: [{id: mine, name: ./link/mine.py}]\n"})
+    (work / "link").symlink_to("real")
+    (outside / "first.yml").symlink_to(work / "link/patch.yml")
+    git(work, "init", "-q")
+    async with open_bench(work) as bench:
+        assert await bench.bash("true") == "[No output.]"
+    if key := {"hooks": "core.hooksPath", "include": "include.path"}.get(what):
+        git(work, "config", key, "link/hooks" if what == "hooks" else "../link/more")
+    patches = {"patch": work / "link/patch.yml", "chain": outside / "first.yml", "plugin": work / "patch.yml"}
+    options = {"patches": [patches[what]]} if what in patches else {}
+    async with open_bench(work, sandbox={"hidden": ["link/key"] * (what == "hidden")}, **options) as bench:
+        assert "Denied" in await bench.bash("ln -sfn other link")
+        assert f"the link {work}/link," in bench.asked[0].reason
+    assert os.readlink(work / "link") == "real"
+
+
+@pytest.mark.parametrize("workspace", ["user", "."])
+async def test_commands_ask_if_the_workspace_holds_the_home_folder(scratch, workspace):
+    async with open_bench(scratch / workspace) as bench:
+        assert "Denied" in await bench.bash("echo x > ~/.zshenv")
+        bench.choice = "session"
+        assert [await bench.bash(f"echo {n}") for n in (1, 2)] == ["1\n", "2\n"]
+        assert len(bench.asked) == 2 and "start-up file" in bench.asked[0].reason
+    assert os.listdir(scratch / "user") == []
+
+
+@needs_git
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git init -q a/b && git -C a/b config core.fsmonitor x",
+        "git init -q a/b && echo x > a/b/.git/hooks/pre-commit",
+        "git init -q a/b && rm -r a/b/.git/hooks && ln -s ../h a/b/.git/hooks",
+        "git init -q a/b && ln a/b/.git/config later",
+        "git init -q a/b && git -C a/b config core.pager x && chmod 311 a",
+        "git init -q a/b && git -C a/b config core.pager x && chmod 555 a/b",
+        "git init -q --bare a/b && git -C a/b config core.pager x",
+        "mkdir -p a/b && git init -q --separate-git-dir /tmp/store a/b",
+    ],
+)
+async def test_a_new_repository_that_could_run_something_is_disarmed(bench, work, command):
+    git(work, "init", "-q")
+    await bench.bash(command)
+    assert git(work / "a/b", "rev-parse", "--absolute-git-dir") == f"{work}/.git\n"
+    (aside,) = (work / "a/b").glob("*.disarmed-*")
+    assert aside.name in bench.notices.pop()
+
+
+@needs_git
+async def test_a_command_that_times_out_is_checked_too(bench, work):
+    await bench.bash("mkdir -p a/.git/hooks; touch a/.git/hooks/pre-commit; sleep 600", timeout=3)
+    await until(lambda: bench.notices)
+    assert "disarmed" in bench.notices.pop() and not (work / "a/.git").exists()
+
+
+@needs_git
+async def test_plain_repositories_and_the_users_own_are_left_alone(bench, work):
+    git(work, "init", "-q")
+    git(work, "commit", "-qm", "first", "--allow-empty")
+    await bench.bash("true")
+    git(work, "init", "-q", "mine")
+    put(work, {"mine/.git/hooks/pre-commit": "x"})
+    waiting = "git init -q new; git clone -q . copy; touch begun; until [ -e go ]; do sleep 0.02; done"
+    await bench.bash(waiting, run_in_background=True)
+    await until((work / "begun").exists)
+    git(work, "worktree", "add", "-q", "tree")
+    (work / "go").touch()
+    await bench.says("job_output", job_id="job-1", wait=60)
+    assert all((work / name / ".git").exists() for name in ("mine", "new", "copy", "tree"))
+    assert "Read-only" in await bench.bash("git -C new config core.pager x")
+
+
+@needs_git
+async def test_a_bare_repository_is_protected_like_any_other(bench, work):
+    git(work, "init", "-q", "--bare", "store")
+    assert "Exit status" in await bench.bash("echo x > store/hooks/update")
+    for path in ("store/hooks/update", "other/HEAD"):
+        assert "Denied" in await bench.write(path, "x")
+    assert "Wrote" in await bench.write("other/config", "x")
 
 
 async def test_a_plugin_can_name_a_file_that_it_runs_outside(bench, work):

@@ -1,0 +1,87 @@
+"""Repositories that a command makes. No mount can forbid a name everywhere, so they are checked afterwards.
+
+One `git status` in the workspace would run what the config of a repository in its index names.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import attrs
+
+from snaffle.plugins.sandbox.repositories import IN_GIT_FOLDER, Repositories
+from snaffle.services.fs import Fs
+from snaffle.services.shell import Command, Confinement, NotInstalled, Shell
+
+_PLAIN_SETTING = re.compile(
+    r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks)"
+    r"|extensions\.(objectformat|refstorage)|user\.(name|email)"
+    r"|branch\..+\.(remote|merge|rebase)|remote\..+\.(url|fetch|tagopt)"
+)
+_UNUSUAL = "-maxdepth 1 ! -name *.sample ! ( -name hooks -type d ) ! ( -name config -type f -links 1 )"
+"""For `find`. A file with a second name could be changed through that."""
+
+
+@attrs.frozen
+class Inspection:
+    _fs: Fs
+    _shell: Shell
+    _repositories: Repositories
+    _workspace: Path
+    _confinement: Confinement
+    """The command's own, so that no link of its making leads these programs out of the workspace."""
+
+    async def disarm(self, known: Collection[Path]) -> list[str]:
+        """Rename the new markers that could make git run something, and say what was done.
+
+        The others stay, as do those that the user has cloned or added in the meantime.
+        """
+        new = await self._repositories.markers(self._workspace) - {*known}
+        if unlisted := [str(path.parent) for path in new if path.name == "*"]:
+            await self._run("chmod", "-R", "u+r", *unlisted)
+            new = await self._repositories.markers(self._workspace) - {*known}
+        reports = []
+        for marker in sorted(new):
+            if marker.name != "*" and not await self._is_plain(marker):
+                aside = marker.with_name(f"{marker.name}.disarmed-{os.urandom(3).hex()}")
+                await self._run("chmod", "u+w", str(marker.parent))
+                status, _ = await self._run("mv", "-T", str(marker), str(aside))
+                done = "It could not be renamed" if status else f"It is now {aside.name}, which git ignores"
+                reports.append(
+                    f"{marker} appeared during a sandboxed command, with hooks or config that git could run"
+                    f" outside the sandbox. {done}. Look at it before you use it."
+                )
+        return reports
+
+    async def _is_plain(self, marker: Path) -> bool:
+        try:
+            if marker.name == "HEAD":
+                return await self._is_plain_folder(marker.parent)
+            if await self._fs.kind(marker) == "folder":
+                return await self._is_plain_folder(marker)
+            return await self._is_of_the_workspace(marker)
+        except (OSError, NotInstalled):
+            return False
+
+    async def _is_plain_folder(self, git: Path) -> bool:
+        paths = [str(git / entry.name) for entry in await self._fs.list(git) if entry.name in IN_GIT_FOLDER]
+        if paths and await self._run("find", *paths, *_UNUSUAL.split()) != (0, ""):
+            return False
+        if str(git / "config") not in paths:
+            return True
+        status, keys = await self._run("git", "config", "--file", str(git / "config"), "-lz", "--name-only")
+        return not status and all(map(_PLAIN_SETTING.fullmatch, keys.split("\0")[:-1]))
+
+    async def _is_of_the_workspace(self, file: Path) -> bool:
+        """A submodule's or a linked worktree's .git names a folder that no command can write in."""
+        named = os.fsdecode(await self._fs.read(file, 8192)).removeprefix("gitdir: ").rstrip("\n")
+        if "\0" in named or self._fs.links(named, file.parent):
+            return False
+        parents = self._fs.resolve(named, file.parent).parents
+        return any(self._workspace / ".git" / name in parents for name in ("modules", "worktrees"))
+
+    async def _run(self, *argv: str) -> tuple[int, str]:
+        said = bytearray()
+        command = Command(argv, self._workspace, Path("/"), self._confinement)
+        return await self._shell.run(command, said.extend, len), os.fsdecode(bytes(said))
