@@ -179,3 +179,111 @@ def test_help_imports_next_to_nothing():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "click" in modules.split()
     assert not {"trio", "attrs", "msgspec"} & set(modules.split())
+
+
+NOISY = """
+import os
+from snaffle import Tools, tool
+
+print("imported")
+
+@tool
+async def noisy() -> str:
+    print("called")
+    os.system("echo child")
+    return "quiet"
+
+def apply(tools: Tools):
+    tools.register(noisy)
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["run", "Go."],
+        ["run", "--json", "Go."],
+        ["tools", "call", "noisy"],
+        ["tools"],
+        ["plugins"],
+        ["config"],
+    ],
+)
+def test_what_a_plugin_prints_stays_out_of_the_result(snaffle, tmp_path, command):
+    with ModelServer([call("noisy"), "Done."]) as server:
+        done = snaffle(*command, "--profile", "minimal", *plugin(tmp_path, NOISY), server=server)
+    noise = {"imported", "called", "child"} if len(command) > 1 else {"imported"}
+    assert done.returncode == 0
+    assert noise <= set(done.stderr.splitlines())
+    assert done.stdout
+    assert not noise & set(done.stdout.splitlines())
+
+
+def test_an_answer_is_not_lost_for_a_character_that_the_locale_lacks(snaffle, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
+    with ModelServer(["Sunny in 北京."]) as server:
+        done = snaffle("run", "Go.", server=server)
+    assert (done.returncode, done.stdout) == (0, "Sunny in \\u5317\\u4eac.\n")
+
+
+def test_a_prompt_in_an_argument_is_never_garbled(snaffle, monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    with ModelServer(["Done."]) as server:
+        snaffle("run", "北京", server=server)
+        refused = snaffle("run", "caf\udce9", server=server)
+    assert [request.user_texts for request in server.requests] == [["北京"]]
+    assert refused.returncode == 2
+    assert "not UTF-8 (at byte 3)" in refused.stderr
+
+
+@pytest.mark.parametrize("closed", [0, 1, 2])
+def test_a_standard_stream_may_be_closed(closed):
+    with ModelServer(["Done."]) as server:
+        model = ["--model", "compatible/x", "--base-url", server.url]
+        command = ["sh", "-c", f'exec "$@" {closed}>&-', "sh", sys.executable, "-m", "snaffle", "run", "Go."]
+        done = subprocess.run([*command, *model], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "" if closed == 1 else "Done.\n")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_the_prompt_is_read_gives_130(number):
+    command = [sys.executable, "-m", "snaffle", "run", "-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdin.write(b"x" * 2**20)  # More than a pipe holds, so it is reading.
+        process.stdin.flush()
+        process.send_signal(number)
+        process.stdin.close()
+        assert (process.wait(60), process.stderr.read()) == (130, b"")
+
+
+def test_closing_the_terminal_runs_the_cleanups(snaffle, tmp_path):
+    source = (
+        "import os, signal, trio\nfrom snaffle import Context\n"
+        "async def apply(ctx: Context):\n"
+        "    ctx.defer(lambda: print('cleaned'))\n"
+        "    os.kill(os.getpid(), signal.SIGHUP)\n"
+        "    os.kill(os.getpid(), signal.SIGHUP)\n"
+        "    await trio.sleep_forever()\n"
+    )
+    done = snaffle(
+        "plugins", *plugin(tmp_path, source), preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    )
+    assert done.returncode == 130
+    assert "cleaned" in done.stderr
+
+
+def test_a_thread_that_a_plugin_leaves_does_not_hold_the_process(snaffle, tmp_path):
+    source = (
+        "import threading\nfrom snaffle.cli import runner\nrunner.THREAD_GRACE = 0\n"
+        "def apply():\n    threading.Thread(target=threading.Event().wait, name='poller').start()\n"
+    )
+    with ModelServer(["Done."]) as server:
+        done = snaffle("run", "Go.", *plugin(tmp_path, source), server=server)
+    assert (done.returncode, done.stdout) == (0, "Done.\n")
+    assert "left a thread running: poller" in done.stderr
+
+
+def test_a_misspelt_command_gets_a_suggestion(snaffle):
+    assert "Did you mean 'run'?" in snaffle("rn").stderr
+    assert "Did you mean 'check'?" in snaffle("plugins", "chek").stderr

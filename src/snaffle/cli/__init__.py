@@ -1,9 +1,13 @@
 """The `snaffle` command. Each subcommand is a module with a `command`, imported only when it is used."""
 
 import gc
-from importlib import import_module
+import os
+import signal
+import sys
 
 import click
+
+from snaffle.cli.groups import Lazy, stand_ins
 
 COMMANDS = {
     "run": "Run one turn and print the answer.",
@@ -20,24 +24,33 @@ COMMANDS = {
 }
 
 
-class _Lazy(click.Group):
+class _Main(Lazy):
     def invoke(self, ctx: click.Context) -> object:
         # Snaffle makes few cycles, and at the default of 700 the collector takes a fifth of a busy process.
         gc.set_threshold(20_000)
-        return super().invoke(ctx)
+        _prepare_streams()
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            raise click.UsageError("The current folder has been deleted. Change to another.") from None
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # Outside a command's event loop: while it reads stdin, say.
+            sys.exit(130)
 
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"snaffle.cli.{cmd_name}").command if cmd_name in COMMANDS else None
-
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+def _prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # It is closed, and the next file opened would get its number.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")  # The locale may lack a character of an answer.
 
 
-@click.group(cls=_Lazy, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Main, commands=stand_ins(COMMANDS), context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="snaffle")
 def main() -> None:
     """An agent harness in which everything is a plugin."""

@@ -12,7 +12,7 @@ import msgspec
 import trio
 
 from snaffle.cli.cards import block, draw, headline
-from snaffle.cli.terminal import clean
+from snaffle.cli.terminal import clean, results
 from snaffle.kernel import Context
 from snaffle.services.approval import Answer, ApprovalRequest
 from snaffle.services.cards import DiffCard, TerminalCard
@@ -124,7 +124,7 @@ def _open_terminal() -> int | None:
 
     A process with all three streams redirected is a script's, and one in the background cannot read.
     """
-    if (fd := next((fd for fd in (0, 2, 1) if os.isatty(fd)), None)) is None:
+    if (fd := next((fd for fd in (0, 2, results().fileno()) if os.isatty(fd)), None)) is None:
         return None
     try:
         if os.tcgetpgrp(fd) != os.getpgrp():

@@ -9,7 +9,7 @@ import click
 
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import run_command
-from snaffle.cli.terminal import clean
+from snaffle.cli.terminal import clean, keep_stdout, show
 from snaffle.harness import build_tree, find_home
 from snaffle.kernel import open_kernel
 from snaffle.kernel.tree import Origin, Row
@@ -36,12 +36,13 @@ def command(options: Options) -> None:
             )
             home = tree.home_patch
             absent = "" if home and home.exists() else " (not there)"
-            click.echo(clean(f"# profile: {options.profile}\n# home patch: {home}{absent}"))
+            show(clean(f"# profile: {options.profile}\n# home patch: {home}{absent}"))
             for text, origin in _rows(tree.read(), None, ""):
                 note = "" if origin is None else f"  # {_place(origin)}"
-                click.echo(clean(f"{text:<44}{note}".rstrip()))
+                show(clean(f"{text:<44}{note}".rstrip()))
             tree.check()
 
+    keep_stdout()
     run_command(body)
 
 

@@ -1,44 +1,44 @@
 """`snaffle plugins`: what each row needs, provides and has registered, as text or as a graph."""
 
 from collections.abc import Iterator, Sequence
-from importlib import import_module
 
 import click
 
+from snaffle.cli.groups import ListByDefault, stand_ins
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import run_command
-from snaffle.cli.terminal import clean
+from snaffle.cli.terminal import clean, keep_stdout, show
 from snaffle.kernel import Plugin
 from snaffle.kernel.manifest import key_name
 from snaffle.kernel.tree import Row, Tree
 
-_SUBCOMMANDS = ("check", "new")
+_SUBCOMMANDS = {
+    "check": "Property-test a plugin's cleanup.",
+    "new": "Write a plugin, its patch and its test.",
+}
 _COLOURS = {"active": "green", "waiting": "yellow", "failed": "red"}
 _LABELS = {"service": "provides", "listener": "listens to", "running": "runs", "cleanup": "cleans up"}
 
 
-class _Lazy(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_SUBCOMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"snaffle.cli.{cmd_name}").command if cmd_name in _SUBCOMMANDS else None
+@click.group("plugins", cls=ListByDefault, commands=stand_ins(_SUBCOMMANDS))
+def command() -> None:
+    """List, check or start plugins. With no command, list them; --mermaid draws them."""
 
 
-@click.group(cls=_Lazy, invoke_without_command=True)
+@command.command("list", short_help="List each row's state, needs and registrations.")
 @click.option("--mermaid", is_flag=True, help="Draw the dependency graph, as a Mermaid flowchart.")
 @common_options
-def command(options: Options, mermaid: bool) -> None:
+def list_plugins(options: Options, mermaid: bool) -> None:
     """List each row's state, and what it needs, provides and has registered."""
 
     async def body() -> None:
         async with options.open(allow_waiting=True) as harness:
             for line in _graph(harness.tree) if mermaid else _listing(harness.tree):
-                click.echo(line)
+                show(line)
             await harness.tree.ready()
 
-    if not click.get_current_context().invoked_subcommand:
-        run_command(body)
+    keep_stdout()
+    run_command(body)
 
 
 def _listing(tree: Tree) -> Iterator[str]:

@@ -3,11 +3,10 @@
 import time
 import weakref
 
-import click
 import msgspec
 
 from snaffle.cli import approve, cards
-from snaffle.cli.terminal import clean, one_line, say
+from snaffle.cli.terminal import clean, one_line, say, show
 from snaffle.kernel import Context
 from snaffle.services import tools
 from snaffle.services.agents import Reply
@@ -32,7 +31,7 @@ class Progress:
     def __call__(self, event: SessionEvent | Chunk) -> None:
         match event:
             case TextDelta(text) if self._live and text:
-                click.echo(clean(text), nl=False)
+                show(clean(text), nl=False)
                 self._mid_line = not text.endswith("\n")
             case Retrying(attempt, delay, reason):
                 self._end_line()
@@ -53,7 +52,7 @@ class Progress:
 
     def _end_line(self) -> None:
         if self._mid_line:
-            click.echo()
+            show()
             self._mid_line = False
 
 
@@ -93,7 +92,7 @@ def show_output(ctx: Context, credentials: Credentials | None) -> None:
     """A plugin that shows the latest line of each running call's progress, at most once a second."""
     shown: weakref.WeakKeyDictionary[tools.Call, float] = weakref.WeakKeyDictionary()
 
-    def show(event: tools.Progress) -> None:
+    def on_progress(event: tools.Progress) -> None:
         call, now = event.call, time.monotonic()
         # A command that ends within its first second has only its card.
         last = shown.setdefault(call, now if isinstance(call.card, TerminalCard) else now - 1)
@@ -102,4 +101,4 @@ def show_output(ctx: Context, credentials: Credentials | None) -> None:
         shown[call] = now
         say(f"  {call.name}: {latest_line(call, credentials)}", dim=True)
 
-    ctx.on(tools.Progress, show)
+    ctx.on(tools.Progress, on_progress)

@@ -8,8 +8,8 @@ from snaffle.cli import approve
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.progress import Progress, show_ending, show_output
 from snaffle.cli.runner import DONE, FAILED, complain, run_command
-from snaffle.cli.start import MAX_PROMPT, decode_prompt, open_agent, session_options
-from snaffle.cli.terminal import clean, print_json
+from snaffle.cli.start import MAX_PROMPT, decode_prompt, decode_text, open_agent, session_options
+from snaffle.cli.terminal import clean, keep_stdout, print_json, show
 from snaffle.kernel import ConfigError
 from snaffle.services.llm import Chunk
 from snaffle.services.log import SessionEvent
@@ -32,6 +32,7 @@ def command(
     text = _read_prompt(prompt)
     live = not as_json and sys.stdout.isatty()
     progress = Progress(live)
+    keep_stdout()
 
     def on_event(event: SessionEvent | Chunk) -> None:
         if as_json and not isinstance(event, Chunk):
@@ -44,24 +45,26 @@ def command(
             agent = await open_agent(harness, session, resume, max_steps)
             try:
                 reply = await agent.run(text, on_event=on_event)
+                if reply.text and not (as_json or live):
+                    show(clean(reply.text))
             except BrokenPipeError:
                 raise
             except Exception as error:
                 complain(error)
                 return FAILED
-            if reply.text and not (as_json or live):
-                click.echo(clean(reply.text))
             return DONE if show_ending(reply) else FAILED
 
     run_command(body)
 
 
 def _read_prompt(prompt: str | None) -> str:
-    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
-        try:
+    try:
+        if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
             prompt = decode_prompt(sys.stdin.buffer.read(MAX_PROMPT + 1))
-        except ConfigError as error:
-            raise click.UsageError(str(error)) from None
+        elif prompt:
+            prompt = decode_text(prompt.encode(errors="surrogateescape"), "The prompt")
+    except ConfigError as error:
+        raise click.UsageError(str(error)) from None
     if not prompt or not prompt.strip():
         raise click.UsageError("Give a prompt, as an argument or on stdin.")
     return prompt

@@ -5,19 +5,23 @@ import math
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import NoReturn
 
 import trio
 
-from snaffle.cli.terminal import say
+from snaffle.cli.terminal import results, say
 from snaffle.services.blame import describe
 
 DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 
 PATIENCE = 2
 """Seconds after the Ctrl-C that stopped a turn, in which another is taken for the same wish."""
+
+THREAD_GRACE = 5
+"""Seconds that the process waits, once its work is done, for threads that plugins have left running."""
 
 
 class CtrlC:
@@ -56,25 +60,33 @@ def run_command(
 ) -> NoReturn:
     """Exit with the status that `body` returns, or with 2 if it raises.
 
-    Ctrl-C or SIGTERM cancels it, so that plugins unload in order. A second one ends the process at once,
-    even if a plugin is blocking the event loop, after `restore` has put the terminal right.
+    Ctrl-C, SIGTERM or a hang-up cancels it, so that plugins unload in order. A second Ctrl-C or SIGTERM
+    ends the process at once, even if a plugin blocks the event loop, once `restore` has reset the terminal.
     """
+    # Under nohup a hang-up is ignored, and stays so.
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    reminder = _later(PATIENCE, lambda: say("Still stopping. Interrupt again to exit at once.", dim=True))
+
+    def force(*_: object) -> None:
+        restore()
+        os._exit(INTERRUPTED)
+
+    def stop_being_patient() -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, force)
+        signal.signal(signal.SIGHUP, lambda *_: None)  # A terminal that closes can send two.
 
     async def main() -> int:
         scope, token = trio.CancelScope(), trio.lowlevel.current_trio_token()
 
-        def force(*_: object) -> None:
-            restore()
-            os._exit(INTERRUPTED)
-
         def interrupt(received: int, _: object) -> None:
             if received == signal.SIGINT and ctrl_c.absorb(token):
                 return
-            for number in signals:
-                signal.signal(number, force)
+            stop_being_patient()
             token.run_sync_soon(scope.cancel)
+            reminder.start()
 
-        for number in (signals := (signal.SIGINT, signal.SIGTERM)):
+        for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
             signal.signal(number, interrupt)
         background = trio.lowlevel.current_statistics().tasks_living
         status = INTERRUPTED
@@ -82,16 +94,43 @@ def run_command(
             with scope:
                 status = await body() or DONE
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), results().fileno())
             status = FAILED
         except Exception as error:
             complain(error)
             status = BAD_USAGE
+        stop_being_patient()
         await trio.lowlevel.checkpoint()
         if trio.lowlevel.current_statistics().tasks_living > background:
             # The kernel has named a task that will not end, and trio would wait for it forever.
-            sys.stdout.flush()
+            results().flush()
             os._exit(status)
         return status
 
-    sys.exit(trio.run(main))
+    status = trio.run(main)
+    reminder.cancel()
+    if _lingering():
+        _later(THREAD_GRACE, lambda: _leave_threads(status)).start()
+    sys.exit(status)
+
+
+def _later(seconds: float, act: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(seconds, act)
+    timer.daemon = True
+    return timer
+
+
+def _lingering() -> list[str]:
+    """Name the threads that Python would wait for at exit."""
+    return [
+        each.name for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()
+    ]
+
+
+def _leave_threads(status: int) -> None:
+    if names := _lingering():
+        try:
+            say(f"A plugin left a thread running: {', '.join(names)}. Stop it with ctx.defer().", fg="yellow")
+            results().flush()
+        finally:
+            os._exit(status)

@@ -29,10 +29,14 @@ def session_options(command: Callable[..., None]) -> Callable[..., None]:
 def decode_prompt(data: bytes) -> str:
     if len(data) > MAX_PROMPT:
         raise ConfigError(f"The prompt is over the limit of {MAX_PROMPT >> 20} MiB.")
+    return decode_text(data, "The prompt on stdin").replace("\r\n", "\n").rstrip("\n")
+
+
+def decode_text(data: bytes, what: str) -> str:
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ConfigError(f"The prompt on stdin is not UTF-8 (at byte {error.start}).") from None
+        raise ConfigError(f"{what} is not UTF-8 (at byte {error.start}).") from None
 
 
 def announce_plugins(harness: Harness) -> None:

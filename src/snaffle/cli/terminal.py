@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from typing import Any
+from typing import Any, TextIO
 
 import click
 import msgspec
@@ -13,10 +13,30 @@ from snaffle.services.host import Notice
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LEVEL_COLOURS = {"info": None, "warning": "yellow", "error": "red"}
 
+_kept: list[TextIO] = []
+
+
+def keep_stdout() -> None:
+    """Keep stdout for `show` and `print_json`. What a plugin or its child process prints goes to stderr."""
+    stdout = sys.stdout
+    _kept.append(open(os.dup(1), "w", encoding=stdout.encoding, errors=stdout.errors))  # noqa: SIM115
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+
+
+def results() -> TextIO:
+    """Return the stream that was the process's stdout."""
+    return _kept[0] if _kept else sys.stdout
+
 
 def clean(text: str) -> str:
     """Spell out control characters and direction overrides, which could redraw or disguise the screen."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def show(text: str = "", nl: bool = True) -> None:
+    """Print a command's result, which is clean already."""
+    click.echo(text, results(), nl, color=_colour())
 
 
 def say(text: str, **style: Any) -> None:
@@ -26,7 +46,11 @@ def say(text: str, **style: Any) -> None:
 
 def say_styled(text: str) -> None:
     """For text that is clean already. It names the stream, as click would write round chat's stand-in."""
-    click.echo(text, sys.stderr, color=False if os.environ.get("NO_COLOR") else None)
+    click.echo(text, sys.stderr, color=_colour())
+
+
+def _colour() -> bool | None:
+    return False if os.environ.get("NO_COLOR") else None
 
 
 def show_notice(notice: Notice) -> None:
@@ -36,8 +60,8 @@ def show_notice(notice: Notice) -> None:
 def print_json(value: object) -> None:
     """Print one line of JSON, with what JSON allows raw and terminals act on escaped."""
     line = _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(value).decode())
-    sys.stdout.buffer.write(line.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").encode() + b"\n")
-    sys.stdout.buffer.flush()
+    results().buffer.write(line.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").encode() + b"\n")
+    results().buffer.flush()
 
 
 def one_line(text: str, width: int = 200) -> str:

@@ -6,23 +6,19 @@ import click
 import msgspec
 
 from snaffle.cli import approve
+from snaffle.cli.groups import ListByDefault
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.progress import show_output
 from snaffle.cli.runner import DONE, FAILED, run_command
-from snaffle.cli.terminal import clean, print_json, say
+from snaffle.cli.start import decode_text
+from snaffle.cli.terminal import clean, keep_stdout, print_json, say, show
 from snaffle.kernel import ConfigError, suggest
 from snaffle.services.content import Text
 from snaffle.services.tools import Listing
 from snaffle.services.tools.call import BACKGROUND
 
 
-class _ListByDefault(click.Group):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        named = args and (not args[0].startswith("-") or args[0] in ctx.help_option_names)
-        return super().parse_args(ctx, args if named else ["list", *args])
-
-
-@click.group("tools", cls=_ListByDefault)
+@click.group("tools", cls=ListByDefault)
 def command() -> None:
     """List the tools, or run one with no model."""
 
@@ -43,23 +39,27 @@ def list_tools(options: Options, as_json: bool) -> None:
                     _show(listing)
             if all(listing.hidden for listing in listings):
                 say("The model is offered no tools.")
-            idle = [f"{row.id} (disabled)" for row in harness.tree.rows if row.disabled]
+            patched_off = [
+                row for row in harness.tree.rows if row.disabled and "disabled" in row.origin.inner
+            ]
+            idle = [f"{row.id} (disabled)" for row in patched_off]
             idle += [f"{each.name} ({each.state})" for each in harness.kernel.plugins() if not each.active]
             if idle:
                 say(f"Not running, so any tools of theirs are missing: {', '.join(idle)}.", dim=True)
 
+    keep_stdout()
     run_command(body)
 
 
 def _show(listing: Listing) -> None:
     schema = listing.schema
-    click.echo(f"{click.style(schema.name, bold=True)}  from {clean(listing.owner)}")
+    show(f"{click.style(schema.name, bold=True)}  from {clean(listing.owner)}")
     if listing.hidden:
-        click.secho(f"  Hidden. {clean(listing.hidden)}", fg="yellow")
+        show(click.style(f"  Hidden. {clean(listing.hidden)}", fg="yellow"))
     for line in clean(schema.description).splitlines():
-        click.echo(f"  {line}")
+        show(f"  {line}")
     parameters = msgspec.json.format(msgspec.json.encode(schema.parameters).decode(), indent=0)
-    click.secho(f"  {clean(parameters)}\n", dim=True)
+    show(click.style(f"  {clean(parameters)}\n", dim=True))
 
 
 @command.command("call")
@@ -70,8 +70,10 @@ def _show(listing: Listing) -> None:
 def call_tool(options: Options, name: str, arguments: str, as_json: bool) -> None:
     """Run a tool through the whole pipeline, with no model. JSON holds its arguments, or is - for stdin."""
     try:
-        text = sys.stdin.buffer.read().decode("utf-8-sig") if arguments == "-" else arguments
-        values = msgspec.json.decode(text, type=dict[str, object])
+        data = sys.stdin.buffer.read() if arguments == "-" else arguments.encode(errors="surrogateescape")
+        values = msgspec.json.decode(decode_text(data, "The JSON"), type=dict[str, object])
+    except ConfigError as error:
+        raise click.UsageError(str(error)) from None
     except (ValueError, RecursionError) as error:
         raise click.UsageError(f"""The arguments must be like '{{"name": "Ada"}}': {error}.""") from None
     if values.get(BACKGROUND) is True:
@@ -91,7 +93,8 @@ def call_tool(options: Options, name: str, arguments: str, as_json: bool) -> Non
                 each.text if isinstance(each, Text) else f"[{each.media_type}, {len(each.data):,} bytes]\n"
                 for each in result.content
             ]
-            click.echo(clean("".join(parts)).removesuffix("\n"))
+            show(clean("".join(parts)).removesuffix("\n"))
             return FAILED if result.is_error else DONE
 
+    keep_stdout()
     run_command(body)

@@ -1,8 +1,6 @@
 """`snaffle chat`: a conversation in the terminal."""
 
-import io
 import os
-import sys
 
 import click
 import trio
@@ -21,8 +19,6 @@ from snaffle.services.host import Host
 @common_options
 def command(options: Options, session: str | None, resume: bool, max_steps: int | None) -> None:
     """Hold a conversation in the terminal. /help lists its commands. From a pipe, each line is a message."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character of a reply.
     typed = os.isatty(0)
     if redraws := typed and os.isatty(1) and os.environ.get("TERM") not in ("dumb", "unknown"):
         from snaffle.cli.chat.editor import Editor
