@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, urlsplit
 
@@ -68,7 +69,9 @@ class _Remote:
         return None
 
     def context_window(self, model: str) -> int | None:
-        return self.settings.context_window
+        windows = self.settings.context_windows
+        matching = (tokens for pattern, tokens in windows.items() if fnmatchcase(model, pattern))
+        return next(matching, self.settings.context_window)
 
     def body(self, request: Request) -> bytes:
         return self._adapter.body(request)

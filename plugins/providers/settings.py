@@ -41,6 +41,12 @@ def _headers(settings: object, field: "attrs.Attribute[Any]", headers: dict[str,
             raise ValueError(f'the header "{name}" must be one line of ASCII text')
 
 
+def _windows(settings: object, field: "attrs.Attribute[Any]", windows: dict[str, int]) -> None:
+    for model, tokens in windows.items():
+        if tokens <= 0:
+            raise ValueError(f'the context window of "{model}" must be over 0')
+
+
 _positive = attrs.validators.gt(0)
 
 
@@ -54,6 +60,8 @@ class Settings:
     """Naming the variable makes the key required. Otherwise `NAME_API_KEY` is sent if it is set."""
     default_model: str | None = None
     context_window: int | None = attrs.field(default=None, validator=attrs.validators.optional(_positive))
+    context_windows: dict[str, int] = attrs.field(factory=dict, validator=_windows)
+    """By a model's name, or a glob of names. The first that matches goes over `context_window`."""
     headers: dict[str, str] = attrs.field(factory=dict, validator=_headers, repr=False)
     body: dict[str, Any] = attrs.field(factory=dict)
     needs_reasoning: bool | None = None

@@ -67,9 +67,9 @@ def _messages(exchange: Exchange) -> Iterator[dict[str, Any]]:
         # A tool's message holds only text, and nothing may come between two of them.
         if found := [block for block in result.content if type(block) is Image]:
             images += [Text(f"From the result of {result.name} ({call_id}):"), *found]
-    for blocks in (images, *(message.content for message in exchange.inputs)):
-        if content := _content(blocks):
-            yield {"role": "user", "content": content}
+    # As one message, since many chat templates refuse two in a row from the user.
+    if content := _content([*images, *(block for message in exchange.inputs for block in message.content)]):
+        yield {"role": "user", "content": content}
 
 
 def _messages_with_reasoning(exchange: Exchange) -> Iterator[dict[str, Any]]:

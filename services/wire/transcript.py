@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import attrs
 import msgspec
 
-from snaffle.services.content import Block, Image
+from snaffle.services.content import Block, Image, Text, ToolCall
 from snaffle.services.llm import Request
 from snaffle.services.log import AssistantMessage, Message, ToolResult, ToolSchema, UserMessage
 
@@ -67,7 +67,7 @@ class Transcript:
             pairs = enumerate(zip(messages, seen, strict=False))
             done = next((n for n, (new, old) in pairs if new is not old and new != old), len(messages))
         same, done = done, len(seen)
-        while done > same or (0 < done < len(messages) and type(messages[done]) is not AssistantMessage):
+        while done > same or (0 < done < len(messages) and not _is_reply(messages[done])):
             done, size, self.checksum = self._marks.pop()
             del self.items[size:]
         del seen[done:]
@@ -89,11 +89,20 @@ class Transcript:
                     exchange.results.append(message)
                 case UserMessage():
                     exchange.inputs.append(message)
+                case _ if not _is_reply(message):
+                    pass
                 case AssistantMessage() if end == start:
                     exchange.reply, exchange.own = message.content, message.model == self._basis[0]
                 case _:
                     return exchange, end
         return exchange, len(messages)
+
+
+def _is_reply(message: Message) -> bool:
+    """No API takes back one that is empty or only reasoning, so the messages around that are sent as one."""
+    return type(message) is AssistantMessage and any(
+        type(block) is ToolCall or (type(block) is Text and block.text.strip()) for block in message.content
+    )
 
 
 def tool_list(request: Request, encode: Callable[[Sequence[ToolSchema]], object]) -> msgspec.Raw | None:

@@ -351,9 +351,14 @@ def test_images_of_tool_results_follow_all_the_results():
     image = Image("image/png", b"png")
     made = said("p/m", ToolCall("1", "a"), ToolCall("2", "a"))
     messages = sent(user("Look"), made, result("1", "Here", image), result("2"), user("Go on"))
-    assert [message["role"] for message in messages] == ["user", "assistant", "tool", "tool", "user", "user"]
+    assert [message["role"] for message in messages] == ["user", "assistant", "tool", "tool", "user"]
     assert messages[4]["content"][1]["image_url"]["url"] == "data:image/png;base64,cG5n"
     assert history_fault(messages) is None
+
+
+@pytest.mark.parametrize("between", [[], [said("p/m", "")], [said("p/m", Reasoning("Hm"), " ")]])
+def test_user_messages_in_a_row_are_sent_as_one(between):
+    assert sent(user("One"), *between, user("Two")) == [{"role": "user", "content": "One\n\nTwo"}]
 
 
 def test_a_server_that_needs_reasoning_gets_the_field_on_every_reply():

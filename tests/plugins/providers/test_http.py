@@ -83,9 +83,11 @@ async def test_config_adds_a_provider_with_headers_and_body_fields(server, monke
     server.script += ["Hi"]
     body = {"temperature": 0, "stream_options": None}
     settings = {"api_key_env": "GATEWAY_LOGIN", "headers": {"X-Team": "a"}, "body": body}
+    settings["context_windows"] = {"org/small-1": 3, "org/small-*": 5}
     async with open_llm(at(server, "gw", default_model="org/m", context_window=9, **settings)) as llm:
         await llm.stream(request(llm.resolve()))
         assert llm.provider("gw").context_window("org/m") == 9
+        assert [llm.provider("gw").context_window(f"org/small-{n}") for n in (1, 2)] == [3, 5]
     (received,) = server.requests
     assert (received.headers["x-team"], received.headers["authorization"]) == ("a", f"Bearer {KEY}")
     assert (received.body["model"], received.body["temperature"]) == ("org/m", 0)

@@ -139,4 +139,4 @@ async def test_thinking_that_nothing_followed_is_left_out(server):
         (thought,) = (await llm.stream(request(MODEL))).content
         body = llm.provider(MODEL).adapter.body(request(MODEL, user("Hi"), said(MODEL, thought), user("So?")))
     assert isinstance(thought, Reasoning)
-    assert [message["role"] for message in json.loads(body)["messages"]] == ["user", "user"]
+    assert [message["role"] for message in json.loads(body)["messages"]] == ["user"]
