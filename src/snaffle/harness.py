@@ -76,6 +76,7 @@ def build_tree(
     base_url: str | None,
     overrides: Sequence[Mapping[str, Any]] = (),
     hot_reload: bool = False,
+    sandbox: str | None = None,
 ) -> Tree:
     """Put together what the options describe, without loading any of it."""
     if profile not in PROFILES:
@@ -87,6 +88,10 @@ def build_tree(
         if not model:
             raise ConfigError("A base URL needs a model to go with it, such as compatible/NAME.")
         changes.append({"id": "providers", "config": {model.partition("/")[0]: {"base_url": base_url}}})
+    if sandbox:
+        if not any(row.id == "sandbox" for row in PROFILES[profile]):
+            raise ConfigError(f"The {profile} profile has no workspace tools, and so no sandbox mode to set.")
+        changes.append({"id": "sandbox", "config": {"mode": sandbox}})
     files = [Path(patch) for patch in patches]
     # In the profile and not as an override, so that a patch can still turn it off.
     rows = [
@@ -104,6 +109,7 @@ async def open_harness(
     model: str | None = None,
     base_url: str | None = None,
     workspace: StrPath = ".",
+    sandbox: str | None = None,
     home: StrPath | None = None,
     overrides: Sequence[Mapping[str, Any]] = (),
     on_notice: Callable[[Notice], None] = log_notice,
@@ -123,7 +129,9 @@ async def open_harness(
         kernel.emit(Notice(f"{failure.plugin}, in its {failure.during}: {describe(failure.error)}", "error"))
 
     async with open_kernel() as kernel:
-        tree = build_tree(kernel, host.home, profile, patches, model, base_url, overrides, hot_reload)
+        tree = build_tree(
+            kernel, host.home, profile, patches, model, base_url, overrides, hot_reload, sandbox
+        )
         kernel.on(Notice, on_notice)
         if approve:
             kernel.on(ApprovalRequest, answering(approve))

@@ -66,3 +66,12 @@ def test_the_default_prompt_and_schemas_are_under_8_kb(snaffle):
     assert {"read", "write", "edit", "glob", "grep", "bash", "todo_write"} <= set(request.tools)
     schemas = json.dumps(request.body["tools"], separators=(",", ":"), ensure_ascii=False)
     assert request.system and len((request.system + schemas).encode()) < 8000
+
+
+def test_the_mode_can_be_picked_on_the_command_line(snaffle, tmp_path):
+    write = ("tools", "call", "write", '{"file_path": "new", "content": "x"}', "--workspace", str(tmp_path))
+    refused = snaffle(*write, "--sandbox", "read-only")
+    assert "read-only" in refused.stdout + refused.stderr and not (tmp_path / "new").exists()
+    assert snaffle(*write).returncode == 0
+    assert "mode: full" in snaffle("config", "--sandbox", "full").stdout
+    assert "no sandbox mode" in snaffle("tools", "--profile", "minimal", "--sandbox", "full").stderr

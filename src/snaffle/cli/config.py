@@ -32,7 +32,13 @@ def command(options: Options) -> None:
     async def body() -> None:
         async with open_kernel() as kernel:
             tree = build_tree(
-                kernel, find_home(), options.profile, options.patches, options.model, options.base_url
+                kernel,
+                find_home(),
+                options.profile,
+                options.patches,
+                options.model,
+                options.base_url,
+                sandbox=options.sandbox,
             )
             home = tree.home_patch
             absent = "" if home and home.exists() else " (not there)"

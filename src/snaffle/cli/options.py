@@ -20,6 +20,7 @@ class Options:
     model: str | None
     base_url: str | None
     workspace: str
+    sandbox: str | None
 
     def open(
         self, plugins: Iterable[Target] = (), overrides: Sequence[Mapping[str, Any]] = (), **more: Any
@@ -39,6 +40,11 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--model", metavar="PROVIDER/NAME", help="Such as deepseek/deepseek-flash, or local.")
     @click.option("--base-url", metavar="URL", help="Where the model's provider is.")
     @click.option("--workspace", default=".", metavar="DIR", help="Where the agent works. Default: here.")
+    @click.option(
+        "--sandbox",
+        type=click.Choice(["read-only", "workspace-write", "full"]),
+        help="What tools may do unasked. Default: workspace-write.",
+    )
     @functools.wraps(command)
     def with_options(**arguments: Any) -> None:
         options = Options(**{field.name: arguments.pop(field.name) for field in attrs.fields(Options)})
