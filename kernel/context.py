@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
@@ -45,6 +45,7 @@ class Context(Dispatcher):
         "_registrations",
         "_setup",
         "_stuck",
+        "_unentered",
         "_users",
         "_uses",
         "_work",
@@ -63,6 +64,8 @@ class Context(Dispatcher):
         self._work: dict[object, Work] = {}
         self._setup: Task[object] | None = None
         self._stuck: tuple[str, ...] = ()
+        self._unentered: tuple[Coroutine[Any, Any, object], ...] = ()
+        """The effects that have been made and not yet awaited."""
         self._open = True
 
     @property
@@ -80,6 +83,8 @@ class Context(Dispatcher):
 
     def provide(self, key: Key, value: object) -> Handle:
         """Provide a service under its type. Others see it once this plugin's setup has ended."""
+        if not callable(key):
+            raise PluginError(f"{self.name}: a service's key is its class, as in ctx.provide(Database, db).")
         self._admit("service", while_draining=False)
         provision = Provision(self, key, value)
         if self._plugin.active:

@@ -172,6 +172,8 @@ def _other(raw: Any, kind: Any) -> Any:
     try:
         return msgspec.convert(plain(raw), kind)
     except (msgspec.ValidationError, TypeError):
+        if isinstance(raw, dict) and isinstance(kind, type) and inspect.get_annotations(kind):
+            raise FieldError(f"the class {kind.__name__} needs @attrs.frozen or @dataclass on it.") from None
         raise _WrongKind(f"a {getattr(kind, '__name__', kind)}", raw) from None
 
 

@@ -9,6 +9,12 @@ SnaffleError            anything whose message is written for the user
 
 from collections.abc import Iterable
 
+USED_ASYNCIO = (
+    "It used asyncio, but plugins run on trio. Use trio or anyio, or asyncio.run() in a thread, such as a"
+    " tool's plain def. In an asyncio program, use snaffle.aio and mark the function with @on_host."
+)
+_ASYNCIO_SIGNS = ("no running event loop", "no current event loop", "unrecognized yield message")
+
 
 class SnaffleError(Exception):
     pass
@@ -49,3 +55,9 @@ def ungroup(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error
+
+
+def used_asyncio(error: BaseException) -> bool:
+    return type(error) in (RuntimeError, TypeError) and any(
+        sign in str(error.args) for sign in _ASYNCIO_SIGNS
+    )

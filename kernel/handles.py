@@ -110,6 +110,7 @@ class Effect(Generic[T]):
         self._cleanup: Cleanup | None = None
         # Made now, so that Python warns if it is never awaited.
         self._entering = self._enter(ctx, manager)
+        ctx._unentered += (self._entering,)
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._entering.__await__()
@@ -122,6 +123,7 @@ class Effect(Generic[T]):
         await (self._cleanup.aclose() if self._cleanup else trio.lowlevel.checkpoint())
 
     async def _enter(self, ctx: Context, manager: Any) -> T:
+        ctx._unentered = tuple(other for other in ctx._unentered if other is not self._entering)
         if not ctx._setting_up():
             ctx._admit("effect")
         value: T
@@ -131,7 +133,8 @@ class Effect(Generic[T]):
             value = manager.__enter__()
             self._cleanup = Cleanup(ctx, functools.partial(manager.__exit__, None, None, None))
         else:
-            raise PluginError(f"{ctx.name}: ctx.effect() takes a context manager, not {manager!r}.")
+            advice = " To call a function on unload, use ctx.defer()." if callable(manager) else ""
+            raise PluginError(f"{ctx.name}: ctx.effect() takes a context manager, not {manager!r}.{advice}")
         ctx._admit("effect")
         return value
 

@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 import trio
 
 from snaffle.kernel.context import Context, Failure
-from snaffle.kernel.errors import NotReady
+from snaffle.kernel.errors import NotReady, SnaffleError
 from snaffle.kernel.lifecycle import Lifecycle
 from snaffle.kernel.manifest import Key, Manifest, Target, key_name
 from snaffle.kernel.plugin import Plugin, State, Wish
@@ -112,6 +112,8 @@ async def open_kernel(*, timeout: float = 5.0) -> AsyncIterator[Kernel]:
 
     `timeout` is the seconds that each cleanup may take, and that cancelled tasks get to end in.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise SnaffleError("This runs on trio. In an asyncio program, import it from snaffle.aio.")
     life = Lifecycle(timeout)
     root = Plugin(life, None, lambda: None, None, "host", ())
     life.kernel = root._ctx = kernel = Kernel(root, ())

@@ -22,7 +22,7 @@ import trio
 from snaffle.kernel.bus import Listener, Listeners
 from snaffle.kernel.config import structure_config
 from snaffle.kernel.context import Context, Failure
-from snaffle.kernel.errors import PluginError, Stuck
+from snaffle.kernel.errors import USED_ASYNCIO, PluginError, Stuck, used_asyncio
 from snaffle.kernel.manifest import Manifest, Target, entry_point, manifest_of
 from snaffle.kernel.plugin import Plugin, State, StateChanged, Wish
 from snaffle.kernel.readiness import with_dependents
@@ -133,6 +133,8 @@ class Lifecycle:
     def contain(self, error: BaseException) -> BaseException:
         """Keep a plugin's exception from ending the host, unless it is the user's Ctrl-C."""
         if isinstance(error, Exception):
+            if used_asyncio(error) and USED_ASYNCIO not in getattr(error, "__notes__", ()):
+                error.add_note(USED_ASYNCIO)
             return error
         if BaseExceptionGroup("", [error]).subgroup(KeyboardInterrupt):
             self.interrupt_host(KeyboardInterrupt())
@@ -217,15 +219,17 @@ class Lifecycle:
             ctx.fail(self.contain(error), "setup")
             return
         if pending is not None and inspect.isawaitable(pending):
-            set_up = partial(self._set_up, plugin, pending)
+            set_up = partial(self._set_up, ctx, pending)
             ctx._setup = Task(ctx, "setup", set_up, partial(self._end_setup, ctx))
+        elif (pending is not None or ctx._unentered) and (mistake := _mistake(ctx, pending)):
+            ctx.fail(mistake, "setup")
 
     @trio.lowlevel.disable_ki_protection
-    async def _set_up(self, plugin: Plugin, pending: Awaitable[object]) -> None:
-        if plugin.state is not STARTING and inspect.iscoroutine(pending):
+    async def _set_up(self, ctx: Context, pending: Awaitable[object]) -> None:
+        if ctx._plugin.state is not STARTING and inspect.iscoroutine(pending):
             pending.close()  # It was stopped before its task had a turn.
-        else:
-            await pending
+        elif mistake := _mistake(ctx, await pending):
+            raise mistake
 
     def _end_setup(self, ctx: Context, error: BaseException | None) -> None:
         ctx._setup = None
@@ -341,3 +345,14 @@ class Lifecycle:
             plugin._changed = None
         if StateChanged in self.listeners.by_event:
             self.kernel.emit(StateChanged(plugin, state))
+
+
+def _mistake(ctx: Context, returned: object) -> PluginError | None:
+    """Catch a setup that looks as if it arranged a cleanup, and did not."""
+    if ctx._unentered:
+        for entering in ctx._unentered:
+            entering.close()
+        return PluginError(f"{ctx.name}: ctx.effect() does nothing until it is awaited, in an async def.")
+    if inspect.isroutine(returned) or isinstance(returned, partial):
+        return PluginError(f"{ctx.name}: apply returned a function. To call it on unload, use ctx.defer().")
+    return None

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import types
 import typing
 from collections.abc import Callable
@@ -41,6 +42,10 @@ def key_name(key: object) -> str:
 
 def entry_point(target: Target) -> Callable[..., object]:
     apply = target if callable(target) else getattr(target, "apply", None)
+    if isinstance(target, str | os.PathLike):
+        raise PluginError(
+            f"{target} is a name, which goes in a patch's row. Here, pass a module or a function."
+        )
     if not callable(apply):
         where = getattr(target, "__file__", None) or repr(target)
         raise PluginError(f"{where} is not a plugin: it needs a function named apply.")

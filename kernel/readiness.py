@@ -109,8 +109,11 @@ def explain(plugin: Plugin) -> str:
         steps.append(f"{plugin.name} waits for {', '.join(map(key_name, missing))}")
         if not (source := _likely_provider(plugin, missing[0])):
             others = [other for other in plugin._life.down if other not in chain and other.missing()]
+            others = [other for other in others if other.missing()[0] != missing[0]]
             also = "; ".join(f"{other.name} for {key_name(other.missing()[0])}" for other in others[:5])
             hint = f" Also waiting, perhaps in a cycle: {also}." if others else ""
+            if any(map(_looks_like_config, missing)):
+                hint = ' A parameter is a service, unless it is called "config".'
             return f"{'; '.join(steps)}, which no active plugin provides.{hint}"
         if source in chain:
             cycle = " -> ".join(link.name for link in [*chain[chain.index(source) :], source])
@@ -118,6 +121,12 @@ def explain(plugin: Plugin) -> str:
         chain.append(plugin := source)
     why = f"has failed: {plugin.error}" if plugin.error else "is waiting in its setup, in a cycle."
     return "; ".join([*steps, f"{plugin.name} {why}"])
+
+
+def _looks_like_config(key: Key) -> bool:
+    return getattr(key, "__module__", "") == "builtins" or key_name(key).endswith(
+        ("Config", "Settings", "Options")
+    )
 
 
 def _likely_provider(plugin: Plugin, key: Key) -> Plugin | None:

@@ -157,7 +157,8 @@ def call_interruptibly(fn: Callable[..., T], arguments: dict[str, Any]) -> T:
 
 async def in_thread(fn: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
     _waiting_for_thread.set(trio.lowlevel.current_task())
-    return await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=limiter)
+    # In a list, as trio refuses a coroutine for a value, and a lambda may return one for its caller to await.
+    return (await trio.to_thread.run_sync(lambda: [fn()], abandon_on_cancel=True, limiter=limiter))[0]
 
 
 def lineage(task: trio.lowlevel.Task | None = None) -> set[trio.lowlevel.Task]:

@@ -10,7 +10,8 @@ import attrs
 import msgspec
 
 from snaffle.kernel import ConfigError, Context, suggest
-from snaffle.services.tools import Allow, Ask, Call, Deny, Match, PreExecute
+from snaffle.services.host import Notice
+from snaffle.services.tools import Allow, Ask, Call, Deny, Match, PreExecute, Tools
 
 _MAIN = ""
 """Stands for the argument that `tool(pattern)` is about."""
@@ -60,10 +61,33 @@ def apply(ctx: Context, config: Config) -> None:
 
     @functools.cache
     def rules_for(name: str) -> list[list[Rule]]:
-        return [[rule for rule in rules if fnmatchcase(name, rule.tool)] for rules in groups]
+        allow, *limits = groups
+        for typo in {rule.tool for rules in limits for rule in rules if _is_typo(ctx, rule.tool, name)}:
+            ctx.emit(
+                Notice(f'A rule names "{typo}", and there is no such tool. Did you mean "{name}"?', "warning")
+            )
+        # "Bash" or "read-file" may deny what it plainly means, but only the exact name allows.
+        loose = [[rule for rule in rules if _loosely(name, rule.tool)] for rules in limits]
+        return [[rule for rule in allow if fnmatchcase(name, rule.tool)], *loose]
 
     if any(groups):
         ctx.on(PreExecute, lambda event: _decide(event.call, *rules_for(event.call.name)))
+
+
+def _is_glob(name: str) -> bool:
+    return "*" in name or "?" in name
+
+
+def _loosely(name: str, pattern: str) -> bool:
+    return fnmatchcase(*(text.lower().replace("-", "_") for text in (name, pattern)))
+
+
+def _is_typo(ctx: Context, named: str, name: str) -> bool:
+    import difflib
+
+    if _is_glob(named) or not difflib.get_close_matches(named, [name], cutoff=0.75):
+        return False
+    return not any(_loosely(listing.tool.name, named) for listing in ctx.kernel.get(Tools).list())
 
 
 def _decide(call: Call, allow: list[Rule], ask: list[Rule], deny: list[Rule]) -> Allow | Ask | Deny | None:
@@ -111,7 +135,7 @@ def _resolved(call: Call, rule: Rule) -> dict[str, str] | None:
     patterns = {name or main: pattern for name, pattern in _patterns(rule).items()}
     for name in patterns:
         if name == _MAIN or (name not in known and not schema.get("additionalProperties", not known)):
-            if rule.tool != call.name:
+            if _is_glob(rule.tool):
                 return None
             # A deny rule with a typo would otherwise let everything through.
             raise ConfigError(

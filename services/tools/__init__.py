@@ -1,5 +1,7 @@
 """The `tools` service: what a tool is, who may see it, and the pipeline that each call goes through."""
 
+from collections.abc import Callable
+
 import attrs
 
 from snaffle.kernel import Context
@@ -52,6 +54,7 @@ __all__ = [
     "current_call",
     "define_tool",
     "map_text",
+    "providing",
     "tool",
 ]
 
@@ -64,12 +67,20 @@ class Config:
     """Seconds that a policy may take to answer. After that it denies."""
 
 
-def apply(
-    ctx: Context, approval: Approval, jobs: Jobs | None, credentials: Credentials | None, config: Config
-) -> None:
-    def mask(text: str) -> str:
-        """For what reaches the log or the user without passing `tools/post-execute`."""
-        return masked(credentials.known(), text) if credentials else text
+def providing(registry: type[Tools]) -> Callable[..., None]:
+    """Make the `apply` of a plugin that provides this subclass of `Tools`, with the whole pipeline."""
 
-    policies = Policies(ctx, approval, config.policy_timeout, mask)
-    ctx.provide(Tools, Tools(ctx, policies, jobs, mask, config.max_parallel))
+    def apply(
+        ctx: Context, approval: Approval, jobs: Jobs | None, credentials: Credentials | None, config: Config
+    ) -> None:
+        def mask(text: str) -> str:
+            """For what reaches the log or the user without passing `tools/post-execute`."""
+            return masked(credentials.known(), text) if credentials else text
+
+        policies = Policies(ctx, approval, config.policy_timeout, mask)
+        ctx.provide(Tools, registry(ctx, policies, jobs, mask, config.max_parallel))
+
+    return apply
+
+
+apply = providing(Tools)

@@ -36,7 +36,7 @@ class Options(TypedDict, total=False):
     matchers: Mapping[str, Matcher]
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Tool:
     name: str
     description: str = ""
@@ -61,6 +61,9 @@ class Tool:
     """By argument: how permission rules are matched against it, where a glob would be unsafe."""
     fault: str | None = None
     """What is wrong with the definition. Registering it raises this, as the plugin can then be named."""
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
 
     @property
     def parameters(self) -> dict[str, Any]:

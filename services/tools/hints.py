@@ -75,6 +75,8 @@ def _arguments(parameters: list[inspect.Parameter], about: dict[str, str]) -> Sh
         name, default = parameter.name, parameter.default
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f'a model cannot pass "{parameter}". Name each parameter, or use define_tool()')
+        if name in ("self", "cls") and parameter.annotation is parameter.empty:
+            raise TypeError("it is a method. Take @tool off it, and register tool(instance.method)")
         hint: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
         notes = [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]
         if notes:

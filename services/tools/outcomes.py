@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from snaffle.kernel import SnaffleError, ungroup
+from snaffle.kernel.errors import USED_ASYNCIO, used_asyncio
 from snaffle.services.cards import Card
 from snaffle.services.content import Content, Image, Text, well_formed
 from snaffle.services.tools.call import Call, Outcome
@@ -13,7 +14,6 @@ from snaffle.services.tools.hints import to_json
 from snaffle.services.tools.schemas import Invalid, map_text
 
 _ENCODER = msgspec.json.Encoder(enc_hook=to_json)
-_ASYNCIO_SIGNS = ("no running event loop", "no current event loop", "unrecognized yield message")
 
 
 def returned(call: Call, value: Any) -> Outcome:
@@ -111,11 +111,8 @@ def explain(error: BaseException) -> str:
         message = well_formed(str(error))
     except Exception:
         message = ""
-    if isinstance(error, RuntimeError | TypeError) and any(sign in message for sign in _ASYNCIO_SIGNS):
-        return (
-            "It used asyncio, but plugins run on trio. Use trio or anyio, or a plain def with asyncio.run()."
-            " In an asyncio program, use snaffle.aio and mark the function with @on_host."
-        )
+    if used_asyncio(error):
+        return USED_ASYNCIO
     if isinstance(error, SnaffleError) and message:
         return message
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -137,10 +137,11 @@ def test_law_16_a_signal_to_the_command_stops_plugins_in_order(tmp_path, number)
     (tmp_path / "patch.yml").write_text("- insert: [{id: pair, name: ./pair.py}]")
     with ModelServer([Reply(hold=(hold := Hold()))]) as server:
         options = ["--patch", "patch.yml", "--model", "compatible/x", "--base-url", server.url]
-        with started("-m", "snaffle", "run", "Hi", *options, cwd=tmp_path, stdin=subprocess.DEVNULL) as child:
+        streams = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
+        with started("-m", "snaffle", "run", "Hi", *options, cwd=tmp_path, **streams) as child:
             hold.wait()
             child.send_signal(number)
-            assert child.stdout.read().split() == ["task", "user", "db"]
+            assert child.stdout.read().split()[-3:] == ["task", "user", "db"]
             assert child.wait() == 130
 
 

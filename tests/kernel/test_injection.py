@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import functools
 import types
 from typing import Optional
@@ -10,7 +12,17 @@ import attrs
 import pytest
 import trio
 
-from snaffle.kernel import ConfigError, Context, PluginError, Service, Unloaded
+from snaffle import aio
+from snaffle.kernel import (
+    ConfigError,
+    Context,
+    NotReady,
+    PluginError,
+    Service,
+    SnaffleError,
+    Unloaded,
+    open_kernel,
+)
 from tests.kernel.rig import Boom, Cache, Db, boom, db
 
 MODULE = """
@@ -162,3 +174,76 @@ async def test_a_submitted_task_gives_its_outcome_to_every_waiter_and_does_not_f
         with pytest.raises(Boom):
             await bad.result()
     assert plugin.active
+
+
+def returns_cleanup():
+    return lambda: None
+
+
+async def returns_cleanup_later():
+    return functools.partial(print)
+
+
+def forgets_await(ctx: Context):
+    ctx.effect(contextlib.nullcontext())
+
+
+async def forgets_one_await(ctx: Context):
+    ctx.effect(contextlib.nullcontext())
+    await ctx.effect(contextlib.nullcontext())
+
+
+def names_its_service(ctx: Context):
+    ctx.provide("db", Db())
+
+
+async def sleeps_on_asyncio():
+    await asyncio.sleep(1)
+
+
+@pytest.mark.parametrize(
+    "target, says",
+    [
+        (returns_cleanup, r"returned a function.*ctx\.defer"),
+        (returns_cleanup_later, r"returned a function.*ctx\.defer"),
+        (forgets_await, "does nothing until it is awaited"),
+        (forgets_one_await, "does nothing until it is awaited"),
+        (names_its_service, "key is its class"),
+        (sleeps_on_asyncio, "plugins run on trio"),
+        ("./greet.py", "goes in a patch's row"),
+    ],
+)
+async def test_a_setup_that_would_not_do_what_it_seems_to_fails_and_says_why(kernel, target, says):
+    with pytest.raises(Exception, match=says):
+        await kernel.load(target)
+    assert kernel.plugins() == []
+
+
+async def test_a_config_under_another_name_is_explained(kernel):
+    def plugin(cfg: Config): ...
+
+    with pytest.raises(NotReady, match='unless it is called "config"'):
+        await (await kernel.load(plugin)).ready()
+
+
+class Undecorated:
+    greeting: str = "Hi"
+
+
+async def test_a_config_class_without_a_decorator_is_explained(kernel):
+    def plugin(config: Undecorated): ...
+
+    with pytest.raises(ConfigError, match="Undecorated needs @attrs"):
+        await kernel.load(plugin)
+
+
+@pytest.mark.parametrize(
+    "run, opener, says", [(asyncio.run, open_kernel, "snaffle.aio"), (None, aio.open_kernel, "trio program")]
+)
+def test_the_front_door_of_the_other_event_loop_points_to_the_right_one(run, opener, says):
+    async def main():
+        async with opener():
+            pass
+
+    with pytest.raises(SnaffleError, match=says):
+        run(main()) if run else trio.run(main)

@@ -30,6 +30,8 @@ class Bridge:
     _token: trio.lowlevel.TrioToken
 
     def __init__(self) -> None:
+        if trio.lowlevel.in_trio_task():
+            raise SnaffleError("snaffle.aio is for asyncio. In a trio program, import this from snaffle.")
         self._loop = asyncio.get_running_loop()
         self._mail: collections.deque[Callable[[], object]] = collections.deque()
         self._mail_due = False

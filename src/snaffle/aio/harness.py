@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from snaffle import harness as core
 from snaffle.aio.bridge import Bridge, on_host, see_through
 from snaffle.aio.kernel import Kernel
+from snaffle.kernel import SnaffleError
 from snaffle.services import agents
 from snaffle.services.agents import Input, OnEvent, Reply
 from snaffle.services.llm import Chunk
@@ -142,6 +143,8 @@ async def open_harness(**options: Any) -> AsyncIterator[Harness]:
     """Takes what `snaffle.open_harness` takes. `approve` and `on_notice` run on the host's loop."""
     bridge = Bridge()
     if on_notice := options.get("on_notice"):
+        if inspect.iscoroutinefunction(on_notice):
+            raise SnaffleError("on_notice is not awaited. Make it a plain def, which can start a task.")
         options["on_notice"] = partial(bridge.to_host, on_notice)
     if approve := options.get("approve"):
 

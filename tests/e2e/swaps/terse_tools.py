@@ -2,9 +2,7 @@
 
 import msgspec
 
-from snaffle import Context, Tools
-from snaffle.services.approval import Approval
-from snaffle.services.tools.policies import Policies
+from snaffle.services.tools import Tools, providing
 
 
 class TerseTools(Tools):
@@ -15,5 +13,4 @@ class TerseTools(Tools):
         )
 
 
-def apply(ctx: Context, approval: Approval):
-    ctx.provide(Tools, TerseTools(ctx, Policies(ctx, approval, 60, str), None, str, 1))
+apply = providing(TerseTools)

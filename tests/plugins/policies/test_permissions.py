@@ -5,7 +5,7 @@ import pytest
 from snaffle import ConfigError, tool
 from snaffle.services.approval import Answer
 from snaffle.services.tools import Ask, PreExecute
-from tests.services.tools.rig import open_rig, text
+from tests.services.tools.rig import open_rig, recorder, text
 
 
 @tool
@@ -100,3 +100,22 @@ async def test_allowing_for_the_session_is_wide_only_for_a_rule_about_the_whole_
     async with open_rig(deploy, approve=approve, permissions={"ask": [rule]}) as rig:
         assert [text(await rig.call("deploy", env=env)) for env in ("prod-1", "prod-2")] == ["ran"] * 2
     assert asked == ["every call of deploy" if questions == 1 else "this exact call"] * questions
+
+
+@pytest.mark.parametrize("name", ["Wipe_Disk", "wipe-disk", "WIPE*"])
+async def test_a_name_in_another_style_denies_but_does_not_allow(name):
+    wipe, runs = recorder(name="wipe_disk")
+    async with open_rig(wipe, permissions={"deny": [name]}) as rig:
+        assert "Denied" in await rig.says("wipe_disk")
+    async with open_rig(wipe, permissions={"allow": [name]}) as rig:
+        await rig.listen(PreExecute, lambda _: Ask("Sure?", unless_allowed=True))
+        assert "Denied" in await rig.says("wipe_disk")
+    assert runs == []
+
+
+async def test_a_misspelt_name_in_a_deny_rule_is_pointed_out_once():
+    tools = [recorder(name=name)[0] for name in ("deploy", "deploy2")]
+    async with open_rig(*tools, permissions={"deny": ["depoly", "deploy2", "bash"]}) as rig:
+        await rig.call("deploy")
+        await rig.call("deploy")
+    assert rig.notices == ['A rule names "depoly", and there is no such tool. Did you mean "deploy"?']

@@ -4,7 +4,7 @@ import sys
 import pytest
 import trio
 
-from snaffle import Call, Image, Text, ToolError, tool
+from snaffle import Call, Image, PluginError, Text, ToolError, define_tool, tool
 from snaffle.services.cards import DiffCard, GenericCard, TerminalCard
 from snaffle.services.log import ToolCalled
 from snaffle.services.tools import Progress
@@ -140,3 +140,24 @@ async def test_progress_from_a_thread_is_emitted_in_trio():
         await rig.call("work")
         await trio.testing.wait_all_tasks_blocked()
     assert heard == [("one\n", True), ("two\n", True)]
+
+
+async def test_a_plain_function_may_return_a_coroutine():
+    async def fetch(city):
+        await trio.lowlevel.checkpoint()
+        return f"sunny in {city}"
+
+    weather = define_tool(name="weather", description="", parameters={}, execute=lambda a: fetch(a["city"]))
+    async with open_rig(weather) as rig:
+        assert await rig.says("weather", city="Oslo") == "sunny in Oslo"
+
+
+async def test_a_method_is_a_tool_once_it_is_bound():
+    class Counter:
+        def add(self, n: int) -> int:
+            return n + 1
+
+    async with open_rig(tool(Counter().add)) as rig:
+        assert await rig.says("add", n=1) == "2"
+        with pytest.raises(PluginError, match=r"register tool\(instance\.method\)"):
+            await rig.offer(tool(name="unbound")(Counter.add))
