@@ -43,7 +43,7 @@ class _Guard:
     loose: list[Path]
     """Links on the way to something protected or hidden. No mount can hold a link in place."""
     markers: frozenset[Path]
-    """Of the nested repositories."""
+    """Of the repositories."""
 
 
 class Policy(Service):

@@ -42,13 +42,13 @@ class Repositories:
     _surveys: dict[Path, _Survey] = attrs.Factory(dict)
 
     async def markers(self, workspace: Path) -> frozenset[Path]:
-        """Return each nested .git, the HEAD of each bare repository, and FOLDER/* for what is unseen."""
+        """Return each .git, the HEAD of each bare repository, and FOLDER/* for what is unseen."""
         markers = set()
         for path in await self._fs.find(workspace, (".git", "HEAD")):
             inner = ".git" in path.parts[len(workspace.parts) : -1]
             if not inner and (path.name != "HEAD" or await self._beside(path)):
                 markers.add(path)
-        return frozenset(markers - {workspace / ".git"})
+        return frozenset(markers)
 
     async def protected(self, workspace: Path, markers: frozenset[Path]) -> list[Protected]:
         survey = self._surveys.get(workspace)
@@ -75,10 +75,11 @@ class Repositories:
     async def _own(self, workspace: Path) -> list[Protected]:
         """The workspace's repository stays writable where it can, so that commits need no approval."""
         git = workspace / ".git"
-        kinds = {}
-        if await self._fs.kind(git) == "folder":
-            kinds = {entry.name: entry.kind for entry in await self._fs.list(git)}
         places = await self._reached_from(workspace, workspace)
+        # A stand-in would make formatters and ripgrep miss the settings of a repository above.
+        if not (kind := await self._fs.kind(git)):
+            return [each for each in places if not each.path.is_relative_to(git)]
+        kinds = {entry.name: entry.kind for entry in await self._fs.list(git)} if kind == "folder" else {}
         # A link cannot be mounted over. Only a read-only folder keeps it from being replaced.
         if "HEAD" not in kinds or any(kinds.get(name) == "link" for name in IN_GIT_FOLDER):
             return [*places, Protected(git)]
@@ -86,7 +87,7 @@ class Repositories:
 
     async def _survey(self, workspace: Path, markers: frozenset[Path]) -> _Survey:
         started, places = trio.current_time(), []
-        for marker in markers:
+        for marker in markers - {workspace / ".git"}:
             if marker.name == ".git":
                 places += [Protected(marker), *await self._reached_from(marker.parent, workspace)]
             else:

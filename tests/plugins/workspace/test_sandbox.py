@@ -175,16 +175,18 @@ async def test_commands_ask_if_the_workspace_holds_the_home_folder(scratch, work
 async def test_a_new_repository_that_could_run_something_is_disarmed(bench, work, command):
     git(work, "init", "-q")
     await bench.bash(command)
-    assert git(work / "a/b", "rev-parse", "--absolute-git-dir") == f"{work}/.git\n"
-    (aside,) = (work / "a/b").glob("*.disarmed-*")
+    (aside,) = (work / "a/b").rglob("*.disarmed-*")
     assert aside.name in bench.notices.pop()
+    assert "=x" not in git(work / "a/b", "config", "--list")
+    hooks = work / "a/b" / git(work / "a/b", "rev-parse", "--git-path", "hooks").strip()
+    assert not hooks.is_symlink() and not (hooks / "pre-commit").exists()
 
 
 @needs_git
 async def test_a_command_that_times_out_is_checked_too(bench, work):
     await bench.bash("mkdir -p a/.git/hooks; touch a/.git/hooks/pre-commit; sleep 600", timeout=3)
     await until(lambda: bench.notices)
-    assert "disarmed" in bench.notices.pop() and not (work / "a/.git").exists()
+    assert "disarmed" in bench.notices.pop() and not (work / "a/.git/hooks").exists()
 
 
 @needs_git
@@ -231,12 +233,30 @@ async def test_everyday_git_needs_no_approval(bench, work):
 
 
 async def test_a_hook_cannot_be_planted_where_there_is_no_repository_yet(bench, work):
-    assert "Exit status" in await bench.bash("mkdir -p .git/hooks")
-    assert os.listdir(work) == []
+    await bench.bash("mkdir -p .git/hooks; touch .git/hooks/pre-commit")
+    assert not (work / ".git/hooks").exists() and "disarmed" in bench.notices.pop()
+
+
+@needs_git
+async def test_a_command_can_start_a_repository_which_is_then_protected(bench, work):
+    commit = "git -c user.name=T -c user.email=t@example.com commit -qm next --allow-empty"
+    assert await bench.bash(f"ls -A; git init -q 2>/dev/null && {commit}") == "[No output.]"
+    assert await bench.bash(commit) == "[No output.]"
+    assert "Read-only" in await bench.bash("touch .git/hooks/pre-commit")
+    assert git(work, "log", "--format=%s") == "next\nnext\n"
+
+
+@needs_git
+async def test_in_a_repositorys_subfolder_nothing_looks_like_its_top(work):
+    git(work, "init", "-q")
+    put(work, {"sub/a": ""})
+    async with open_bench(work / "sub") as bench:
+        assert await bench.bash("ls -A") == "a\n"
 
 
 async def test_a_command_that_ends_does_not_lift_the_guard_of_one_that_runs(bench, work):
-    waiting = "touch begun; until [ -e go ]; do sleep 0.02; done; mkdir -p .git/hooks"
+    await bench.listen(RunsOutside, lambda event: event.paths.append(work / "later.yml"))
+    waiting = "touch begun; until [ -e go ]; do sleep 0.02; done; echo x > later.yml"
     await bench.bash(waiting, run_in_background=True)
     await until((work / "begun").exists)
     await bench.bash("true")
