@@ -4,7 +4,8 @@ It polls. A tree has few files, and `stat` sees what change notifications miss: 
 yet, a link that is pointed elsewhere, and a file on a network or container mount.
 """
 
-from contextlib import suppress
+from collections.abc import Set
+from pathlib import Path
 
 import trio
 
@@ -18,15 +19,33 @@ INTERVAL = 0.1
 
 
 def apply(ctx: Context, tree: Tree) -> None:
+    shown: set[str] | None = None
+    """The errors of the save that is being applied, which can be tried twice."""
+
+    async def applied(held: Set[Path]) -> bool:
+        try:
+            await tree.apply(held=held)
+        except Exception:  # `on_failed` says so, also if this plugin is restarted meanwhile.
+            return False
+        return True
+
     async def watch() -> None:
+        nonlocal shown
         before = None
+        broken: Set[Path] = set()
         while True:
             await trio.sleep(INTERVAL)
             edited = tree.edited()
             # An editor may empty or move a file on the way to saving it, so wait until it is still.
             if edited and edited == before:
-                with suppress(Exception):  # `on_failed` says so, also if this plugin is restarted meanwhile.
-                    await tree.apply()
+                shown = set()
+                earlier = broken - edited.keys() if tree.failure else set()
+                # Together first, as this save may mend the earlier ones. If not, they do not hold it back.
+                if await applied(set()):
+                    broken = set()
+                else:
+                    broken = earlier if earlier and await applied(earlier) else earlier | edited.keys()
+                shown = None
             before = edited
 
     def on_changed(change: Changed) -> None:
@@ -35,9 +54,12 @@ def apply(ctx: Context, tree: Tree) -> None:
         ctx.emit(Notice(news or "The files are back to what is running."))
 
     def on_failed(failed: ChangeFailed) -> None:
-        if failed is tree.failure:  # An edit that was refused before it was saved is its caller's to show.
+        # An edit that was refused before it was saved is its caller's to show.
+        if failed is tree.failure and (error := describe(failed.error)) not in (shown or ()):
+            if shown is not None:
+                shown.add(error)
             told = any(failure.error is failed.error for failure in ctx.kernel.errors)
-            cause = "" if told else f"\n{describe(failed.error)}"
+            cause = "" if told else f"\n{error}"
             ctx.emit(Notice(f"The change was not applied, and the old version stays.{cause}", "error"))
 
     ctx.on(Changed, on_changed)

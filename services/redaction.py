@@ -12,11 +12,16 @@ _SETTING = re.compile(
     r"""(?<![\w.-])(--[\w-]+(?= [^-])|[\w.-]+(?=[=:]))(=|:? )"""
     r"""((?:Bearer |Basic )?(?:"[^"]*"|'[^']*'|[^\s&;]+))"""
 )
+_KEY_SHAPES = re.compile(
+    r"(?s:-----BEGIN [A-Z ]*PRIVATE KEY.*)|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?<![\w-])(?:(?:[sr]k|xox\w|glpat|gh\w|hf)[_-]|AKIA|AIza)[\w-]{16,}"
+)
+_RUN = re.compile(r"[\w+=-]{20,}", re.ASCII)
 _DEFAULT = re.compile(r"\$\{(\w+):-[^{}]*\}")
 
 
 def redacted(value: Any, secret: bool = False) -> Any:
-    """Return `value` with `MASK` for whatever is under a key, option or URL part that names a secret."""
+    """Return `value` with `MASK` for what looks like a key, or is under a name that suggests a secret."""
     if isinstance(value, Mapping):
         named = looks_secret(str(value.get("name", "")))  # As in [{name: API_KEY, value: ...}].
         return {
@@ -34,7 +39,13 @@ def redacted(value: Any, secret: bool = False) -> Any:
         return value
     text = _DEFAULT.sub(lambda m: f"${{{m[1]}:-{MASK}}}" if looks_secret(m[1]) else m[0], str(value))
     text = _URL_USER.sub(lambda m: (m[1] or "") + _hidden(m[2] or m[3]), text)
-    return _SETTING.sub(_setting, text)
+    return _RUN.sub(_unless_random, _KEY_SHAPES.sub(MASK, _SETTING.sub(_setting, text)))
+
+
+def _unless_random(run: re.Match[str]) -> str:
+    """Names and versions come in short parts. A key has a long one, of both letters and digits."""
+    parts = re.findall(r"[A-Za-z0-9]{20,}", run[0])
+    return run[0] if all(part.isalpha() or part.isdigit() for part in parts) else MASK
 
 
 def _names_secret(key: object, value: object) -> bool:

@@ -71,7 +71,7 @@ def _operate(rows: dict[str, Row], fields: dict[str, Any], origin: Origin, waiti
         waiting.append((fields, origin))
         return
     else:
-        advice = ' To add a row, put it under "- insert:".' if "name" in fields else ""
+        advice = ' To add a row, indent it under "- insert:", with its own dash.' if "name" in fields else ""
         raise origin.at("id").error(f'no row has the id "{target}".{advice}{suggest(target, rows)}')
     if "insert" in fields:
         if target is not None and rows[target].name:

@@ -12,7 +12,7 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -62,10 +62,14 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return importlib.import_module(name)
 
     @contextmanager
-    def refreshed(self, also: Sequence[ModuleType]) -> Iterator[None]:
-        """Forget the modules that have changed, and their importers. If the block raises, undo that."""
+    def refreshed(self, also: Sequence[ModuleType], held: Container[Path | None]) -> Iterator[None]:
+        """Forget the modules that have changed, but for `held`, and their importers. An error undoes it."""
         before = dict(self._loaded)
-        stale = {_unit(name) for name, loaded in before.items() if loaded.differs() or loaded.module in also}
+        stale = {
+            _unit(name)
+            for name, loaded in before.items()
+            if (loaded.path not in held and loaded.differs()) or loaded.module in also
+        }
         uses = self._uses()
         while more := {user for user, used in uses if used in stale} - stale:
             stale |= more

@@ -1,6 +1,7 @@
 """Keeps a kernel's plugins equal to what the profile and the patch files say."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,9 +56,11 @@ class Tree:
         self.failure: ChangeFailed | None = None
         """Set while the files say something other than what is in force."""
         self._kernel, self._profile, self._timeout = kernel, tuple(profile), setup_timeout
-        self._patches = [Path(path).expanduser().absolute() for path in patches]
+        self._patches = [Path(os.path.expanduser(path)).absolute() for path in patches]
         self._overrides = Patch(list(overrides), Origin("options"))
         self._parsed: dict[Path, tuple[bytes, Patch]] = {}
+        self._in_force: dict[Path, bytes] = {}
+        """What each patch said when the rows last changed."""
         self._files = Files()
         self._sources = Sources(self._files)
         self._mounts: dict[str, Mount] = {}
@@ -87,15 +90,18 @@ class Tree:
 
     def read(self) -> tuple[Row, ...]:
         """Return the rows that the files give now. Nothing is imported."""
-        return self._merge(self._read_home())
+        return self._merge(self._contents())
 
     def check(self) -> None:
         """Raise what `apply` would raise before it changed anything. Plugins are imported, but not run."""
         self._prepare(self.read())
 
-    async def apply(self) -> None:
-        """Read the files again, and apply the difference, or raise and leave things as they were."""
-        await self._submit(self._apply)
+    async def apply(self, *, held: Collection[Path] = ()) -> None:
+        """Read the files again, and apply the difference, or raise and leave things as they were.
+
+        Files in `held`, named as `edited` names them, are taken to say what is in force.
+        """
+        await self._submit(partial(self._apply, held=held))
 
     async def ready(self) -> None:
         """Raise `NotReady` if a row waits for a service that cannot come, or the error of one that failed."""
@@ -135,12 +141,12 @@ class Tree:
 
         await self._kernel.submit("config change", in_turn).result()
 
-    async def _apply(self, restart: str | None = None) -> None:
+    async def _apply(self, restart: str | None = None, held: Collection[Path] = ()) -> None:
         if restart is not None and restart not in self._mounts:
             raise ConfigError(f'No enabled row has the id "{restart}".{suggest(restart, self._mounts)}')
         self._files.update(self._files.changed())  # One attempt for each edit, however early it fails.
         try:
-            await self._change(self.read(), restart)
+            await self._change(self._contents(held), restart, held=held)
         except Exception as error:
             self.failure = ChangeFailed(error)
             self._kernel.emit(self.failure)
@@ -151,27 +157,31 @@ class Tree:
 
         if self.home_patch is None:
             raise ConfigError("This tree has no home patch to save changes in.")
-        edit, before = Edit(id, disabled, config, unset), self._read_home()
+        edit = Edit(id, disabled, config, unset)
         try:
-            current = self._merge(before)
-            after = edit.rewrite(self.home_patch, before, current)
-            rows = self._merge(after)
-            edit.check_effect(current, rows)
-            await self._change(rows, save=partial(self._save_home, before, after))
+            contents = self._contents()
+            before, current = contents[self.home_patch], self._merge(contents)
+            contents[self.home_patch] = after = edit.rewrite(self.home_patch, before, current)
+            edit.check_effect(current, self._merge(contents))
+            await self._change(contents, save=partial(self._save_home, before, after))
         except Exception as error:
             self._kernel.emit(ChangeFailed(error))
             raise
 
     async def _change(
-        self, rows: tuple[Row, ...], restart: str | None = None, save: Callable[[], None] | None = None
+        self,
+        contents: dict[Path, bytes],
+        restart: str | None = None,
+        save: Callable[[], None] | None = None,
+        held: Collection[Path] = (),
     ) -> None:
-        old, booting = self._mounts, self._earlier is None
+        rows, old, booting = self._merge(contents), self._mounts, self._earlier is None
         earlier = self._kernel.plugins() if self._earlier is None else self._earlier
         forced = [module] if restart in old and (module := old[restart].spec.module) else []
         with self._kernel.hold():
             change = None
             try:
-                with self._sources.refreshed(forced):
+                with self._sources.refreshed(forced, held):
                     change = Change(self._kernel, old, self._prepare(rows), self._timeout)
                     try:
                         await change.make(restart)
@@ -187,11 +197,13 @@ class Tree:
                     await change.restore_old()
                     self._reorder(earlier, old)
                 raise
-            self.rows, self._mounts, self._earlier = rows, change.mounts, earlier
+            self.rows, self._mounts, self._earlier, self._in_force = rows, change.mounts, earlier, contents
             await change.commit()
         self._sources.keep_only(mount.spec.module for mount in self._mounts.values() if mount.spec.module)
-        failure, self.failure = self.failure, None
-        if not booting and ((changed := _difference(old, self._mounts)) != Changed() or failure):
+        mended = self.failure and not held
+        if mended:
+            self.failure = None
+        if not booting and ((changed := _difference(old, self._mounts)) != Changed() or mended):
             self._kernel.emit(changed)
 
     def _prepare(self, rows: Sequence[Row]) -> list[Spec]:
@@ -218,10 +230,17 @@ class Tree:
         for parent in {plugin.parent for plugin in rows}:
             self._kernel.reorder(siblings[parent])
 
-    def _merge(self, home: bytes) -> tuple[Row, ...]:
-        contents = [(self.home_patch, home)] if self.home_patch else []
-        contents += [(path, self._read(path)) for path in self._patches]
-        patches = [self._parse(path, content) for path, content in contents if content]
+    def _contents(self, held: Collection[Path] = ()) -> dict[Path, bytes]:
+        """Return what each patch says, in order. One that is named twice counts once, at its last place."""
+        paths = [*([self.home_patch] if self.home_patch else []), *self._patches]
+        return {
+            path: self._in_force[path] if path in held and self._in_force else self._read(path)
+            for index, path in enumerate(paths, 1)
+            if path not in paths[index:]
+        }
+
+    def _merge(self, contents: Mapping[Path, bytes]) -> tuple[Row, ...]:
+        patches = [self._parse(path, content) for path, content in contents.items() if content]
         return merge(self._profile, [*patches, self._overrides])
 
     def _parse(self, path: Path, content: bytes) -> Patch:
@@ -231,16 +250,20 @@ class Tree:
             self._parsed[path] = content, parse(path, content)
         return self._parsed[path][1]
 
-    def _read_home(self) -> bytes:
-        return self._read(self.home_patch, missing_ok=True) if self.home_patch else b""
-
-    def _read(self, path: Path, *, missing_ok: bool = False) -> bytes:
+    def _read(self, path: Path) -> bytes:
+        if path.suffix == ".py":
+            raise ConfigError(
+                f"{path} is a plugin, and a patch is the YAML file that loads one. Write beside it:"
+                f"\n- insert:\n    - id: {path.stem}\n      name: ./{path.name}"
+            )
+        if path in self._parsed and path.is_fifo():  # As from `--patch <(...)`, which can be read only once.
+            return self._parsed[path][0]
         self._files.note(path)
         try:
             with path.open("rb") as file:
                 return file.read(1 << 20)  # Past the limit, so that an endless file is refused too.
         except FileNotFoundError:
-            if missing_ok:
+            if path not in self._patches:  # The home patch.
                 return b""
             nearby = sorted(other.name for other in path.parent.glob("*.y*ml"))
             raise ConfigError(f"{path}: there is no such patch file.{suggest(path.name, nearby)}") from None

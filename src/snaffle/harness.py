@@ -57,7 +57,7 @@ class Harness:
 
 def find_home(home: StrPath | None = None) -> Path:
     if home := home or os.environ.get("SNAFFLE_HOME"):
-        return Path(home).expanduser().resolve()
+        return Path(os.path.expanduser(home)).resolve()
     import platformdirs
 
     return platformdirs.user_data_path("snaffle")
@@ -81,6 +81,9 @@ def build_tree(
     """Put together what the options describe, without loading any of it."""
     if profile not in PROFILES:
         raise ConfigError(f'Unknown profile "{profile}".{suggest(profile, PROFILES)}')
+    for name, given in {"patches": patches, "overrides": overrides}.items():
+        if isinstance(given, str | os.PathLike | Mapping):
+            raise ConfigError(f"{name} takes a list. Put this one in [ ].")
     changes = list(overrides)
     if model:
         changes.append({"id": "model", "config": {"default": model}})
@@ -150,7 +153,7 @@ async def open_harness(
 
 
 def _folder(path: StrPath) -> Path:
-    folder = Path(path).expanduser().resolve()
+    folder = Path(os.path.expanduser(path)).resolve()
     if not folder.is_dir():
         raise ConfigError(f"The workspace {folder} is not a folder.")
     return folder

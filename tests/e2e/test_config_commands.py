@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
+import pytest
 from ruamel.yaml import YAML
+
+from snaffle import ConfigError, open_harness
 
 CLOCK = """
 from snaffle import Context
@@ -118,3 +121,39 @@ def test_a_new_plugin_passes_its_own_test_and_is_not_written_over(snaffle, tmp_p
     (plugin := tmp_path / "my 工具" / "my_工具.py").write_text("mine")
     again = snaffle("plugins", "new", "my 工具")
     assert (again.returncode, plugin.read_text()) == (2, "mine")
+
+
+def test_config_hides_a_known_key_under_any_name(snaffle, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "Correct-Horse")
+    write(tmp_path, patch_yml="- id: model\n  config: {default: Correct-Horse}")
+    shown = snaffle("config", "--patch", "patch.yml").stdout
+    assert 'default: "[secret]"' in shown
+    assert "Horse" not in shown
+
+
+def test_a_plugin_given_as_a_patch_is_told_the_patch_to_write(snaffle, tmp_path):
+    write(tmp_path, mine_py="def apply(): pass")
+    done = snaffle("plugins", "--patch", "mine.py")
+    assert done.returncode == 2
+    write(tmp_path, patch_yml=done.stderr.partition("\n")[2])
+    assert "mine  active" in snaffle("plugins", "--patch", "patch.yml", "--patch", "./patch.yml").stdout
+
+
+@pytest.mark.parametrize("option", ["--patch", "--workspace"])
+def test_a_path_that_starts_with_a_tilde_gives_no_traceback(snaffle, option):
+    done = snaffle("plugins", option, "~no-such-user")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "~no-such-user" in done.stderr
+
+
+def test_a_patch_from_a_pipe_is_not_lost_when_the_files_are_read_again(snaffle):
+    done = snaffle("config", "--patch", "/dev/stdin", input="- {id: retry, config: {tries: 1}}")
+    assert done.returncode == 2
+    assert 'unknown key "tries"' in done.stderr
+
+
+@pytest.mark.parametrize("given", [{"patches": "patch.yml"}, {"overrides": {"id": "retry"}}])
+async def test_one_patch_in_place_of_a_list_is_explained(given):
+    with pytest.raises(ConfigError, match="takes a list"):
+        async with open_harness(**given):
+            pass

@@ -104,3 +104,32 @@ async def test_a_patch_can_turn_it_off(bench, autojump_clock):
         await bench.news()
         bench.save("two")
         assert await bench.news() == ""
+
+
+@pytest.mark.parametrize(
+    "name, broken", [("other.py", "def apply(:"), ("other.py", "def apply(): 1 / 0"), ("patch.yml", "- [")]
+)
+async def test_a_broken_file_does_not_hold_back_later_saves(bench, autojump_clock, tmp_path, name, broken):
+    (tmp_path / "other.py").write_text("def apply(): pass")
+    bench.patch.write_text("- insert: [{id: word, name: ./word.py}, {id: other, name: ./other.py}]")
+    sound = (tmp_path / name).read_text()
+    async with bench.open() as harness:
+        (tmp_path / name).write_text(broken)
+        assert "not applied" in await bench.news()
+        for word in ("two", "three"):
+            bench.save(word)
+            assert (await bench.news()).endswith("Reloaded word.")
+            assert names(harness.tools.schemas()) == [word]
+        assert harness.tree.failure
+        assert harness.tree.plugins["other"].active
+        (tmp_path / name).write_text(sound)
+        assert await bench.news() == "The files are back to what is running."
+
+
+async def test_a_save_that_mends_an_earlier_one_applies_both(bench, autojump_clock, tmp_path):
+    async with bench.open() as harness:
+        bench.save("two", "import helper")
+        assert "No module named 'helper'" in await bench.news()
+        (tmp_path / "helper.py").write_text("")
+        assert await bench.news() == "Reloaded word."
+        assert names(harness.tools.schemas()) == ["two"]

@@ -53,7 +53,7 @@ def command(plugin: str, calls: list[tuple[str, dict[str, Any]]], **options: Any
         sys.exit(BAD_USAGE)
     try:
         made = [call(tool, **arguments) for tool, arguments in calls]
-        report = check_plugin(Path(plugin) if Path(plugin).is_file() else plugin, calls=made, **options)
+        report = check_plugin(Path(plugin) if os.path.exists(plugin) else plugin, calls=made, **options)
     except CheckFailed as failure:
         click.echo(clean(f"{plugin} failed: {failure}"))
         os._exit(FAILED)  # Python would wait for a leaked thread.

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+import attrs
 import click
 
 from snaffle.cli.options import Options, common_options
@@ -13,7 +14,9 @@ from snaffle.cli.terminal import clean, keep_stdout, show
 from snaffle.harness import build_tree, find_home
 from snaffle.kernel import open_kernel
 from snaffle.kernel.tree import Origin, Row
+from snaffle.services.credentials import Credentials
 from snaffle.services.redaction import redacted
+from snaffle.services.tools import map_text
 
 Line = tuple[str, Origin | None]
 
@@ -40,10 +43,11 @@ def command(options: Options) -> None:
                 options.base_url,
                 sandbox=options.sandbox,
             )
-            home = tree.home_patch
+            home, mask = tree.home_patch, Credentials(kernel, find_home()).mask
             absent = "" if home and home.exists() else " (not there)"
             show(clean(f"# profile: {options.profile}\n# home patch: {home}{absent}"))
-            for text, origin in _rows(tree.read(), None, ""):
+            rows = [attrs.evolve(row, config=map_text(dict(row.config), mask)) for row in tree.read()]
+            for text, origin in _rows(rows, None, ""):
                 note = "" if origin is None else f"  # {_place(origin)}"
                 show(clean(f"{text:<44}{note}".rstrip()))
             tree.check()

@@ -34,16 +34,16 @@ class Rows(Tree):
         self.written, self.in_force, self.running = {}, {}, {}
         self.changing, self.stops = [], 0
 
-    def read(self):
+    def _merge(self, contents):
         self.changing.append((self.written, self.stops))
         self.world.check(len(self.changing) == 1, 18, "two changes at once")
         rows = [Row(id, f"{__name__}:{id}", {"setup": how}, group="rows") for id, how in self.written.items()]
         return (Row("rows", ""), *rows)
 
-    async def _apply(self, restart=None):
+    async def _apply(self, restart=None, held=()):
         applied = False
         try:
-            await super()._apply(restart)
+            await super()._apply(restart, held)
             applied = True
         finally:
             document, stops = self.changing.pop()
