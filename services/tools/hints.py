@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import sys
 import typing
 from collections.abc import Callable, Iterator
@@ -23,6 +24,14 @@ from snaffle.services.tools.schemas import (
     json_shape,
     problem,
 )
+
+_TITLE = "(?:Args|Arguments|Parameters|Params|Returns|Raises|Yields)"
+_SECTIONS = (
+    rf"(?m)^{_TITLE}: *\n(?:[ \t].*\n|\n)*"  # Google
+    rf"|^{_TITLE}\n---+\n(?:(?!.+\n---+\n).*\n)*"  # NumPy
+    r"|^:\w[^:\n]*:(?!`).*\n(?:[ \t].*\n)*"  # Sphinx
+)
+"""What a description leaves out. The parser's own would also lose the notes and warnings that follow."""
 
 
 @attrs.frozen
@@ -66,7 +75,7 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
 
     doc = docstring_parser.parse(text)
     about = {param.arg_name: param.description for param in doc.params if param.description}
-    return (doc.description or "").strip(), about
+    return (re.sub(_SECTIONS, "", f"{text}\n") if doc.meta else text).strip(), about
 
 
 def _arguments(parameters: list[inspect.Parameter], about: dict[str, str]) -> Shape:

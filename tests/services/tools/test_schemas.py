@@ -253,3 +253,23 @@ async def test_unusable_arguments_become_an_error_and_the_turn_goes_on(arguments
 async def test_an_unknown_tool_gets_a_suggestion():
     async with open_rig(recorder()[0]) as rig:
         assert 'Did you mean "act"?' in await rig.says("acts")
+
+
+@pytest.mark.parametrize(
+    "sections, rest",
+    [
+        ("Args:\n    a: One.\n\nReturns:\n    It.", "Never twice.\n\nNote:\n    It is costly."),
+        ("Parameters\n----------\na : int\n    One.", "Notes\n-----\nIt is costly."),
+        (":param a: One.\n:returns: It.", "Never twice."),
+    ],
+)
+def test_what_a_docstring_says_after_its_parameters_reaches_the_model(sections, rest):
+    def act(a: int): ...
+
+    act.__doc__ = f"Do it.\n\n{sections}\n\n{rest}"
+    made = tool(act)
+    assert [line for line in made.description.splitlines() if line] == [
+        "Do it.",
+        *filter(None, rest.splitlines()),
+    ]
+    assert made.parameters["properties"]["a"]["description"] == "One."
