@@ -13,6 +13,11 @@ MAX_DESCRIPTION = 2_000
 """Characters, both."""
 
 _FENCE = re.compile(r"^---+[^\S\n]*$", re.MULTILINE)
+_IGNORED = re.compile(
+    r"^(?!(?:name|description|disable-model-invocation):)[a-z][\w-]*:.*(?:\n[ \t-].*|\n$)*",
+    re.IGNORECASE | re.MULTILINE,
+)
+_PROSE = re.compile(r"^(description:)[ \t]+(\w.*(?:\n+[ \t].*)*)", re.IGNORECASE | re.MULTILINE)
 _NAME = re.compile(r"\w[\w .:-]{0,63}")
 
 
@@ -53,13 +58,20 @@ def _fields(path: Path, front_matter: str) -> dict[str, str]:
     yaml = YAML(typ="base", pure=True)
     yaml.max_depth = 20
     try:
-        fields = yaml.load(front_matter.replace("\xa0", " "))  # As pasted from a web page.
+        fields = yaml.load(_as_yaml(front_matter.replace("\xa0", " ")))  # As pasted from a web page.
     except (YAMLError, AssertionError, TypeError) as error:
         line = f":{mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
         problem = getattr(error, "problem", "it has a character or key that YAML forbids")
-        raise Unreadable(
-            f'{path}{line} is not valid YAML: {problem}. Indent with spaces, and quote a value that has ": ".'
-        ) from None
+        raise Unreadable(f"{path}{line} is not valid YAML: {problem}. Indent with spaces.") from None
     if not isinstance(fields, dict):
         raise Unreadable(f'{path} needs lines such as "description: What it is for" in its front matter.')
     return {str(key).lower(): value for key, value in fields.items() if isinstance(value, str)}
+
+
+def _as_yaml(front_matter: str) -> str:
+    """Blank the fields that are not used, and quote a description that is prose. Lines keep their numbers.
+
+    Other agents take `argument-hint: [a] [b]` and `description: Use when: #12 is open`, so skills have them.
+    """
+    used = _IGNORED.sub(lambda field: "\n" * field[0].count("\n"), front_matter)
+    return _PROSE.sub(lambda field: "{} '{}'".format(field[1], field[2].replace("'", "''")), used)

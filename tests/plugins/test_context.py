@@ -177,7 +177,7 @@ async def test_a_skills_instructions_wait_until_it_is_loaded_and_nothing_in_it_r
         ("# No front matter", "must start with its name and description"),
         ("---\nname: x\n---\n", "needs a description"),
         ("---\ndescription：全角\n---\n", 'needs lines such as "description: '),
-        ("---\nname: x\ndescription: Use when: asked\n---\n", "SKILL.md:3 is not valid YAML"),
+        ('---\nname: x\ndescription: "Use" when\n---\n', "SKILL.md:3 is not valid YAML"),
         ("---\ndescription: a\x07\n---\n", "not valid YAML"),
         ("---\ndescription: " + "[" * 5000 + "\n---\n", "not valid YAML"),
         ("---\ndescription: " + "x" * 3000 + "\n---\n", "at most 2,000"),
@@ -191,6 +191,20 @@ async def test_a_bad_skill_is_named_and_the_others_stay(work, text, cause):
     request, [notice] = await last_request(work)
     assert request.system.endswith("skill tool.\n- release: Cut a release.")
     assert cause in notice
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "description: Use when: it's issue #12.",
+        "description: Use when:\n  it's issue #12.\nlicense: MIT",
+        'argument-hint: [a] [b]\nhooks:\n- *x\n\n  y: z\ndescription: "Use when: it\'s issue #12."',
+    ],
+)
+async def test_a_skill_is_read_as_people_write_it(work, fields):
+    save(work / ".agents/skills/fix/SKILL.md", f"---\n{fields}\n---\n")
+    request, notices = await last_request(work)
+    assert (request.system.splitlines()[-1], notices) == ("- fix: Use when: it's issue #12.", [])
 
 
 async def test_the_users_skill_wins_and_offers_only_its_own_files(work, home):
