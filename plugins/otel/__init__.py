@@ -9,9 +9,14 @@ from snaffle.kernel import ConfigError, Context
 from snaffle.services.extras import require
 
 
+def _url(_: object, __: object, endpoint: str | None) -> None:
+    if endpoint is not None and not endpoint.startswith(("http://", "https://")):
+        raise ValueError("the endpoint must start with http:// or https://, as in http://localhost:4318")
+
+
 @attrs.frozen
 class Config:
-    endpoint: str | None = None
+    endpoint: str | None = attrs.field(default=None, validator=_url)
     """An OTLP/HTTP collector. Without one, spans go to the host program's tracer provider."""
     headers: dict[str, str] = attrs.Factory(dict)
     content: bool = False

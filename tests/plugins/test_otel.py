@@ -93,3 +93,9 @@ async def test_with_nowhere_to_send_spans_it_says_so():
     with pytest.raises(ConfigError, match="nowhere to go"):
         async with open_harness(**options([])):
             pass
+
+
+async def test_an_endpoint_that_no_span_could_reach_is_refused():
+    with pytest.raises(ConfigError, match="must start with http"):
+        async with open_harness(**options([], endpoint="localhost:4318")):
+            pass
