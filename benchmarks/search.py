@@ -61,7 +61,6 @@ async def measure(folder: Path, home: Path) -> None:
             print(f"| {title} | {cells[0]} | {cells[1]} |", flush=True)
 
         print("| Call | Snaffle, ms | Bare `rg` or `bash`, ms |\n|---|---:|---:|")
-        await row("`bash`, `true`", "bash", {"command": "true"}, "No output", ["bash", "-c", "true"])
         await row("`bash`, 1 GB of output", "bash", {"command": FLOOD}, "end", ["bash", "-c", FLOOD], runs=1)
         peak = peak_memory()
         rare, files = [*RG, "-n", "rare_word", "."], [*RG, "--files"]
@@ -75,6 +74,7 @@ async def measure(folder: Path, home: Path) -> None:
         await row(
             "`glob`, a path", "glob", {"pattern": "package_7/**"}, "of 1,250", [*files, "-gpackage_7/**"]
         )
+        await row("`bash`, `true`", "bash", {"command": "true"}, "No output", ["bash", "-c", "true"])
         for name, size in (("small.txt", "15 KB"), ("big.txt", "10 MB with CRLF")):
             await row(f"`read`, {size}", "read", {"file_path": name}, "value_0")
             numbers = itertools.pairwise(f"marker {n}\n" for n in itertools.count())
