@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import re
 import time
 from base64 import b64encode
@@ -41,6 +42,24 @@ class Reader(Protocol):
         """Return the reply. Raises `ModelError` if it was cut short."""
 
 
+class _Patience:
+    """Cancels a reply that is silent for `seconds`, or that reaches `MAX_SECONDS`."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._now = trio.lowlevel.current_clock().current_time
+        self.limit = self._now() + MAX_SECONDS
+        self.scope = trio.CancelScope()
+        self._good_until = -math.inf
+        self.renew()
+
+    def renew(self) -> None:
+        """Moving a deadline costs as much as a chunk, so each move adds a hundredth to cover the next few."""
+        if (now := self._now()) > self._good_until:
+            self._good_until = now + min(self._seconds, MAX_SECONDS) / 100
+            self.scope.deadline = min(self._good_until + self._seconds, self.limit)
+
+
 class Endpoint:
     """A server. Redirects are not followed, so the key goes to `base_url` and nowhere else.
 
@@ -67,7 +86,8 @@ class Endpoint:
         self._headers |= {header.lower(): value.strip() for header, value in headers.items()}
         if user := login(self._url):
             self._headers["authorization"] = f"Basic {b64encode(b':'.join(user)).decode()}"
-        self._timeouts = {"connect": connect_timeout, "read": idle_timeout, "write": idle_timeout}
+        self._connect_timeout = connect_timeout
+        self._idle_timeout = idle_timeout
         self._mask = mask
         self._connections: Connections | None = None
         self._has_answered = False
@@ -114,13 +134,14 @@ class Endpoint:
             url,
             headers=[*headers.items(), ("content-length", str(len(body)))],
             content=body,
-            extensions={"timeout": self._timeouts},
+            extensions={"timeout": {"connect": self._connect_timeout}},
         )
-        splitter = Splitter(reader.feed)
-        with trio.move_on_after(MAX_SECONDS) as scope:
+        splitter, patience = Splitter(reader.feed), _Patience(self._idle_timeout)
+        with patience.scope as scope:
             connection, response = await connections.send(request)
             self._has_answered, pieces = True, response.aiter_stream()
             try:
+                patience.renew()
                 if response.status >= 300:
                     raise await self._refusal(response, pieces)
                 async for piece in pieces:
@@ -128,12 +149,16 @@ class Endpoint:
                     if reader.done:
                         # Reading to the end frees the connection for reuse, but is not worth a wait.
                         scope.deadline = min(scope.deadline, trio.current_time() + 1)
+                    else:
+                        patience.renew()
             finally:
                 with trio.CancelScope(shield=True):
                     await pieces.aclose()
                     await response.aclose()
                 connections.put_back(connection)
         if scope.cancelled_caught and not reader.done:
+            if scope.deadline < patience.limit:
+                raise httpcore2.ReadTimeout
             raise ModelError(f"the reply went past the limit of {MAX_SECONDS // 3600} hours.")
         if (whole := splitter.close()) is not None:
             reader.feed_whole(whole)
@@ -141,7 +166,8 @@ class Endpoint:
     async def _refusal(self, response: httpcore2.Response, pieces: AsyncIterator[bytes]) -> ModelError:
         status, reason, said = response.status, response.extensions["reason_phrase"].decode("latin-1"), b""
         headers = {name.decode().lower(): value.decode("latin-1") for name, value in response.headers}
-        with contextlib.suppress(*_BROKEN):  # The status says more than a broken body does.
+        # The status says more than a broken or stalled body does.
+        with contextlib.suppress(*_BROKEN), trio.move_on_after(self._idle_timeout / 2):
             async for piece in pieces:
                 if len(said := said + piece) > _MAX_ERROR_BODY:
                     break
@@ -164,9 +190,9 @@ class Endpoint:
             url = f"{url}, by way of the proxy,"
         match error:
             case httpcore2.ConnectTimeout():
-                text = f"no connection to {url} within {self._timeouts['connect']:g} s."
+                text = f"no connection to {url} within {self._connect_timeout:g} s."
             case httpcore2.TimeoutException():
-                text = f"{url} was silent for {self._timeouts['read']:g} s."
+                text = f"{url} was silent for {self._idle_timeout:g} s."
             case httpcore2.ConnectError() if "CERTIFICATE_VERIFY_FAILED" in cause:
                 return ModelError(
                     f"the certificate of {url} is not trusted. For a private CA, set SSL_CERT_FILE. ({cause})"

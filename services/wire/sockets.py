@@ -1,7 +1,7 @@
 """trio's sockets, as httpcore2's network backend.
 
-Its own backend sends a request's head and body in two packets, and spends nearly as long on the timeout
-of a read as on the read.
+Its own backend sends a request's head and body in two packets, and gives each read a cancel scope, which is a
+sixth of the cost of a chunk. Here only connecting has a timeout. The caller bounds the rest.
 """
 
 import math
@@ -43,15 +43,12 @@ class _Stream(httpcore2.AsyncNetworkStream):
             self._held.append(buffer)
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        with _within(timeout) as scope:
-            if self._held:
-                await self._send()
-                scope.deadline = trio.current_time() + (timeout or math.inf)
-            try:
-                return bytes(await self._stream.receive_some(max_bytes))
-            except _BROKEN as error:
-                raise httpcore2.ReadError(error) from error
-        raise httpcore2.ReadTimeout
+        if self._held:
+            await self._send()
+        try:
+            return bytes(await self._stream.receive_some(max_bytes))
+        except _BROKEN as error:
+            raise httpcore2.ReadError(error) from error
 
     async def _send(self) -> None:
         held, self._held = self._held, []

@@ -250,6 +250,11 @@ async def test_a_silent_server_times_out(server):
     assert error.retryable
 
 
+async def test_a_refusal_whose_body_stalls_is_still_a_refusal(server):
+    server.script += [Raw([b'{"error": ', Hold()], 403)]
+    assert "403" in str(await error_of(at(server, idle_timeout=2)))
+
+
 async def test_large_and_small_requests_arrive_whole_on_one_connection(server):
     texts = ["x" * size for size in (1, 65_000, 3_000_000, 1)]
     server.script += ["Hi"] * len(texts)
