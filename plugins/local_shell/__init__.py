@@ -18,8 +18,13 @@ from snaffle.services.reaper import reaped
 from snaffle.services.shell import Command, Confinement, NotInstalled, Shell, Sink
 
 _UNATTENDED = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_EDITOR": "true", "GIT_TERMINAL_PROMPT": "0"}
-# Go and uv refuse to run with a read-only cache.
-_PRIVATE_TMP = {"TMPDIR": "/tmp", "GOCACHE": "/tmp/.cache/go", "UV_CACHE_DIR": "/tmp/.cache/uv"}
+# Go, uv and npm refuse to run with a read-only cache.
+_PRIVATE_TMP = {
+    "TMPDIR": "/tmp",
+    "GOCACHE": "/tmp/.cache/go",
+    "UV_CACHE_DIR": "/tmp/.cache/uv",
+    "npm_config_cache": "/tmp/.cache/npm",
+}
 
 
 class LocalShell:

@@ -88,6 +88,10 @@ def _scope(call: Call) -> tuple[str, str | None]:
     if glob and (anchor := _ANCHOR.match(glob)):
         path = f"{path}/{anchor[0]}" if anchor[0].startswith("..") else anchor[0]
         glob = f"./{glob[anchor.end() :] or '**'}"
+    if glob and glob.endswith("/"):
+        glob += "**"
+    elif glob and "," in glob and not re.search(r"[{\[!]", glob):  # A list, or a name with a comma.
+        glob = "{" + ",".join([*map(str.strip, glob.split(",")), glob.replace(",", r"\,")]) + "}"
     return path, glob
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import socket
 import sys
 
@@ -230,6 +231,13 @@ async def test_everyday_git_needs_no_approval(bench, work):
     said = await bench.bash(f"echo a > a && git add . && {commit} && git checkout -qb next && git status -s")
     assert (said, bench.asked) == ("[No output.]", [])
     assert git(work, "log", "--format=%s", "next") == "first\n"
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs npm")
+async def test_npm_has_a_cache_that_it_can_write(bench, work):
+    put(work, {"package.json": '{"name": "a", "version": "1.0.0"}'})
+    await bench.bash("npm pack --no-update-notifier")
+    assert (work / "a-1.0.0.tgz").exists()
 
 
 async def test_a_hook_cannot_be_planted_where_there_is_no_repository_yet(bench, work):

@@ -100,3 +100,14 @@ async def test_a_search_does_not_follow_a_link_out_and_asks_before_it_leaves(ben
 async def test_without_ripgrep_it_says_how_to_install_it(work, few_programs):
     async with open_bench(work) as bench:
         assert "apt install ripgrep" in await bench.says("glob", pattern="*")
+
+
+@pytest.mark.parametrize(
+    ("glob", "found"),
+    [("*.py, *.js", "a.py d/b.js"), ("*.py,d/*.js", "a.py d/b.js"), ("d/", "d/b.js"), ("x,y.md", "x,y.md")],
+)
+async def test_a_list_or_a_folder_as_the_glob_is_not_taken_for_no_matches(bench, work, glob, found):
+    put(work, dict.fromkeys(["a.py", "d/b.js", "x,y.md"], "needle"))
+    assert (await bench.says("glob", pattern=glob)).split() == found.split()
+    said = await bench.says("grep", pattern="needle", glob=glob, output_mode="files_with_matches")
+    assert said.split() == found.split()
