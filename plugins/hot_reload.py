@@ -4,7 +4,9 @@ It polls. A tree has few files, and `stat` sees what change notifications miss: 
 yet, a link that is pointed elsewhere, and a file on a network or container mount.
 """
 
+import inspect
 from collections.abc import Set
+from contextlib import suppress
 from pathlib import Path
 
 import trio
@@ -29,6 +31,14 @@ def apply(ctx: Context, tree: Tree) -> None:
             return False
         return True
 
+    async def revive(saved: Set[Path]) -> None:
+        """Saving the file of a plugin that has crashed restarts it, even if nothing in it has changed."""
+        for id, plugin in tree.plugins.items():
+            file = plugin.error and getattr(inspect.getmodule(plugin.target), "__file__", None)
+            if file and Path(file) in saved:
+                with suppress(Exception):
+                    await tree.reload(id)
+
     async def watch() -> None:
         nonlocal shown
         before = None
@@ -46,6 +56,7 @@ def apply(ctx: Context, tree: Tree) -> None:
                 else:
                     broken = earlier if earlier and await applied(earlier) else earlier | edited.keys()
                 shown = None
+                await revive(edited.keys() - broken)
             before = edited
 
     def on_changed(change: Changed) -> None:

@@ -207,12 +207,16 @@ def apply(tools: Tools):
         ["tools"],
         ["plugins"],
         ["config"],
+        ["sessions", "export"],
     ],
 )
 def test_what_a_plugin_prints_stays_out_of_the_result(snaffle, tmp_path, command):
+    if command[0] == "sessions":
+        with ModelServer(["Hello."]) as server:
+            snaffle("run", "Hi.", server=server)
     with ModelServer([call("noisy"), "Done."]) as server:
         done = snaffle(*command, "--profile", "minimal", *plugin(tmp_path, NOISY), server=server)
-    noise = {"imported", "called", "child"} if len(command) > 1 else {"imported"}
+    noise = {"imported", "called", "child"} if {"run", "call"} & set(command) else {"imported"}
     assert done.returncode == 0
     assert noise <= set(done.stderr.splitlines())
     assert done.stdout

@@ -133,3 +133,12 @@ async def test_a_save_that_mends_an_earlier_one_applies_both(bench, autojump_clo
         (tmp_path / "helper.py").write_text("")
         assert await bench.news() == "Reloaded word."
         assert names(harness.tools.schemas()) == ["two"]
+
+
+async def test_saving_a_crashed_plugin_unchanged_restarts_it(bench, autojump_clock):
+    async with bench.open() as harness:
+        harness.tree.plugins["word"].ctx.fail(ValueError("lost its connection"), "task")
+        assert "lost its connection" in await bench.news()
+        bench.save("one")
+        assert await bench.news() == "Reloaded word."
+        assert names(harness.tools.schemas()) == ["one"]

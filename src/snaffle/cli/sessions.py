@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 import textwrap
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,7 +16,7 @@ import trio
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import DONE, FAILED, complain, run_command
 from snaffle.cli.sessions_copy import copy
-from snaffle.cli.terminal import clean, one_line, print_json, say, show_notice
+from snaffle.cli.terminal import clean, keep_stdout, one_line, print_json, results, say, show, show_notice
 from snaffle.harness import Harness
 from snaffle.kernel import SnaffleError, suggest
 from snaffle.services import trajectory
@@ -59,6 +58,7 @@ def _on_harness(body: Callable[..., Awaitable[int | None]]) -> Callable[..., Non
             async with options.open() as harness:
                 return await body(harness, **arguments)
 
+        keep_stdout()
         run_command(opened)
 
     return run
@@ -84,10 +84,10 @@ async def list_(harness: Harness, limit: int | None, as_json: bool) -> None:
             text = click.style(clean(title), fg="red") if info.problem else clean(title)
             where = click.style(clean(one_line(where)), dim=True)
             rows.append(f"{info.id:{width}}  {_when(info.updated)}  {text}  {where}")
-        click.echo("\n".join(rows))
+        show("\n".join(rows))
 
 
-@command.command()
+@command.command("show")
 @_session
 @click.option(
     "--source", "sources", multiple=True, metavar="NAME", help="user, model, tool, agent or a plugin."
@@ -99,7 +99,7 @@ async def list_(harness: Harness, limit: int | None, as_json: bool) -> None:
 @click.option("--follow", "-f", is_flag=True, help="Go on printing events as they are logged.")
 @_json
 @_on_harness
-async def show(
+async def show_session(
     harness: Harness,
     session: str | None,
     sources: Sequence[str],
@@ -122,7 +122,7 @@ async def show(
             if as_json:
                 print_json(event)
             else:
-                click.echo(_format(event, full))
+                show(_format(event, full))
             await trio.lowlevel.checkpoint()
 
     if log.events and not follow:
@@ -131,9 +131,7 @@ async def show(
     _check(types, "type", known | {kind.partition("/")[0] for kind in known})
     if log.events and not as_json:
         heading = f"Session {id}  {_when(log.events[0].time)}"
-        click.secho(
-            clean(f"{heading}  {'' if sources or types else title_of(log.events)}".strip()), bold=True
-        )
+        show(clean(f"{heading}  {'' if sources or types else title_of(log.events)}".strip()), bold=True)
     await print_events(log.events)
     if follow and not log.problem:
         await harness.sessions.follow(id, print_events, after=len(log.events))
@@ -155,8 +153,8 @@ async def search(harness: Harness, words: Sequence[str], limit: int, as_json: bo
             print_json(hit)
         else:
             more = f" (and {hit.matches - 1} more)" if hit.matches > 1 else ""
-            click.secho(clean(f"{hit.info.id}  {_when(hit.info.updated)}  {hit.info.title}"), bold=True)
-            click.echo(clean(f"  event {hit.seq}{more}: {hit.excerpt}"))
+            show(clean(f"{hit.info.id}  {_when(hit.info.updated)}  {hit.info.title}"), bold=True)
+            show(clean(f"  event {hit.seq}{more}: {hit.excerpt}"))
     if not hits:
         say("No session holds that text.")
     elif len(hits) == limit:
@@ -172,7 +170,7 @@ async def search(harness: Harness, words: Sequence[str], limit: int, as_json: bo
 async def fork(harness: Harness, session: str | None, at: int | None) -> None:
     """Copy a session, up to any damage, and print the new id."""
     id = await harness.sessions.resolve(session)
-    click.echo(await harness.sessions.fork(id, at=at))
+    show(await harness.sessions.fork(id, at=at))
     if at is None and (log := await harness.sessions.load(id)).problem:
         say(f"Session {id} is damaged, so the fork has only its first {len(log.events)} events.", fg="yellow")
 
@@ -211,8 +209,8 @@ async def export(harness: Harness, session: str | None, format: str | None, outp
         except OSError as error:
             raise SnaffleError(f"Cannot write {output}: {error.strerror}.") from None
     else:
-        sys.stdout.buffer.write(clean(data.decode()).encode() if sys.stdout.isatty() else data)
-        sys.stdout.buffer.flush()
+        results().buffer.write(clean(data.decode()).encode() if results().isatty() else data)
+        results().buffer.flush()
     return _status(log)
 
 
@@ -247,11 +245,11 @@ async def request(harness: Harness, session: str | None, step: int | None) -> No
         say(f"The provider of {sent.model} is not loaded, so this is not in its wire format.", fg="yellow")
         parts = {"model": sent.model, "system": sent.system, "tools": sent.tools, "messages": sent.messages}
         body = msgspec.json.encode(parts)
-    if sys.stdout.isatty():
-        click.echo(clean(msgspec.json.format(body).decode()))
+    if results().isatty():
+        show(clean(msgspec.json.format(body).decode()))
     else:
-        sys.stdout.buffer.write(body + b"\n")
-        sys.stdout.buffer.flush()
+        results().buffer.write(body + b"\n")
+        results().buffer.flush()
 
 
 @command.command()
@@ -281,10 +279,11 @@ def replay(options: Options, session: str | None) -> None:
         found = await replaying.replay(recording, plugins=[approve.apply], on_notice=show_notice, **settings)
         for difference in found.differences:
             for line in clean(f"{difference!r}\n").split("\n"):
-                click.secho(line, fg={"+": "green", "-": "red"}.get(line[:1]))
-        click.echo(f"{len(found.differences)} of {found.calls} tool results differ.")
+                show(line, fg={"+": "green", "-": "red"}.get(line[:1]))
+        show(f"{len(found.differences)} of {found.calls} tool results differ.")
         return FAILED if found.differences else DONE
 
+    keep_stdout()
     run_command(body)
 
 

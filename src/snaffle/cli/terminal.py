@@ -34,9 +34,9 @@ def clean(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
-def show(text: str = "", nl: bool = True) -> None:
+def show(text: str = "", nl: bool = True, **style: Any) -> None:
     """Print a command's result, which is clean already."""
-    click.echo(text, results(), nl, color=_colour())
+    click.echo(click.style(text, **style) if style else text, results(), nl, color=_colour())
 
 
 def say(text: str, **style: Any) -> None:

@@ -55,11 +55,11 @@ def _show(listing: Listing) -> None:
     schema = listing.schema
     show(f"{click.style(schema.name, bold=True)}  from {clean(listing.owner)}")
     if listing.hidden:
-        show(click.style(f"  Hidden. {clean(listing.hidden)}", fg="yellow"))
+        show(f"  Hidden. {clean(listing.hidden)}", fg="yellow")
     for line in clean(schema.description).splitlines():
         show(f"  {line}")
     parameters = msgspec.json.format(msgspec.json.encode(schema.parameters).decode(), indent=0)
-    show(click.style(f"  {clean(parameters)}\n", dim=True))
+    show(f"  {clean(parameters)}\n", dim=True)
 
 
 @command.command("call")
