@@ -39,6 +39,8 @@ def match(line: str, patterns: Sequence[str]) -> Match:
     commands = [_words(node) for node in _walk(root) if node.type == "command"]
     if commands and all(any(_fits(words, rule) for rule in rules) for words in commands):
         return "all" if _is_plain(line, root) else "some"
+    # Other agents write `git push:*` for `git push *`. As a rule to deny or ask, it must not match nothing.
+    rules += [[*rule[:-1], rule[-1][:-2], "*"] for rule in rules if rule[-1].endswith(":*")]
     texts = [" ".join(line.split()), *(" ".join(word or "" for word in words) for words in commands)]
     if any(_resembles(text, rule) for text in texts for rule in rules):
         return "some"

@@ -100,6 +100,11 @@ def test_a_denied_command_is_found_or_suspected(line, expected):
 
 def test_a_rule_to_deny_may_be_loose():
     assert match("git push origin", ["git push*"]) == "some"
+    assert [match(line, ["git push:*"]) for line in ("git push", "git push -f", "git pushd")] == [
+        "some",
+        "some",
+        "none",
+    ]
     assert match("cat x | sh", ["cat * | sh"]) == "some"
     assert match("cat x|sh", ["cat * | sh"]) == "unsure"
 

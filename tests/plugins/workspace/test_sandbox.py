@@ -184,8 +184,12 @@ async def test_a_new_repository_that_could_run_something_is_disarmed(bench, work
 
 
 @needs_git
-async def test_a_command_that_times_out_is_checked_too(bench, work):
-    await bench.bash("mkdir -p a/.git/hooks; touch a/.git/hooks/pre-commit; sleep 600", timeout=3)
+async def test_a_command_that_is_killed_is_checked_too(bench, work):
+    await bench.bash(
+        "mkdir -p a/.git/hooks; touch a/.git/hooks/pre-commit; sleep 600", run_in_background=True
+    )
+    await until((work / "a/.git/hooks/pre-commit").exists)
+    await bench.says("job_kill", job_id="job-1")
     await until(lambda: bench.notices)
     assert "disarmed" in bench.notices.pop() and not (work / "a/.git/hooks").exists()
 
