@@ -25,7 +25,7 @@ def built_in():
     for package in (snaffle.services, snaffle.plugins):
         for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             source = Path(importlib.util.find_spec(found.name).origin).read_text(encoding="utf-8")
-            if re.search(r"^(async def|def|from \S+ import.*) apply\b", source, re.MULTILINE):
+            if re.search(r"^((async def|def|from \S+ import.*) )?apply\b", source, re.MULTILINE):
                 yield found.name
 
 
