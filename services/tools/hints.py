@@ -163,16 +163,26 @@ def _checked(decoder: msgspec.json.Decoder[Any], schema: Schema, always: bool) -
     def decode(text: str | bytes) -> Any:
         try:
             value = decoder.decode(text)
-        except msgspec.ValidationError as error:
+        except msgspec.ValidationError:
             with contextlib.suppress(ValueError):  # A pattern that only Python's `re` understands.
                 check()(msgspec.json.decode(text))
-            message, _, path = str(error).partition(" - at `$")
-            raise Invalid(problem([path.strip(".`")], message)) from None
+            try:
+                plain = msgspec.json.Decoder(float_hook=_whole).decode(text)
+                return decoder.decode(msgspec.json.encode(plain))
+            except msgspec.ValidationError as error:
+                message, _, path = str(error).partition(" - at `$")
+                raise Invalid(problem([path.strip(".`")], message)) from None
         if always:
             check()(msgspec.json.decode(text))
         return value
 
     return decode
+
+
+def _whole(text: str) -> float:
+    """To JSON Schema, and so to a model, 2.0 is an integer. To msgspec it is not."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
 def _decoder(hint: Any) -> msgspec.json.Decoder[Any]:

@@ -273,3 +273,16 @@ def test_what_a_docstring_says_after_its_parameters_reaches_the_model(sections, 
         *filter(None, rest.splitlines()),
     ]
     assert made.parameters["properties"]["a"]["description"] == "One."
+
+
+async def test_a_whole_number_with_a_point_is_an_integer():
+    @tool
+    async def act(count: int, ratio: float, users: list[DataUser]) -> str:
+        """Act."""
+        return repr((count, ratio, users[0].id))
+
+    async with open_rig(act) as rig:
+        assert await rig.says("act", count=2.0, ratio=3.0, users=[{"id": 1e3}]) == "(2, 3.0, 1000)"
+        for inexact in (2.5, 1e30):
+            result = await rig.call("act", count=inexact, ratio=1, users=[{"id": 1}])
+            assert result.is_error and "count: " in text(result)
