@@ -85,9 +85,7 @@ def main() -> None:
         for title, cost in costs.items()
     ]
     scopes = trio.run(bare_task)
-    rows.append(
-        ["Of that, a task and three scopes", figure(scopes * 1e6), f"{scopes / floor:.1%}", ""]
-    )
+    rows.append(["Of that, a task and three scopes", figure(scopes * 1e6), f"{scopes / floor:.1%}", ""])
     rows.append(["A step of the floor", figure(floor * 1e6), "", ""])
     print(table(["Work", "CPU, µs", "Of a floor step", "Goal"], rows))
 

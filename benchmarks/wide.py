@@ -3,10 +3,11 @@
 A part is `start`, or the name of an input. Each run is a whole process of an installed Snaffle.
 """
 
+import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.peers import CACHE, PEERS, home, install
@@ -16,7 +17,8 @@ from benchmarks.workloads import COLD_START, GROWTH, MAX_STEPS, SCRIPTS, WIDE, p
 
 DOORS = {"trio": "trio API", "aio": "`snaffle.aio`", "cli": "`snaffle run`"}
 INPUTS = [name.removesuffix("-small") for name in WIDE if name.endswith("-small")]
-ROUNDS, START_ROUNDS = 2, 7
+ROUNDS, SECONDS = 7, 2.0
+"""A run is repeated until either is reached."""
 HELP_GOAL = 0.1
 
 _FOLDER = home(PEERS["snaffle"], CACHE)
@@ -29,10 +31,14 @@ class Rig:
         self._url, self._tls_url = urls.split()
 
     def run(self, door: str, name: str, *options: str) -> Cost:
-        script, patch = SCRIPTS[name], self._scratch / "patch.yml"
-        patch.write_text(
-            f"- insert: [{{id: wide, name: benchmarks.agents.wide, config: {{script: {name}}}}}]"
-        )
+        script, patch, tally = SCRIPTS[name], self._scratch / "patch.yml", self._scratch / "tally"
+        row = {
+            "id": "wide",
+            "name": "benchmarks.agents.wide",
+            "config": {"script": name, "tally": str(tally)},
+        }
+        patch.write_text(json.dumps([{"insert": [row]}]))
+        tally.write_text("")
         url = self._tls_url if script.tls else self._url
         if door == "cli":
             command = [_SNAFFLE, "run", "--patch", str(patch), "--model", "compatible/x", "--base-url", url]
@@ -50,15 +56,19 @@ class Rig:
         output, cost = execute(command, _FOLDER, SSL_CERT_FILE=str(self._scratch / "server.pem"))
         calls, steps = script.calls * script.sessions, (script.calls + 1) * script.sessions
         seen = f"{calls} {calls * script.padding} {steps * script.plugins}"
-        expect(f"the output of {name}", output.splitlines(), ["".join(script.pieces()), seen])
+        expect(f"the answer to {name}", output, "".join(script.pieces()))
+        expect(f"the tally of calls, arguments and listeners in {name}", tally.read_text(), seen)
         expect(f"the number of requests in {name}", requests_since_last_asked(self._url), steps)
         return cost
 
-    def best(self, rounds: int, door: str, name: str, *options: str) -> Cost:
-        return _least([self.run(door, name, *options) for _ in range(rounds)])
+    def best(self, door: str, name: str, *options: str) -> Cost:
+        return _least(lambda: self.run(door, name, *options))
 
 
-def _least(costs: Sequence[Cost]) -> Cost:
+def _least(run: Callable[[], Cost]) -> Cost:
+    costs = [run()]
+    while len(costs) < ROUNDS and sum(cost["cpu"] for cost in costs) < SECONDS:
+        costs.append(run())
     return {metric: min(cost[metric] for cost in costs) for metric in costs[0]}
 
 
@@ -66,21 +76,21 @@ def _start_rows(rig: Rig) -> Iterator[list[str]]:
     def row(title: str, cost: Cost, goal: str = "") -> list[str]:
         return [title, figure(cost["cpu"] * 1000), figure(cost["wall"] * 1000), goal]
 
-    cost = _least([execute([_SNAFFLE, "--help"], _FOLDER)[1] for _ in range(START_ROUNDS)])
+    cost = _least(lambda: execute([_SNAFFLE, "--help"], _FOLDER)[1])
     yield row("`snaffle --help`", cost, verdict("100 ms", cost["wall"] <= HELP_GOAL))
     for profile in ("minimal", "default"):
-        cost = rig.best(START_ROUNDS, "cli", COLD_START, "--profile", profile)
+        cost = rig.best("cli", COLD_START, "--profile", profile)
         yield row(f"`snaffle run`, one call, {profile} profile", cost)
 
 
 def _input_rows(rig: Rig, inputs: Sequence[str]) -> Iterator[list[str]]:
-    start = {door: rig.best(START_ROUNDS, door, COLD_START)["cpu"] for door in DOORS}
+    start = {door: rig.best(door, COLD_START)["cpu"] for door in DOORS}
     for name in inputs:
         doors = [door for door in DOORS if door != "cli" or WIDE[f"{name}-small"].sessions == 1]
         small: dict[str, float] = {}
         for script in (f"{name}-small", f"{name}-large"):
             print(script, file=sys.stderr)
-            costs = {door: rig.best(ROUNDS, door, script) for door in doors}
+            costs = {door: rig.best(door, script) for door in doors}
             added = {door: cost["cpu"] - start[door] for door, cost in costs.items()}
             yield [
                 WIDE[script].title,

@@ -74,7 +74,7 @@ GROWTH = 4
 _WIDE = {
     "steps": (500, lambda n: AgentWorkload(f"A turn of {n:,} steps", calls=n)),
     "tools": (1000, lambda n: AgentWorkload(f"{n:,} tools, 20 steps", calls=20, tools=n)),
-    "plugins": (2500, lambda n: AgentWorkload(f"{n:,} plugins, 20 steps", calls=20, plugins=n)),
+    "plugins": (10_000, lambda n: AgentWorkload(f"{n:,} plugins, 20 steps", calls=20, plugins=n)),
     "arguments": (250, lambda n: AgentWorkload(f"{n:,} KB of arguments", calls=1, padding=n * 1000)),
     "result": (50, lambda n: AgentWorkload(f"A result of {n} MB", calls=1, result=n * 10**6)),
     "sessions": (500, lambda n: AgentWorkload(f"{n:,} sessions of 5 steps", calls=5, hold=0.05, sessions=n)),

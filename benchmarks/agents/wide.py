@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from pathlib import Path
 from typing import Any
 
 from benchmarks.agents import calls, make_tool, on_asyncio, on_trio
@@ -13,7 +14,7 @@ _heard = 0
 
 
 def apply(ctx: Context, tools: Tools, config: dict[str, str]) -> None:
-    """Offer the script's tools. On unload, print what was seen of the work."""
+    """Offer the script's tools. On unload, write down what was seen of the work."""
     script = SCRIPTS[config["script"]]
     filler = f"{script.word} is a line of a file that the tool has read.\n"
     result = TOOL_RESULT + filler * (script.result // len(filler))
@@ -21,7 +22,12 @@ def apply(ctx: Context, tools: Tools, config: dict[str, str]) -> None:
         tools.register(tool(make_tool(table, result)))
     for _ in range(script.plugins):
         ctx.plugin(bystander)
-    ctx.defer(lambda: print(len(calls), sum(key.count("text") * 4 for _, key, _ in calls), _heard))
+
+    def tally() -> None:
+        padding = sum(key.count("text") * 4 for _, key, _ in calls)
+        Path(config["tally"]).write_text(f"{len(calls)} {padding} {_heard}")
+
+    ctx.defer(tally)
 
 
 def bystander(ctx: Context) -> None:
