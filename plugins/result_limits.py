@@ -1,16 +1,18 @@
 """Cuts a long result to its head and tail. The whole goes in the session's log, for `read_result`."""
 
 import weakref
+from collections.abc import Awaitable, Iterator
 from typing import Annotated
 
 import attrs
 import msgspec
+import trio
 
 from snaffle.kernel import Context
 from snaffle.services.agents import Agent
 from snaffle.services.content import Content, Image, Text, text_of
 from snaffle.services.log import PluginEvent
-from snaffle.services.tools import Call, PostExecute, Rewrite, ToolError, Tools, map_text, tool
+from snaffle.services.tools import Call, Outcome, PostExecute, Rewrite, ToolError, Tools, map_text, tool
 
 KEPT = "result/kept"
 MAX_KEPT = 32_000_000
@@ -18,6 +20,8 @@ MAX_KEPT = 32_000_000
 MAX_IMAGE = 3_750_000
 """Bytes. In base64 that is the 5 MB that the strictest provider takes."""
 _NOTE_ROOM = 300
+_PART = 500_000
+"""Characters that are logged at a time. Other sessions get a turn in between."""
 
 
 @attrs.frozen
@@ -27,29 +31,37 @@ class Config:
 
 def apply(ctx: Context, tools: Tools, config: Config) -> None:
     limit, room = config.max_chars, config.max_chars - _NOTE_ROOM
-    indexes: weakref.WeakKeyDictionary[Agent, dict[str, str]] = weakref.WeakKeyDictionary()
+    indexes: weakref.WeakKeyDictionary[Agent, dict[str, list[str]]] = weakref.WeakKeyDictionary()
 
-    def kept(agent: Agent) -> dict[str, str]:
+    def kept(agent: Agent) -> dict[str, list[str]]:
         if (index := indexes.get(agent)) is None:
-            events = [e for e in agent.session.events if type(e) is PluginEvent and e.name == KEPT]
-            index = indexes[agent] = {event.data["id"]: event.data["text"] for event in events}
+            index = indexes[agent] = {}
+            for event in agent.session.events:
+                if type(event) is PluginEvent and event.name == KEPT:
+                    index.setdefault(event.data["id"], []).append(event.data["text"])
         return index
 
-    def keep(agent: Agent, call: Call, text: str) -> str:
-        index = kept(agent)
-        id = f"result-{len(index) + 1}"
-        index[id] = text = _shorten(text, MAX_KEPT, "They were not kept.")
-        agent.session.append(PluginEvent(KEPT, {"id": id, "call_id": call.call_id, "text": text}), ctx.name)
-        return id
-
-    def cut(event: PostExecute) -> Rewrite | None:
+    def review(event: PostExecute) -> Awaitable[Rewrite | None] | Rewrite | None:
         call, outcome = event.call, event.outcome
         if not call.agent or call.background:  # There is no model, or it reads through job_output.
             return None
         content = tuple([_bounded(block) for block in outcome.content])
         if len(text := text_of(content)) > limit:
-            way = f'read_result(id="{keep(call.agent, call, text)}", offset={room // 2}) reads them.'
-            content = (Text(_shorten(text, room, way)), *(block for block in content if type(block) is Image))
+            return cut(call.agent, event, text, [block for block in content if type(block) is Image])
+        return rewrite(outcome, content)
+
+    async def cut(agent: Agent, event: PostExecute, text: str, images: list[Image]) -> Rewrite | None:
+        index = kept(agent)
+        parts = index[id := f"result-{len(index) + 1}"] = []
+        for part in _parts(text):
+            record = {"id": id, "call_id": event.call.call_id, "text": part}
+            agent.session.append(PluginEvent(KEPT, record), ctx.name)
+            parts.append(part)
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        way = f'read_result(id="{id}", offset={room // 2}) reads them.'
+        return rewrite(event.outcome, (Text(_shorten(text, room, way)), *images))
+
+    def rewrite(outcome: Outcome, content: tuple[Content, ...]) -> Rewrite | None:
         card = outcome.card and map_text(outcome.card, lambda part: _shorten(part, limit, ""))
         if content == outcome.content and card == outcome.card:
             return None
@@ -63,13 +75,13 @@ def apply(ctx: Context, tools: Tools, config: Config) -> None:
         results = kept(call.agent) if call.agent else {}
         if id not in results:
             raise ToolError(f"There is no such result. The latest is result-{len(results)}.")
-        text, end = results[id], offset + room
-        if offset >= len(text):
-            raise ToolError(f"The offset is past the end of {id}, which has {len(text)} characters.")
-        more = f"\n[{len(text) - end} more characters. Go on with offset={end}.]" if end < len(text) else ""
-        return text[offset:end] + more
+        size, end = sum(map(len, results[id])), offset + room
+        if offset >= size:
+            raise ToolError(f"The offset is past the end of {id}, which has {size} characters.")
+        more = f"\n[{size - end} more characters. Go on with offset={end}.]" if end < size else ""
+        return "".join(_between(results[id], offset, end)) + more
 
-    ctx.on(PostExecute, cut)
+    ctx.on(PostExecute, review)
     tools.register(
         read_result,
         unneeded=lambda agent: None if agent and kept(agent) else "It is offered once a result has been cut.",
@@ -80,8 +92,30 @@ def _shorten(text: str, size: int, note: str) -> str:
     if len(text) <= size:
         return text
     half = size // 2
+    return text[:half] + _gap(text, half, note) + text[-half:]
+
+
+def _gap(text: str, half: int, note: str) -> str:
     middle = f"{len(text) - 2 * half} of {len(text)} characters are left out here. {note}".strip()
-    return f"{text[:half]}\n[{middle}]\n{text[-half:]}"
+    return f"\n[{middle}]\n"
+
+
+def _parts(text: str) -> Iterator[str]:
+    def span(start: int, end: int) -> Iterator[str]:
+        return (text[at : min(at + _PART, end)] for at in range(start, end, _PART))
+
+    if len(text) <= MAX_KEPT:
+        yield from span(0, len(text))
+    else:
+        yield from span(0, half := MAX_KEPT // 2)
+        yield _gap(text, half, "They were not kept.")
+        yield from span(len(text) - half, len(text))
+
+
+def _between(parts: list[str], start: int, end: int) -> Iterator[str]:
+    for part in parts:
+        yield part[max(start, 0) : max(end, 0)]
+        start, end = start - len(part), end - len(part)
 
 
 def _bounded(block: Content) -> Content:

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from snaffle import Image, Text, ToolError, tool
+from snaffle.plugins import result_limits
 from snaffle.services.cards import TerminalCard
 from snaffle.testing import call
 from tests.services.tools.rig import open_rig, recorder, text
@@ -15,7 +16,9 @@ async def dump() -> str:
     return LONG
 
 
-async def test_a_long_result_is_cut_and_can_be_read_whole_even_after_a_resume():
+@pytest.mark.parametrize("part", [7001, 500_000])
+async def test_a_long_result_is_cut_and_can_be_read_whole_even_after_a_resume(monkeypatch, part):
+    monkeypatch.setattr(result_limits, "_PART", part)
     async with open_rig(dump) as rig:
         assert rig.offered() == ["dump"]
         rig.tools.restrict(rig.agent, ["dump"])
@@ -36,6 +39,15 @@ async def test_a_long_result_is_cut_and_can_be_read_whole_even_after_a_resume():
         assert whole == LONG
         assert "past the end" in await rig.says("read_result", id="result-1", offset=len(LONG))
         assert "no such result" in await rig.says("read_result", id="result-2")
+
+
+async def test_past_the_most_that_is_kept_the_middle_is_lost_and_says_so(monkeypatch):
+    monkeypatch.setattr(result_limits, "MAX_KEPT", 2000)
+    monkeypatch.setattr(result_limits, "_PART", 300)
+    async with open_rig(dump) as rig:
+        await rig.turn(call("dump"))
+        gap = f"[{len(LONG) - 2000} of {len(LONG)} characters are left out here. They were not kept.]"
+        assert await rig.says("read_result", id="result-1") == f"{LONG[:1000]}\n{gap}\n{LONG[-1000:]}"
 
 
 async def test_a_caller_that_is_no_model_gets_it_whole():
