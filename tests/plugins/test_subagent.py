@@ -5,8 +5,8 @@ from snaffle import ModelError, Tools, open_harness, tool
 from snaffle.services.approval import Answer
 from snaffle.services.content import text_of
 from snaffle.services.log import ToolResult
-from snaffle.services.shell import Shell
 from snaffle.testing import ScriptedModel, call
+from tests.plugins.workspace.rig import needs_sandbox
 
 
 def by_task(**scripts):
@@ -137,6 +137,7 @@ async def test_stopping_the_parent_stops_the_subagents_tool():
     assert (result.is_error, end.reason) == (True, "stopped")
 
 
+@needs_sandbox
 async def test_session_approvals_reach_a_subagent_and_its_own_reach_nobody_else(tmp_path):
     (work := tmp_path / "work").mkdir()
     for name in ("first", "second"):
@@ -170,7 +171,5 @@ async def test_a_subagent_works_in_its_parents_sandbox(tmp_path, mode, made):
     async with open_harness(
         plugins=[model], model=model.name, overrides=[row], workspace=tmp_path
     ) as harness:
-        if why := await harness.kernel.get(Shell).cannot_confine():
-            pytest.skip(why)
         await (await harness.agent(workspace=work)).run("top")
     assert sorted(path.name for path in tmp_path.rglob("*")) == [*made, "work"]

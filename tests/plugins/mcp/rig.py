@@ -1,12 +1,10 @@
 """Harnesses with MCP servers on them."""
 
 import contextlib
-import shutil
 import sys
 from pathlib import Path
 
 import psutil
-import pytest
 import trio
 
 from tests.services.tools.rig import open_rig
@@ -17,14 +15,6 @@ PLUGIN = "snaffle.plugins.mcp"
 def unruly(folder, mode="", **more):
     script = str(Path(__file__).with_name("unruly.py"))
     return {"command": sys.executable, "args": ["-S", script, mode], "cwd": folder, **more}
-
-
-def npm(name):
-    if not (path := shutil.which(f"mcp-server-{name}")):
-        pytest.skip(
-            f"needs mcp-server-{name} on PATH, from the npm package @modelcontextprotocol/server-{name}"
-        )
-    return path
 
 
 @contextlib.asynccontextmanager

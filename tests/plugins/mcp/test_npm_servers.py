@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 
@@ -9,8 +10,14 @@ import pytest
 
 from snaffle.services.content import Image
 from snaffle.services.tools import Progress
-from tests.plugins.mcp.rig import connected, npm, until
+from tests.plugins.mcp.rig import connected, until
 from tests.services.tools.rig import text
+
+EVERYTHING, FILESYSTEM = shutil.which("mcp-server-everything"), shutil.which("mcp-server-filesystem")
+pytestmark = pytest.mark.skipif(
+    not (EVERYTHING and FILESYSTEM),
+    reason="needs the npm packages @modelcontextprotocol/server-everything and server-filesystem on PATH",
+)
 
 # The server would listen on every interface, and does not say which port it got.
 ON_LOOPBACK = """
@@ -25,7 +32,7 @@ PATHS = {"streamableHttp": "mcp", "sse": "sse"}
 @contextlib.contextmanager
 def listening(folder, transport, port=0):
     (preload := folder / "loopback.cjs").write_text(ON_LOOPBACK)
-    command = ["node", "--require", preload, npm("everything"), transport]
+    command = ["node", "--require", preload, EVERYTHING, transport]
     env = os.environ | {"PORT": str(port)}
     with subprocess.Popen(command, env=env, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -39,7 +46,7 @@ def listening(folder, transport, port=0):
 @pytest.fixture(params=["stdio", *PATHS])
 def everything(request, tmp_path):
     if request.param == "stdio":
-        yield {"command": npm("everything")}
+        yield {"command": EVERYTHING}
     else:
         with listening(tmp_path, request.param) as server:
             yield server.entry
@@ -96,7 +103,7 @@ async def test_the_filesystem_server(tmp_path, monkeypatch):
     (inside := tmp_path / "inside").mkdir()
     (tmp_path / "outside").write_text("private")
     monkeypatch.chdir(inside)
-    async with connected({"fs": {"command": npm("filesystem"), "args": ["."]}}) as rig:
+    async with connected({"fs": {"command": FILESYSTEM, "args": ["."]}}) as rig:
         await rig.call("mcp__fs__write_file", path=str(inside / "a.txt"), content="héllo\n")
         assert (inside / "a.txt").read_text() == "héllo\n"
         assert await rig.says("mcp__fs__read_text_file", path=str(inside / "a.txt")) == "héllo\n"

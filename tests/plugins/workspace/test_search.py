@@ -102,6 +102,7 @@ async def test_without_ripgrep_it_says_how_to_install_it(work, few_programs):
         assert "apt install ripgrep" in await bench.says("glob", pattern="*")
 
 
+@needs_ripgrep
 @pytest.mark.parametrize(
     ("glob", "found"),
     [("*.py, *.js", "a.py d/b.js"), ("*.py,d/*.js", "a.py d/b.js"), ("d/", "d/b.js"), ("x,y.md", "x,y.md")],
