@@ -29,8 +29,7 @@ class Edit:
 
     def rewrite(self, home: Path, content: bytes, rows: Sequence[Row]) -> bytes:
         """Return the home patch with this edit in it. `rows` are what the files give without it."""
-        row = next((row for row in rows if row.id == self.id), None)
-        if row is None:
+        if all(row.id != self.id for row in rows):
             raise ConfigError(f'No row has the id "{self.id}".{suggest(self.id, [row.id for row in rows])}')
         try:
             text = content.decode("utf-8-sig").replace("\r\n", "\n")
@@ -54,10 +53,9 @@ class Edit:
                 _remove(entry, ("config", *keys))
         if self._changes():
             if not entries:
-                entries.append(CommentedMap(id=str(self.id)))
+                # Optional, as other commands run without the profile or the patch that adds the row.
+                entries.append(CommentedMap(id=str(self.id), optional=True))
                 operations.append(entries[0])
-                if row.origin.source not in ("profile", home):
-                    entries[0]["optional"] = True  # Other commands run without the patch that adds it.
             _update(entries[-1], self._changes())
         output = io.StringIO()
         yaml.dump(operations, output)

@@ -51,7 +51,7 @@ async def test_the_first_edit(project, profile, before):
         assert project.log[-1] == {"deep": {"list": ["true", 1]}}
         await tree.edit("a", disabled=True, unset=[("deep", "list")])
         assert tree.plugins == {}
-    assert project.home.read_text() == f"{before or ''}- id: a\n  disabled: true\n"
+    assert project.home.read_text() == f"{before or ''}- id: a\n  optional: true\n  disabled: true\n"
     assert before is not None or project.home.stat().st_mode & 0o777 == 0o600
 
 
