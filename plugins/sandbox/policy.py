@@ -124,7 +124,15 @@ class Policy(Service):
         if self._mode == "full" or call.tool not in self._claims:
             return None
         workspace = self.workspace(call)
-        match self._claims[call.tool](call):
+        try:
+            return await self._judge_claim(call, self._claims[call.tool](call), workspace)
+        except FileNotFoundError:
+            if await self._fs.kind(workspace):
+                raise
+            return Deny(f"The workspace {workspace} no longer exists. Restore it, or start a new session.")
+
+    async def _judge_claim(self, call: Call, claim: Claim, workspace: Path) -> Ask | Deny | None:
+        match claim:
             case Runs(unconfined):
                 return await self._judge_command(call, unconfined)
             case Reads(path) | Writes(path) if place := covering(path, self.hidden(workspace), workspace):

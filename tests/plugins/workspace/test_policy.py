@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 
 import pytest
 
@@ -9,7 +10,7 @@ from snaffle.services.cards import DiffCard
 from snaffle.services.shell import Shell
 from snaffle.services.tools import Execute
 from snaffle.testing import call
-from tests.plugins.workspace.rig import git, needs_git, needs_ripgrep, open_bench, put
+from tests.plugins.workspace.rig import git, needs_git, needs_ripgrep, needs_sandbox, open_bench, put
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,13 @@ async def test_a_path_is_judged_and_shown_as_resolved(bench, work, outside, spel
     assert [each.card.path for each in bench.asked] == [f"{outside}/a"] * 2
     assert all(each.reason.startswith(f"{outside}/a is outside") for each in bench.asked)
     assert (outside / "a").read_text() == "old"
+
+
+@needs_sandbox
+async def test_a_workspace_that_has_been_deleted_is_named_as_the_cause(bench, work):
+    shutil.rmtree(work)
+    for said in (await bench.bash("true"), await bench.write("a", "text")):
+        assert f"The workspace {work} no longer exists." in said
 
 
 async def test_a_dangling_link_and_a_look_alike_folder_are_outside(bench, work, outside):
