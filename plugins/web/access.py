@@ -1,9 +1,11 @@
 """Who may ask what. The server can run commands, so being on loopback is not enough.
 
-A browser sends its cookies to every port of a host. So the cookie is not the token and only lets a
-request read. A change needs the token in a header, which the UI keeps in storage of its own origin.
+A change needs the token in a header, which the UI keeps in storage of its own origin. Reading takes a cookie,
+but a browser sends its cookies to every port of a host. HTTP credentials go to one port only. So the first
+page swaps its cookie for one that is of no use without them.
 """
 
+import base64
 import re
 import secrets
 
@@ -31,7 +33,10 @@ _SIGN_IN = "Open the address that snaffle web printed, with its token."
 class Access:
     def __init__(self) -> None:
         self.token = secrets.token_urlsafe(32)
-        self._cookie = secrets.token_urlsafe(32)
+        self._first_cookies: list[str] = []
+        """Each reads by itself, until its browser has swapped it."""
+        self._paired_cookie = secrets.token_urlsafe(32)
+        self._basic = "Basic " + base64.b64encode(f"snaffle:{self.token}".encode()).decode()
         self._tickets: list[str] = []
 
     def ticket(self) -> str:
@@ -52,12 +57,24 @@ class Access:
         cookie = f"snaffle-{host[1] or 80}"
         if reads and request.scope["path"] == "/" and "token" in request.query_params:
             return self._sign_in(request.query_params["token"], cookie)
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        authorization, held = headers.get("authorization", ""), request.cookies.get(cookie, "")
+        is_first = any(_same(held, first) for first in self._first_cookies)
+        has_credentials = _same(authorization, self._basic)
+        if reads and request.scope["path"] == "/pair":  # At the top, as credentials cover their folder.
+            if not has_credentials:
+                return Response(None, 401, {"www-authenticate": 'Basic realm="Snaffle"'})
+            if is_first:
+                self._first_cookies.remove(held)
+            return _with_cookie(Response(None, 204), cookie, self._paired_cookie)
+        scheme, _, bearer = authorization.partition(" ")
         if scheme.lower() == "bearer" and _same(bearer.strip(), self.token):
             return None
         public = request.scope["path"].startswith("/static/")
-        if reads and (public or _same(request.cookies.get(cookie, ""), self._cookie)):
+        signed_in = is_first or (has_credentials and _same(held, self._paired_cookie))
+        if reads and (public or signed_in):
             return None
+        if "sec-fetch-site" in headers:
+            raise HTTPException(401, f"{_SIGN_IN} It is a new one each time the server starts.")
         raise HTTPException(401, f"{_SIGN_IN} A program sends it as Authorization: Bearer TOKEN.")
 
     def _sign_in(self, offered: str, cookie: str) -> Response:
@@ -65,9 +82,13 @@ class Access:
             self._tickets.remove(offered)
         elif not _same(offered, self.token):
             raise HTTPException(401, f"This token is not the running server's. {_SIGN_IN}")
-        response = RedirectResponse(f"/#token={self.token}", 303)
-        response.set_cookie(cookie, self._cookie, httponly=True, samesite="strict")
-        return response
+        self._first_cookies.append(first := secrets.token_urlsafe(32))
+        return _with_cookie(RedirectResponse(f"/#token={self.token}", 303), cookie, first)
+
+
+def _with_cookie(response: Response, name: str, value: str) -> Response:
+    response.set_cookie(name, value, httponly=True, samesite="strict")
+    return response
 
 
 def _same(offered: str, secret: str) -> bool:

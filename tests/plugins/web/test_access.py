@@ -42,6 +42,19 @@ async def test_the_url_gives_a_cookie_that_can_read_and_cannot_write():
         assert (await browser.post("/api/sessions", headers={"origin": rig.web.origin})).status_code == 401
 
 
+async def test_a_paired_cookie_reads_only_with_the_credentials_and_the_two_cannot_write():
+    async with open_rig() as rig, client(rig.web) as browser, client(rig.web) as stranger:
+        right, wrong = ("snaffle", rig.web.token), ("snaffle", "wrong")
+        first = {"cookie": (await browser.get(rig.web.url)).headers["set-cookie"].partition(";")[0]}
+        assert (await browser.get("/pair", auth=wrong)).status_code == 401
+        assert (await browser.get("/pair", auth=right)).status_code == 204
+        for auth, status in [(None, 401), (wrong, 401), (right, 200)]:
+            assert (await browser.get("/api/sessions", auth=auth)).status_code == status
+        assert (await browser.post("/api/sessions", auth=right)).status_code == 401
+        assert (await stranger.get("/api/sessions", auth=right)).status_code == 401
+        assert (await stranger.get("/api/sessions", headers=first)).status_code == 401
+
+
 async def test_a_single_use_url_works_once():
     async with open_rig() as rig, client(rig.web) as browser:
         url = rig.web.single_use_url()

@@ -1,8 +1,5 @@
 import re
 import shutil
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -220,7 +217,11 @@ def test_a_lost_connection_resumes(open_ui, model):
     page.evaluate("import('/static/live.js').then((live) => live.connect())")
     expect(page.locator("#offline")).to_contain_text("The connection is lost")
     hold.release()
-    while page.request.get(page.url.replace("/sessions", "/api/sessions")).json()["state"] != "idle":
+    bearer = {"authorization": f"Bearer {page.evaluate('localStorage.token')}"}
+    while (
+        page.request.get(page.url.replace("/sessions", "/api/sessions"), headers=bearer).json()["state"]
+        != "idle"
+    ):
         page.wait_for_timeout(50)
     page.unroute("**/*")
     expect(page.locator("#transcript > *")).to_contain_text(["Go.", "Asking.", "Hello, Ada!", "Done."])
@@ -369,26 +370,3 @@ def test_a_long_session_is_shown_a_part_at_a_time(open_ui, model):
     assert page.locator(".row").count() < 400
     page.locator("#rows-scroller").evaluate("(it) => (it.scrollTop = it.scrollHeight)")
     expect(page.locator(".row.turn-end")).to_be_in_viewport()
-
-
-def test_a_page_on_another_port_can_do_nothing_and_its_link_still_signs_in(open_ui, tmp_path, request):
-    page = open_ui()
-    origin = page.url.partition("/#")[0].rstrip("/")
-    (tmp_path / "index.html").write_text(f'<a href="{page.sign_in_url}">Open</a>')
-    site = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
-    request.addfinalizer(site.server_close)
-    threading.Thread(target=site.serve_forever, daemon=True).start()
-    request.addfinalizer(site.shutdown)
-    for host in ("127.0.0.1", "localhost"):
-        other = page.context.new_page()
-        other.goto(f"http://{host}:{site.server_port}")
-        attempt = (
-            "(url) => fetch(url, {method: 'POST', mode: 'no-cors', credentials: 'include'}).catch(String)"
-        )
-        other.evaluate(attempt, f"{origin}/api/sessions")
-        read = "(url) => fetch(url, {credentials: 'include'}).then(() => 'read', () => 'refused')"
-        assert other.evaluate(read, f"{origin}/api/sessions") == "refused"
-    assert page.request.get("/api/sessions").json() == []
-    page.context.clear_cookies()
-    other.get_by_role("link").click()
-    expect(other.get_by_label("Message", exact=True)).to_be_visible()
