@@ -80,7 +80,10 @@ def export(session: Log, format: ExportFormat) -> bytes:
     """`jsonl` is the log as it is stored. `markdown` is the conversation, to read."""
     if format == "jsonl":
         return b"".join([line + b"\n" for line in session.lines])
-    return ("\n\n".join(_markdown(session.events)) + "\n").encode()
+    cut = (
+        ["**The log is damaged or too new, and cannot be read past this point.**"] if session.problem else []
+    )
+    return ("\n\n".join([*_markdown(session.events), *cut]) + "\n").encode()
 
 
 def find(events: Sequence[SessionEvent], query: str) -> tuple[int, str, int] | None:

@@ -77,7 +77,8 @@ def _folder(default: Path, typed: str) -> Path:
 async def describe(site: Site, request: Request) -> Response:
     log = await site.log(request)
     facts = {"id": log.id, "title": log.title, "workspace": log.header.workspace, "model": log.model or None}
-    return json(facts | {"state": site.state(log.id), "seq": len(log.events), "usage": log.usage})
+    now = {"state": site.state(log.id), "seq": len(log.events), "problem": log.problem or None}
+    return json(facts | now | {"usage": msgspec.structs.asdict(log.usage)})
 
 
 async def rename(site: Site, request: Request) -> Response:
@@ -124,7 +125,7 @@ async def turn(site: Site, request: Request) -> Response:
         return json({"queued": queued and queued.id}, 202)
     async with while_connected(request.receive):
         await queued.done.wait()
-    return json(queued.reply)
+    return json(attrs.asdict(queued.reply) | {"usage": msgspec.structs.asdict(queued.reply.usage)})
 
 
 async def unqueue(site: Site, request: Request) -> Response:
@@ -134,7 +135,9 @@ async def unqueue(site: Site, request: Request) -> Response:
 
 
 async def stop(site: Site, request: Request) -> Response:
-    return json({"unsent": site.conversations.stop(request.path_params["session"])})
+    if (session := request.path_params["session"]) not in site.conversations.open:
+        await site.log(request)  # A mistyped id must not pass for a turn that has been stopped.
+    return json({"unsent": site.conversations.stop(session)})
 
 
 async def events(site: Site, request: Request) -> Response:

@@ -13,7 +13,7 @@ from snaffle.plugins.web.access import HEADERS, Access
 from snaffle.plugins.web.messages import json
 from snaffle.plugins.web.site import Site
 from snaffle.services.blame import describe
-from snaffle.services.store import NoSession, SessionBusy
+from snaffle.services.store import Damaged, NoSession, SessionBusy
 from snaffle.services.web import OwnedRoute, Web
 
 MAX_BODY = 8 * 2**20
@@ -87,7 +87,8 @@ class App:
             return json({"error": message}, status)
         if status in (401, 403):
             return self.site.html("locked.html", status, message=message)
-        return self.site.page("error.html", status, message=message, code=status)
+        damaged = request.path_params.get("session") if isinstance(error, Damaged) else None
+        return self.site.page("error.html", status, message=message, code=status, damaged=damaged)
 
 
 def _check_size(size: int) -> None:

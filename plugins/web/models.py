@@ -1,16 +1,17 @@
 """Settings → Models. A key goes in here and never comes out."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import attrs
 import trio
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from snaffle.kernel import ConfigError, SnaffleError
-from snaffle.kernel.tree import Tree
+from snaffle.kernel.tree import Origin, Tree
 from snaffle.plugins.web.markup import duration
 from snaffle.plugins.web.messages import Body, json, read, while_connected
 from snaffle.plugins.web.site import Routes, Site
@@ -165,13 +166,23 @@ async def forget_key(site: Site, request: Request) -> Response:
 async def remove(site: Site, request: Request) -> Response:
     name, tree = request.path_params["name"], site.kernel.get(Tree)
     variable, was_default = _variable(site, name), _default(site).startswith(f"{name}/")
-    await tree.edit(PROVIDERS_ROW, unset=[(name,)])
-    if _settings(site, name):
+    if not (settings := _settings(site, name)):
+        raise HTTPException(404, f'There are no settings for "{name}".')
+    if any(origin.source != tree.home_patch for origin in _origins(tree, name, settings)):
         raise SnaffleError(f"{name} is set up by a --patch file or an option. Change it there.")
-    site.kernel.get(Credentials).delete(variable)  # It was for that URL, and must not go to another.
+    await tree.edit(PROVIDERS_ROW, unset=[(name,)])
+    # Its own key was for that URL, and must not go to another. One that it borrowed is not its to take along.
+    if variable == variable_of(name):
+        site.kernel.get(Credentials).delete(variable)
     if was_default:
         await tree.edit(DEFAULT_ROW, unset=[("default",)])
-    return json({"message": f"The settings and the key of {name} are removed.", "location": PAGE})
+    return json({"message": f"The settings of {name} are removed.", "location": PAGE})
+
+
+def _origins(tree: Tree, name: str, keys: Iterable[str]) -> list[Origin]:
+    return [
+        row.origin.at("config", name, key) for row in tree.rows if row.id == PROVIDERS_ROW for key in keys
+    ]
 
 
 ROUTES: Routes = {

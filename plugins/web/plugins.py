@@ -188,10 +188,28 @@ async def change(site: Site, request: Request) -> Response:
         if action.disabled is None:
             await tree.reload(action.id)
         else:
+            if action.disabled:
+                _check_unneeded(tree, action.id)
             await tree.edit(action.id, disabled=action.disabled)
     except Exception as error:  # A plugin's own, from its import or its setup.
         raise HTTPException(400, site.mask(describe(error))) from None
     return json({})
+
+
+def _check_unneeded(tree: Tree, id: str) -> None:
+    """The tree would refuse too, but only after trying, which stops the turns that are running."""
+    mounted = tree.plugins
+    going = [mounted[id]] if id in mounted else []
+    for plugin in going:
+        going.extend(plugin.children)
+    users = [
+        other
+        for other, plugin in mounted.items()
+        if plugin not in going
+        and any(not need.optional and plugin.provider(need.key) in going for need in plugin.needs)
+    ]
+    if users:
+        raise ConfigError(f"{id} cannot be disabled while these rows need it: {', '.join(users)}.")
 
 
 def _check_removable(tree: Tree, id: str, removed: list[Keys]) -> None:

@@ -48,7 +48,8 @@ on("keydown", "form[data-api] textarea", ({ form }, event) => {
 });
 on("click", "button[data-api]", (button, event) => {
   // The second click of a double one could land on the next approval, unread.
-  if (event.detail < 2) perform(button, JSON.parse(button.dataset.body ?? "{}"));
+  if (event.detail > 1 || (button.dataset.confirm && !confirm(button.dataset.confirm))) return;
+  perform(button, JSON.parse(button.dataset.body ?? "{}"));
 });
 on("click", "[data-dialog]", (button) => $(button.dataset.dialog).showModal());
 on("click", "dialog [data-close]", (button) => button.closest("dialog").close());

@@ -39,6 +39,11 @@ async function send(steer) {
     toEnd();
   } catch (error) {
     complain(error);
+    if (session && !document.body.dataset.session) {
+      // The next try may name another workspace. If the message did get through, its session stays.
+      if (error.status) await api("DELETE", `/api/sessions/${session}`).catch(() => {});
+      session = undefined;
+    }
   } finally {
     form.ariaBusy = null;
   }

@@ -235,3 +235,12 @@ async def test_a_session_goes_on_after_any_row_is_reloaded():
                 await rig.ok("POST", "/ui/plugins", id=row)
                 await rig.harness.kernel.settle()
             assert (await rig.say(id, "Still there?", wait=True))["text"] == "Here.", row
+
+
+async def test_usage_has_its_zeros_and_stopping_an_unknown_session_is_an_error():
+    async with open_rig(["Hi."]) as rig:
+        id = await rig.session()
+        zeros = {"input": 0, "output": 0, "cache_read": 0, "cache_write": 0}
+        assert (await rig.ok("GET", f"/api/sessions/{id}"))["usage"] == zeros
+        assert (await rig.say(id, "Hi.", wait=True))["usage"].keys() == zeros.keys()
+        await rig.refused("POST", "/api/sessions/nothing/stop", 404)

@@ -15,7 +15,7 @@ from snaffle.services.prompt import Prompt
 from snaffle.services.tools import Ask, PreExecute
 from snaffle.testing import call
 from tests.model_server import ModelServer, failure
-from tests.plugins.web.rig import EXAMPLES, ask_first, eventually, open_rig
+from tests.plugins.web.rig import EXAMPLES, NO_LOCAL, ask_first, eventually, held, open_rig
 
 MARKUP = "\"'></pre></textarea></title><blink onclick=x>&lt;"
 KEY = "sk-test-0123456789"
@@ -206,6 +206,9 @@ async def test_a_damaged_log_shows_up_to_its_damage(home):
         with next(home.rglob(f"{id}.jsonl")).open("a") as file:
             file.write("not json\n")
         said = words(await rig.html(f"/sessions/{id}"))
+        assert "is damaged at line" in (await rig.ok("GET", f"/api/sessions/{id}"))["problem"]
+        exported = await rig.http.get(f"/api/sessions/{id}/export?format=markdown")
+        assert "cannot be read past this point" in exported.text
     assert "Kept." in said and "is damaged at line" in said
 
 
@@ -219,7 +222,41 @@ async def test_the_ui_stays_up_and_says_why_when_a_spine_plugin_crashes():
         assert "No active plugin provides" in await rig.refused("POST", "/api/sessions", 503)
         await rig.ok("POST", "/ui/plugins", id="session-store")
         assert (await rig.say(await rig.session(), "Hi.", wait=True))["text"] == "Back."
-        assert "Tools" in await rig.refused("POST", "/ui/plugins", id="tools", disabled=True)
+
+
+async def test_disabling_a_row_that_is_needed_names_its_users_and_leaves_the_turn_running():
+    reply, reached, release = held("Still here.")
+    async with open_rig([reply]) as rig:
+        id = await rig.session()
+        await rig.say(id, "Hi.")
+        await reached.wait()
+        error = await rig.refused("POST", "/ui/plugins", id="session-store", disabled=True)
+        assert error == "session-store cannot be disabled while these rows need it: sessions."
+        release.set()
+        async with rig.stream(f"/api/sessions/{id}/stream") as stream:
+            assert (await stream.until("turn/end")).get("reason", "completed") == "completed"
+
+
+async def test_a_row_that_was_changed_here_does_not_break_a_profile_that_lacks_it():
+    async with open_rig(profile="default") as rig:
+        await rig.ok("POST", "/ui/plugins", id="bash", disabled=True)
+    async with open_rig(["Fine."], profile="minimal") as rig:
+        assert (await rig.say(await rig.session(), "Hi.", wait=True))["text"] == "Fine."
+
+
+async def test_removing_a_provider_keeps_a_borrowed_key_and_a_refusal_changes_nothing(home):
+    (patch := home / "patch.yml").write_text(
+        "- id: providers\n  config:\n    ollama: {default_model: a}\n"
+        "    proxy: {base_url: 'http://127.0.0.1:1', api_key_env: OPENAI_API_KEY}\n"
+    )
+    later = {"id": "providers", "config": {"ollama": {"context_window": 9}}}
+    async with open_rig(overrides=[NO_LOCAL, later]) as rig:
+        (credentials := rig.harness.kernel.get(Credentials)).set("OPENAI_API_KEY", KEY)
+        await rig.ok("DELETE", "/ui/providers/proxy")
+        await rig.refused("DELETE", "/ui/providers/openai", 404)
+        assert credentials.get("OPENAI_API_KEY") == KEY
+        assert "Change it there" in await rig.refused("DELETE", "/ui/providers/ollama")
+        assert "default_model: a" in patch.read_text() and "proxy" not in patch.read_text()
 
 
 async def test_config_is_saved_with_the_files_comments_and_hidden_secrets_kept(home):
