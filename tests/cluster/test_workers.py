@@ -147,7 +147,10 @@ def test_mistakes_are_named(snaffle, tmp_path, temporal, monkeypatch):
             ["worker", "--temporal", temporal, "--shared-folder", *model],
             "Temporal: Namespace nope is not found",
         ),
-        (["batch", "tasks.jsonl", "--temporal", closed], f"Cannot connect to Temporal at {closed}"),
+        (
+            ["batch", "tasks.jsonl", "--temporal", closed],
+            f"Cannot connect to Temporal at {closed}: Connection refused",
+        ),
         (["batch", "tasks.jsonl", "--temporal", temporal, "--patch", "x.yml"], "Give --patch to the workers"),
     ]:
         done = snaffle(*arguments)

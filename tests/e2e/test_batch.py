@@ -158,7 +158,10 @@ def test_a_failed_task_goes_on_from_where_it_failed(batch, tmp_path, server):
     assert "tasks.jsonl:1: " in done.stderr
     assert "No credit." in results(tmp_path)[0]["detail"]
     server.script = rig.script
-    assert "1 of 2 completed, 1 failed" in batch().stderr
+    said = batch().stderr
+    assert (
+        "1 of 2 completed, 1 failed" in said and "tasks.jsonl:2: skipped, as it ended in step-limit" in said
+    )
     assert [result["reason"] for result in results(tmp_path)] == ["completed", "step-limit"]
     assert traces(tmp_path) == {"a": 1, "b": 1}
 
@@ -181,7 +184,7 @@ def test_a_file_of_something_else_is_not_written_over(batch, tmp_path, text):
     (tmp_path / "tasks.jsonl").write_text(text)
     done = batch("--results", "tasks.jsonl")
     assert done.returncode == 2
-    assert "tasks.jsonl:1: this is not a result" in done.stderr
+    assert "tasks.jsonl:1: this is not a result of this batch. Name another file" in done.stderr
     assert (tmp_path / "tasks.jsonl").read_text() == text
 
 
@@ -198,3 +201,10 @@ def test_a_terminal_shows_progress(start, tmp_path, monkeypatch):
         (tmp_path / "go").touch()
         while b"2 of 2 completed" not in shown:
             shown += terminal.read(4096)
+
+
+def test_an_empty_temporal_address_runs_nothing_here(batch, tmp_path):
+    write_tasks(tmp_path, "a")
+    done = batch("--temporal", "")
+    assert done.returncode == 2 and "--temporal is empty" in done.stderr
+    assert not traces(tmp_path)

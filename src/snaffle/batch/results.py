@@ -104,9 +104,10 @@ class Results:
                     continue
                 result = Result("", "error")
             if not (named := _SESSION.fullmatch(result.session)) or self.batch not in ("", named[1]):
+                advice = "Delete that line, or name" if _SESSION.search(data.decode("latin-1")) else "Name"
                 raise ConfigError(
                     f"{self.path}:{number}: this is not a result of this batch."
-                    " Delete that line, or name another file with --results."
+                    f" {advice} another file with --results."
                 )
             self.batch = named[1]
             self.ended[result.session], self._lines[result.session] = result, line.rstrip() + b"\n"

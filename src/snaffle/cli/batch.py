@@ -49,6 +49,8 @@ def command(
     """
     if tasks == "-" or results == "-" or (not results and Path(tasks).is_fifo()):
         raise click.UsageError("A rerun needs files. For a pipe, give /dev/stdin and --results FILE.")
+    if temporal == "":  # As from a variable that is not set. The tasks must not run here instead.
+        raise click.UsageError("--temporal is empty. Give it HOST:PORT.")
     source = click.get_current_context().get_parameter_source
     for name in ("patches", "profile", "base_url", "workspace") if temporal else ("queue",):
         if source(name) is not click.core.ParameterSource.DEFAULT:
@@ -115,6 +117,13 @@ async def _run(source: str, found: TaskFile, path: Path, take: Take, concurrency
         left, edited = results.start(found.tasks)
         if edited:
             say(f"Edited tasks: {edited}. Their earlier results have moved to {results.old}.")
+        for task in found.tasks:
+            if (end := results.ended.get(results.session(task))) and end.reason != "completed":
+                say(
+                    f"{source}:{task.line}: skipped, as it ended in {end.reason}."
+                    " To run it afresh, give it a new id.",
+                    fg="yellow",
+                )
         try:
             with _progress(total, total - len(left)) as advance:
 

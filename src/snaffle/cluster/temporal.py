@@ -5,6 +5,7 @@
 import asyncio
 import contextlib
 import hashlib
+import re
 from datetime import timedelta
 from typing import Any
 
@@ -50,7 +51,10 @@ async def connect(address: str) -> Client:
         settings["target_host"] = address
         client = await Client.connect(**settings)
     except (RuntimeError, ValueError, TemporalError) as error:
-        raise ConfigError(f"Cannot connect to Temporal at {address}: {error}") from None
+        cause = re.search(r'message: "([^"]+)"', str(error))  # The SDK's text is a dump of nested structs.
+        raise ConfigError(
+            f"Cannot connect to Temporal at {address}: {cause[1] if cause else error}"
+        ) from None
     await has_workers(client)  # Connecting does not show that the namespace is wrong.
     return client
 
