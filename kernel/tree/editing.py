@@ -13,7 +13,9 @@ import attrs
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.emitter import RoundTripEmitter
-from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+from ruamel.yaml.error import CommentMark
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString, FoldedScalarString, LiteralScalarString
+from ruamel.yaml.tokens import CommentToken
 
 from snaffle.kernel.config import Keys
 from snaffle.kernel.errors import ConfigError, suggest
@@ -48,6 +50,7 @@ class Edit:
             preamble = "".join(f"{line}\n" for line in text.splitlines() if line.lstrip().startswith("#"))
             operations = CommentedSeq()
         entries = [entry for entry in _entries(operations) if entry.get("id") == self.id]
+        below = [(entry, _take_lines_below(entry)) for entry in entries]
         for entry in entries:
             for keys in self.unset:
                 _remove(entry, ("config", *keys))
@@ -57,6 +60,8 @@ class Edit:
                 entries.append(CommentedMap(id=str(self.id), optional=True))
                 operations.append(entries[0])
             _update(entries[-1], self._changes())
+        for entry, lines in below:
+            _put_lines_below(entry, lines)
         output = io.StringIO()
         yaml.dump(operations, output)
         newline = "\r\n" if b"\r\n" in content else "\n"
@@ -119,6 +124,39 @@ def _entries(items: Any) -> Iterator[Any]:
         yield from _entries(item.get("insert") or item.get("rows"))
 
 
+def _last_comment(node: Any) -> tuple[list[Any], int, str | None]:
+    """Return where ruamel.yaml keeps what follows the last value, and that value if it is block text.
+
+    After block text, what follows starts on the next line. After any other value, it starts beside it.
+    """
+    key = list(node)[-1] if isinstance(node, dict) else len(node) - 1
+    last = node[key]
+    if isinstance(last, CommentedMap | CommentedSeq) and last and not last.fa.flow_style():
+        return _last_comment(last)
+    block = last if isinstance(last, LiteralScalarString | FoldedScalarString) else None
+    return node.ca.items.setdefault(key, [None] * 4), 2 if isinstance(node, dict) else 0, block
+
+
+def _take_lines_below(entry: Any) -> str:
+    """They are about the next entry, so they must not go with this one's last key, nor precede a new one."""
+    comments, place, block = _last_comment(entry)
+    if not (token := comments[place]):
+        return ""
+    beside, _, lines = (token.value if block is None else f"\n{token.value}").partition("\n")
+    token.value = f"{beside}\n"
+    comments[place] = token if beside else None
+    return str(lines)
+
+
+def _put_lines_below(entry: Any, lines: str) -> None:
+    comments, place, block = _last_comment(entry)
+    if block is not None:  # They must not become part of the text, as blank ones would after `|+`.
+        lines = re.sub(r"(?m)^ +", "", lines if block.removesuffix("\n")[-1:].strip() else lines.lstrip())
+    if lines:
+        comments[place] = comments[place] or CommentToken("\n" if block is None else "", CommentMark(0))
+        comments[place].value += lines
+
+
 def _update(target: Any, changes: Mapping[str, Any]) -> None:
     for key, value in changes.items():
         if isinstance(value, Mapping):
@@ -132,9 +170,9 @@ def _update(target: Any, changes: Mapping[str, Any]) -> None:
 def _safe(value: Any) -> Any:
     """Have text with unusual characters written with escapes, as other styles fold some of them away."""
     if isinstance(value, Mapping):
-        return {_safe(key): _safe(item) for key, item in value.items()}
+        return CommentedMap((_safe(key), _safe(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return [_safe(item) for item in value]
+        return CommentedSeq(map(_safe, value))
     return DoubleQuotedScalarString(value) if isinstance(value, str) and not value.isprintable() else value
 
 

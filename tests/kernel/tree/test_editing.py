@@ -121,3 +121,25 @@ async def test_a_linked_home_patch_stays_a_link_with_its_mode(project, profile):
     assert project.home.is_symlink()
     assert ("disabled" in real.read_text(), real.stat().st_mode & 0o777) == (True, 0o640)
     assert list(real.parent.iterdir()) == [real]
+
+
+async def test_lines_that_move_up_to_block_text_do_not_join_it(project, profile):
+    project.write("home/patch.yml", "- id: a\n  config:\n    text: |+\n      A.\n\n    n: 1\n\n      # B.\n")
+    async with project.open(profile) as tree:
+        await tree.edit("a", unset=[("n",)])
+        assert project.log[-1] == {"text": "A.\n\n"}
+    assert "# B." in project.home.read_text()
+
+
+@pytest.mark.parametrize("last", ["1", "1  # Beside.", "[1]", "\n      - 1", "|\n      text"])
+async def test_the_comment_on_the_next_entry_stays_with_it(project, profile, last):
+    start, end = "- id: a\n  config:\n    n: 1\n", "\n# About the next.\n- insert: []\n"
+    words = f"    words: {last}\n".replace(" \n", "\n")
+    project.write("home/patch.yml", start + words + end)
+    async with project.open(profile) as tree:
+        await tree.edit("a", config={"more": 2})
+        assert project.home.read_text() == f"{start}{words}    more: 2\n{end}"
+        await tree.edit("a", unset=[("more",)])
+        assert project.home.read_text() == start + words + end
+        await tree.edit("a", unset=[("words",)])
+        assert project.home.read_text() == start + end
