@@ -1,7 +1,7 @@
 """Hides the secrets in a row's config, for showing it to people."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from snaffle.services.credentials import MASK, looks_secret
@@ -40,6 +40,23 @@ def redacted(value: Any, secret: bool = False) -> Any:
     text = _DEFAULT.sub(lambda m: f"${{{m[1]}:-{MASK}}}" if looks_secret(m[1]) else m[0], str(value))
     text = _URL_USER.sub(lambda m: (m[1] or "") + _hidden(m[2] or m[3]), text)
     return _RUN.sub(_unless_random, _KEY_SHAPES.sub(MASK, _SETTING.sub(_setting, text)))
+
+
+def secrets_in(config: Any) -> set[str]:
+    """Return what `redacted` hides, to mask it where it is quoted. Short ones would garble other text."""
+
+    def compare(value: Any, shown: Any) -> Iterator[str]:
+        if isinstance(value, Mapping):
+            value, shown = list(value.values()), list(shown.values())
+        if isinstance(value, list | tuple):
+            for pair in zip(value, shown, strict=True):
+                yield from compare(*pair)
+        elif value != shown:
+            found = re.fullmatch("(.*?)".join(map(re.escape, shown.split(MASK))), str(value), re.DOTALL)
+            yield from found.groups() if found else ()
+
+    hidden = (text.strip("\"'").removeprefix("Bearer ") for text in compare(config, redacted(config)))
+    return {text for text in hidden if len(text) >= 8}
 
 
 def _unless_random(run: re.Match[str]) -> str:

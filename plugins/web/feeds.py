@@ -7,6 +7,7 @@ the last write. So a client that stalls holds nothing up, and one that comes bac
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
+import attrs
 import trio
 from starlette.requests import Request
 from starlette.responses import Response
@@ -83,7 +84,8 @@ class PageFeed:
     async def news(self) -> bytes:
         site, log = self._site, self._log
         regions = {id: html for id, html in self._regions() if self._is_new(f"#{id}", html)}
-        notices = [notice for serial, notice in site.activity.notices if serial > self._noticed]
+        fresh = (notice for serial, notice in site.activity.notices if serial > self._noticed)
+        notices = [attrs.evolve(notice, text=site.mask(notice.text)) for notice in fresh]
         self._noticed = site.activity.noticed
         update: dict[str, object] = {"regions": regions, "notices": notices}
         if log:

@@ -17,7 +17,8 @@ from snaffle.plugins.web.approvals import Approvals
 from snaffle.plugins.web.conversations import Conversations
 from snaffle.plugins.web.logs import Log, Logs
 from snaffle.plugins.web.sidebar import Sidebar
-from snaffle.services.credentials import Credentials
+from snaffle.services.credentials import MASK, Credentials
+from snaffle.services.redaction import secrets_in
 
 if TYPE_CHECKING:
     import jinja2
@@ -31,6 +32,8 @@ _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 class Site:
     def __init__(self, ctx: Context, idle_seconds: float) -> None:
         self.kernel = ctx.kernel
+        self._rows: object = None
+        self._secrets: list[str] = []
         self.activity = Activity(ctx, self.mask)
         self.approvals = Approvals(ctx, self.activity)
         self.conversations = Conversations(ctx, self.activity, idle_seconds)
@@ -54,7 +57,14 @@ class Site:
         return bool(tree and tree.failure) or any(p.state is State.FAILED for p in self.kernel.plugins())
 
     def mask(self, text: str) -> str:
-        credentials = self.kernel.find(Credentials)
+        """Hide keys, and whatever the config editor hides or once did: a plugin's error may quote it."""
+        credentials, tree = self.kernel.find(Credentials), self.kernel.find(Tree)
+        if tree and tree.rows is not self._rows:
+            self._rows = tree.rows
+            found = secrets_in([row.config for row in tree.rows])
+            self._secrets = sorted(found.union(self._secrets), key=len, reverse=True)
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
         return credentials.mask(text) if credentials else text
 
     def raised(self, session: str, call_id: str) -> str:

@@ -339,3 +339,16 @@ async def test_a_failed_connection_test_is_not_retried_and_a_bad_provider_saves_
             await rig.ok("DELETE", "/ui/providers/mine")
             assert rig.harness.kernel.get(Credentials).stored() == []
             assert "mine" not in (home / "patch.yml").read_text()
+
+
+async def test_an_error_that_quotes_a_config_does_not_show_its_secrets(home):
+    (home / "fussy.py").write_text("def apply(config: dict):\n    assert 'bad' not in config, config\n")
+    config = "{token: hunter2hunter2, url: 'db://me:open-sesame@host/x', auth: Bearer let-me-in-now}"
+    (home / "patch.yml").write_text(f"- insert: [{{id: fussy, name: ./fussy.py, config: {config}}}]\n")
+    async with open_rig() as rig, rig.stream("/ui/live?view=new") as stream:
+        await stream.until()
+        error = await rig.refused("POST", "/ui/plugins", id="fussy", config="bad: 1")
+        toast = str(await stream.find(lambda update: update.get("notices")))
+        for shown in (error, toast, await rig.html("/plugins"), await rig.html("/plugins/fussy")):
+            assert "db://me:[secret]@host/x" in shown
+            assert not re.search("hunter2|sesame|let-me-in", shown)
