@@ -137,7 +137,6 @@ async def test_stopping_the_parent_stops_the_subagents_tool():
     assert (result.is_error, end.reason) == (True, "stopped")
 
 
-@needs_sandbox
 async def test_session_approvals_reach_a_subagent_and_its_own_reach_nobody_else(tmp_path):
     (work := tmp_path / "work").mkdir()
     for name in ("first", "second"):
@@ -160,6 +159,7 @@ async def test_session_approvals_reach_a_subagent_and_its_own_reach_nobody_else(
     assert asked == [("top", "first"), ("a", "second"), ("b", "second"), ("top", "second")]
 
 
+@needs_sandbox
 @pytest.mark.parametrize(("mode", "made"), [("read-only", []), ("workspace-write", ["by-bash", "by-write"])])
 async def test_a_subagent_works_in_its_parents_sandbox(tmp_path, mode, made):
     (work := tmp_path / "work").mkdir()
