@@ -73,7 +73,9 @@ async def test_each_kind_of_result(everything):
 
 
 @pytest.mark.parametrize("transport", PATHS)
-async def test_a_restart_between_calls_costs_no_call_and_an_outage_is_named(tmp_path, transport):
+async def test_a_restart_between_calls_costs_no_call_and_an_outage_is_named(tmp_path, transport, monkeypatch):
+    # This server changes its list as it connects. Listing it again would be a request that the restart cuts.
+    monkeypatch.setattr("snaffle.plugins.mcp.connection.LIST_PAUSE", 3600)
     with listening(tmp_path, transport) as first:
         async with connected({"e": first.entry}) as rig:
             first.kill()
