@@ -4,7 +4,6 @@ import contextlib
 import importlib.metadata
 import logging
 import math
-import re
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal
 
@@ -21,6 +20,7 @@ from snaffle.kernel import Context
 from snaffle.plugins.mcp.http import explain_status, lost_session, refusals
 from snaffle.plugins.mcp.pipes import Broken
 from snaffle.plugins.mcp.transports import Transport
+from snaffle.services.control import clean
 from snaffle.services.host import Notice
 from snaffle.services.tools import ToolError
 
@@ -31,8 +31,6 @@ LIST_PAUSE = 0.1
 
 OnTools = Callable[[list[types.Tool], str | None], None]
 """Gets the server's tools and its instructions."""
-
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 # With no handler, Python would print the SDK's tracebacks, which quote the server, on the terminal.
 for _logger in ("mcp", "client"):
@@ -70,8 +68,7 @@ class Connection:
 
     def tell(self, news: str, level: Literal["info", "warning"] = "warning") -> None:
         """A host program may log this to a terminal as it is."""
-        text = self._mask(f'The MCP server "{self.name}" {news}').replace("\r\n", "\n")
-        self._ctx.emit(Notice(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], text), level))
+        self._ctx.emit(Notice(clean(self._mask(f'The MCP server "{self.name}" {news}')), level))
 
     async def keep(self, on_tools: OnTools) -> None:
         """Never raises: this plugin is a policy, so its failure would stop every other tool."""

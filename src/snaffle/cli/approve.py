@@ -12,10 +12,11 @@ import msgspec
 import trio
 
 from snaffle.cli.cards import block, draw, headline
-from snaffle.cli.terminal import clean, results
+from snaffle.cli.terminal import results
 from snaffle.kernel import Context
 from snaffle.services.approval import Answer, ApprovalRequest
 from snaffle.services.cards import DiffCard, TerminalCard
+from snaffle.services.control import clean
 from snaffle.services.questions import Question
 from snaffle.services.tools import Call
 

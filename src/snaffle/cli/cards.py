@@ -2,8 +2,9 @@
 
 import click
 
-from snaffle.cli.terminal import clean, say_styled
+from snaffle.cli.terminal import say_styled
 from snaffle.services.cards import Card, DiffCard, GenericCard, ReadCard, SearchCard, TerminalCard
+from snaffle.services.control import clean
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _WIDTH = 200
@@ -56,10 +57,6 @@ def block(text: str, max_lines: int | None = None, *, diff: bool = False) -> lis
 def show(lines: list[str]) -> None:
     if lines:
         say_styled("\n".join(lines))
-
-
-def show_card(card: Card, max_lines: int | None = 8) -> None:
-    show(block(headline(card), max_lines) + draw(card, max_lines))
 
 
 def _lines(text: str) -> list[str]:

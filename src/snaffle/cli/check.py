@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from snaffle.cli.runner import BAD_USAGE, FAILED, INTERRUPTED, complain
-from snaffle.cli.terminal import clean, say
+from snaffle.cli.terminal import say
 from snaffle.harness import find_home
+from snaffle.services.control import clean
 from snaffle.testing import call
 
 

@@ -10,10 +10,11 @@ import click
 
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import run_command
-from snaffle.cli.terminal import clean, keep_stdout, show
+from snaffle.cli.terminal import keep_stdout, show
 from snaffle.harness import build_tree, find_home
 from snaffle.kernel import open_kernel
 from snaffle.kernel.tree import Origin, Row
+from snaffle.services.control import clean
 from snaffle.services.credentials import Credentials
 from snaffle.services.redaction import redacted
 from snaffle.services.tools import map_text

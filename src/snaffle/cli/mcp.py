@@ -11,8 +11,9 @@ from trio.lowlevel import FdStream
 from snaffle.cli.cards import block, draw, headline
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import run_command
-from snaffle.cli.terminal import clean, one_line, say
+from snaffle.cli.terminal import one_line, say
 from snaffle.services.approval import ApprovalRequest
+from snaffle.services.control import clean
 from snaffle.services.extras import require
 
 _NO_SUBAGENT = {"id": "subagent", "disabled": True, "optional": True}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from snaffle.cli.terminal import clean
 from snaffle.profiles import PROFILES
+from snaffle.services.control import clean
 
 _PLUGIN = '''\
 """A Snaffle plugin. What `apply` registers is taken away again when the plugin unloads."""

@@ -7,10 +7,11 @@ import click
 from snaffle.cli.groups import ListByDefault, stand_ins
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import run_command
-from snaffle.cli.terminal import clean, keep_stdout, show
+from snaffle.cli.terminal import keep_stdout, show
 from snaffle.kernel import Plugin
 from snaffle.kernel.manifest import key_name
 from snaffle.kernel.tree import Row, Tree
+from snaffle.services.control import clean
 
 _SUBCOMMANDS = {
     "check": "Property-test a plugin's cleanup.",

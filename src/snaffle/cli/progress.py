@@ -6,12 +6,13 @@ import weakref
 import msgspec
 
 from snaffle.cli import approve, cards
-from snaffle.cli.terminal import clean, one_line, say, show
+from snaffle.cli.terminal import one_line, say, show
 from snaffle.kernel import Context
 from snaffle.services import tools
 from snaffle.services.agents import Reply
 from snaffle.services.cards import GenericCard, TerminalCard
 from snaffle.services.content import Image, ToolCall, text_of
+from snaffle.services.control import clean
 from snaffle.services.credentials import Credentials
 from snaffle.services.llm import Chunk, Retrying, TextDelta
 from snaffle.services.log import AssistantMessage, Compaction, SessionEvent, ToolCalled, ToolResult, TurnEnd

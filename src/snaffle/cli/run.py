@@ -9,8 +9,9 @@ from snaffle.cli.options import Options, common_options
 from snaffle.cli.progress import Progress, show_ending, show_output
 from snaffle.cli.runner import DONE, FAILED, complain, run_command
 from snaffle.cli.start import MAX_PROMPT, decode_prompt, decode_text, open_agent, session_options
-from snaffle.cli.terminal import clean, keep_stdout, print_json, show
+from snaffle.cli.terminal import keep_stdout, print_json, show
 from snaffle.kernel import ConfigError
+from snaffle.services.control import clean
 from snaffle.services.llm import Chunk
 from snaffle.services.log import SessionEvent
 

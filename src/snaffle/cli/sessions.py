@@ -16,10 +16,11 @@ import trio
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import DONE, FAILED, complain, run_command
 from snaffle.cli.sessions_copy import copy
-from snaffle.cli.terminal import clean, keep_stdout, one_line, print_json, results, say, show, show_notice
+from snaffle.cli.terminal import keep_stdout, one_line, print_json, results, say, show, show_notice
 from snaffle.harness import Harness
 from snaffle.kernel import SnaffleError, suggest
 from snaffle.services import trajectory
+from snaffle.services.control import clean
 from snaffle.services.history import request_at
 from snaffle.services.lines import Log, title_of
 from snaffle.services.llm import Llm, NoModel

@@ -1,16 +1,15 @@
 """Writes to the terminal. Whatever a model or a tool said stays text there."""
 
 import os
-import re
 import sys
 from typing import Any, TextIO
 
 import click
 import msgspec
 
+from snaffle.services.control import CONTROL, clean
 from snaffle.services.host import Notice
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LEVEL_COLOURS = {"info": None, "warning": "yellow", "error": "red"}
 
 _kept: list[TextIO] = []
@@ -27,11 +26,6 @@ def keep_stdout() -> None:
 def results() -> TextIO:
     """Return the stream that was the process's stdout."""
     return _kept[0] if _kept else sys.stdout
-
-
-def clean(text: str) -> str:
-    """Spell out control characters and direction overrides, which could redraw or disguise the screen."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def show(text: str = "", nl: bool = True, **style: Any) -> None:
@@ -59,7 +53,7 @@ def show_notice(notice: Notice) -> None:
 
 def print_json(value: object) -> None:
     """Print one line of JSON, with what JSON allows raw and terminals act on escaped."""
-    line = _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(value).decode())
+    line = CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(value).decode())
     results().buffer.write(line.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").encode() + b"\n")
     results().buffer.flush()
 

@@ -11,9 +11,10 @@ from snaffle.cli.options import Options, common_options
 from snaffle.cli.progress import show_output
 from snaffle.cli.runner import DONE, FAILED, run_command
 from snaffle.cli.start import decode_text
-from snaffle.cli.terminal import clean, keep_stdout, print_json, say, show
+from snaffle.cli.terminal import keep_stdout, print_json, say, show
 from snaffle.kernel import ConfigError, suggest
 from snaffle.services.content import Text
+from snaffle.services.control import clean
 from snaffle.services.tools import Listing
 from snaffle.services.tools.call import BACKGROUND
 

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from snaffle.cli.progress import show_ending
 from snaffle.cli.runner import complain
-from snaffle.cli.terminal import clean, one_line, say
+from snaffle.cli.terminal import one_line, say
 from snaffle.harness import Harness
 from snaffle.kernel import SnaffleError
 from snaffle.services.agents import Agent, OnEvent
 from snaffle.services.commands import Command, Commands, is_command
 from snaffle.services.content import text_of
+from snaffle.services.control import clean
 from snaffle.services.llm import TextDelta
 from snaffle.services.log import AssistantMessage, ToolCalled, ToolResult, UserMessage
 

@@ -19,9 +19,9 @@ from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import patch_stdout
 
-from snaffle.cli.terminal import clean
 from snaffle.services.commands import Command
 from snaffle.services.content import well_formed
+from snaffle.services.control import clean
 
 MAX_REMEMBERED = 20_000
 """Characters of one message. A longer one is a paste, and would slow every start."""

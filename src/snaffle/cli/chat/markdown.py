@@ -13,7 +13,7 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
-from snaffle.cli.terminal import clean
+from snaffle.services.control import clean
 
 WINDOW = 6000
 """Characters that are kept open to change. A longer block is printed in parts."""

@@ -16,10 +16,11 @@ from rich.theme import Theme
 from snaffle.cli import approve
 from snaffle.cli.chat.markdown import MarkdownStream
 from snaffle.cli.progress import Progress, latest_line
-from snaffle.cli.terminal import clean, one_line
+from snaffle.cli.terminal import one_line
 from snaffle.kernel import Context, ungroup
 from snaffle.services import tools
 from snaffle.services.approval import ApprovalRequest
+from snaffle.services.control import clean
 from snaffle.services.credentials import Credentials
 from snaffle.services.llm import Chunk, ReasoningDelta, Retrying, TextDelta
 from snaffle.services.log import AssistantMessage, SessionEvent, StepStart, ToolCalled, TurnEnd
