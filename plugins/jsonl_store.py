@@ -29,6 +29,7 @@ from snaffle.services.store import (
     check_id,
     is_id,
 )
+from snaffle.support.threads import in_thread
 
 POLL = 0.1
 """Seconds between a follower's looks at a log that another process may be writing."""
@@ -84,7 +85,7 @@ class FileWriter:
             raise StoreError(self._lost)
         try:
             if sync or sum(map(len, lines)) > _LARGE:
-                await trio.to_thread.run_sync(self._write, lines, sync, title)
+                await in_thread(self._write, lines, sync, title)
             else:
                 self._write(lines, sync, title)
         except OSError as error:
@@ -177,7 +178,7 @@ class JsonlStore:
         with self._explained(session):
             writer = FileWriter(self, session, 0)
             try:
-                if lines := await trio.to_thread.run_sync(writer.read):
+                if lines := await in_thread(writer.read):
                     return writer, lines
                 raise FileNotFoundError
             except BaseException:
@@ -211,7 +212,7 @@ class JsonlStore:
         raise NoSession(f"There is no session {session}.")
 
     async def list(self) -> Sequence[SessionInfo]:
-        return await trio.to_thread.run_sync(self._list)
+        return await in_thread(self._list)
 
     async def delete(self, session: str) -> None:
         with self._explained(session), contextlib.closing(FileWriter(self, session, 0)):
@@ -297,7 +298,7 @@ async def _read_from(fd: int, offset: int) -> bytes:
         return os.pread(fd, max(size, 0), offset)
     with open(fd, "rb", buffering=0, closefd=False) as file:
         file.seek(offset)
-        return await trio.to_thread.run_sync(file.readall)
+        return await in_thread(file.readall)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ Run = Callable[[Agent, str], Awaitable[str]]
 
 
 @attrs.frozen
-class Command:
+class SlashCommand:
     name: str
     help: str
     run: Run
@@ -31,7 +31,7 @@ def is_command(line: str) -> bool:
 class Commands(Service):
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
-        self._commands: dict[str, Command] = {}
+        self._commands: dict[str, SlashCommand] = {}
 
     def register(self, name: str, help: str, run: Run) -> Handle:
         if not re.fullmatch(_NAME, name):
@@ -41,10 +41,10 @@ class Commands(Service):
         if taken := self._commands.get(name):
             raise PluginError(f"{self.owner.name} and {taken.owner.name} both register /{name}.")
         handle = self.owner.register(lambda: self._commands.pop(name), "command", f"/{name}")
-        self._commands[name] = Command(name, help, run, self.owner)
+        self._commands[name] = SlashCommand(name, help, run, self.owner)
         return handle
 
-    def list(self) -> list[Command]:
+    def list(self) -> list[SlashCommand]:
         return [self._commands[name] for name in sorted(self._commands)]
 
     async def run(self, agent: Agent, line: str) -> str:

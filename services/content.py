@@ -52,11 +52,11 @@ class ToolCall(_Block, frozen=True, tag="tool_call"):
 Content = Text | Image
 """What users and tools say."""
 
-Block = Text | Image | Reasoning | ToolCall
+ReplyBlock = Text | Image | Reasoning | ToolCall
 """What models say."""
 
 
-def text_of(blocks: Iterable[Block]) -> str:
+def text_of(blocks: Iterable[ReplyBlock]) -> str:
     """Join the text blocks, leaving out the others."""
     return "".join([block.text for block in blocks if type(block) is Text])
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 MAX_FINISHED = 50
 """Finished jobs that an agent can still read."""
 
-State = Literal["running", "done", "failed", "killed"]
+JobState = Literal["running", "done", "failed", "killed"]
 
 
 @attrs.frozen
@@ -32,7 +32,7 @@ class Job:
     id: str
     call: Call
     """Its `trace` has the output so far and, once the job is done or has failed, the outcome."""
-    state: State = "running"
+    state: JobState = "running"
     ended: trio.Event = attrs.Factory(trio.Event)
     _task: Task[object] = attrs.field(init=False)
 
@@ -81,7 +81,7 @@ class Jobs:
         return job
 
     async def _run(self, job: Job, run: Callable[[], Awaitable[None]]) -> None:
-        state: State = "killed"
+        state: JobState = "killed"
         try:
             await run()
             state = "failed" if job.call.trace.outcome.is_error else "done"

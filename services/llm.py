@@ -7,7 +7,7 @@ import attrs
 import msgspec
 
 from snaffle.kernel import Context, Handle, Service, SnaffleError, Waterfall
-from snaffle.services.content import Block
+from snaffle.services.content import ReplyBlock
 from snaffle.services.log import FinishReason, Message, ToolSchema, Usage
 
 
@@ -76,7 +76,7 @@ OnChunk = Callable[[Chunk], None]
 class Completion:
     """A whole reply. Call ids may be empty or repeated here: the agent loop makes them unique."""
 
-    content: tuple[Block, ...]
+    content: tuple[ReplyBlock, ...]
     finish: FinishReason = "stop"
     usage: Usage = Usage()
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from snaffle.services.cards import Card
-from snaffle.services.content import Block, Content
+from snaffle.services.content import Content, ReplyBlock
 
 FORMAT = 1
 
@@ -118,7 +118,7 @@ FinishReason = Literal["stop", "length", "refusal", "stopped"]
 
 
 class AssistantMessage(_Event, frozen=True, tag="assistant/message"):
-    content: tuple[Block, ...]
+    content: tuple[ReplyBlock, ...]
     model: str = ""
     finish: FinishReason = "stop"
     usage: Usage = Usage()

@@ -36,6 +36,7 @@ from snaffle.services.store import (
     Writer,
     check_id,
 )
+from snaffle.support.threads import in_thread
 
 E = TypeVar("E", bound=SessionEvent)
 T = TypeVar("T")
@@ -349,7 +350,7 @@ def new_id() -> str:
 
 async def _sized(lines: Lines, work: Callable[..., T], *args: object) -> T:
     if len(lines) > 1000 or sum(map(len, lines)) > _LARGE:
-        return await trio.to_thread.run_sync(work, *args)
+        return await in_thread(work, *args)
     return work(*args)
 
 

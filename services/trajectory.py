@@ -8,7 +8,7 @@ import attrs
 import msgspec
 
 from snaffle.services import log
-from snaffle.services.content import Block, Image, Reasoning, Text, ToolCall, text_of
+from snaffle.services.content import Image, Reasoning, ReplyBlock, Text, ToolCall, text_of
 from snaffle.services.lines import Log, title_of
 from snaffle.services.log import SessionEvent
 
@@ -146,7 +146,7 @@ def _fenced(text: str) -> str:
     return f"{fence}\n{text}\n{fence}"
 
 
-def _words(blocks: Sequence[Block]) -> str:
+def _words(blocks: Sequence[ReplyBlock]) -> str:
     parts = []
     for block in blocks:
         match block:

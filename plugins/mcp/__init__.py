@@ -2,15 +2,14 @@
 
 import importlib
 
-import trio
-
 from snaffle.kernel import Context
 from snaffle.plugins.mcp.config import Config
 from snaffle.services.credentials import Credentials
-from snaffle.services.extras import require
 from snaffle.services.host import Host
 from snaffle.services.prompt import Prompt
 from snaffle.services.tools import Tools
+from snaffle.support.extras import require
+from snaffle.support.threads import in_thread
 
 
 async def apply(
@@ -18,7 +17,7 @@ async def apply(
 ) -> None:
     require("mcp", "mcp")
     # The SDK takes most of a second to import, and sessions may be running.
-    await trio.to_thread.run_sync(importlib.import_module, "mcp")
+    await in_thread(importlib.import_module, "mcp")
     from snaffle.plugins.mcp.connection import Connection
     from snaffle.plugins.mcp.offering import Offering
     from snaffle.plugins.mcp.transports import transport_for

@@ -14,7 +14,7 @@ from snaffle.plugins.mcp.config import Server, as_text
 from snaffle.plugins.mcp.pipes import Broken, Streams, open_pipes
 from snaffle.services.credentials import Credentials
 from snaffle.services.host import Host
-from snaffle.services.reaper import reaped
+from snaffle.support.reaper import reaped
 
 GRACE = 1.0
 """Seconds for each of: its input closing, SIGTERM and SIGKILL."""

@@ -3,10 +3,10 @@
 import os
 
 import attrs
-import trio
 
 from snaffle.kernel import ConfigError, Context
-from snaffle.services.extras import require
+from snaffle.support.extras import require
+from snaffle.support.threads import in_thread
 
 
 def _url(_: object, __: object, endpoint: str | None) -> None:
@@ -45,7 +45,7 @@ def apply(ctx: Context, config: Config) -> None:
         provider = own = TracerProvider(resource=resource, shutdown_on_exit=False)
         # The export's timeout is within a cleanup's, so a collector that is down cannot hold up an exit.
         own.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, headers=config.headers, timeout=3)))
-        ctx.defer(lambda: trio.to_thread.run_sync(own.shutdown, abandon_on_cancel=True))
+        ctx.defer(lambda: in_thread(own.shutdown, abandon_on_cancel=True))
     elif not hosted:
         raise ConfigError(
             f"{ctx.name}: spans have nowhere to go. Set its endpoint or OTEL_EXPORTER_OTLP_ENDPOINT, or set"

@@ -8,7 +8,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
 from snaffle.kernel import Context, Next
 from snaffle.services.agents import TurnEnded, TurnStarted
-from snaffle.services.content import Block, Image, ToolCall, text_of
+from snaffle.services.content import Image, ReplyBlock, ToolCall, text_of
 from snaffle.services.llm import Completion, Stream
 from snaffle.services.log import AssistantMessage, Message, ToolResult, Usage
 from snaffle.services.tools import Call, Execute, Finished, Outcome
@@ -137,7 +137,7 @@ def _message(message: Message) -> dict[str, object]:
     }
 
 
-def _parts(blocks: Iterable[Block]) -> list[dict[str, object]]:
+def _parts(blocks: Iterable[ReplyBlock]) -> list[dict[str, object]]:
     return [
         {
             "type": "tool_call",

@@ -4,8 +4,8 @@ import attrs
 
 from snaffle.kernel import Context
 from snaffle.services.credentials import Credentials
-from snaffle.services.extras import require
 from snaffle.services.store import SessionStore
+from snaffle.support.extras import require
 
 
 @attrs.frozen

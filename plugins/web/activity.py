@@ -9,13 +9,13 @@ import trio
 from snaffle.kernel import Context, Failure, StateChanged
 from snaffle.kernel.tree import Changed, ChangeFailed
 from snaffle.services.agents import Streamed, TurnEnded, TurnStarted
-from snaffle.services.blame import describe
 from snaffle.services.content import well_formed
 from snaffle.services.host import Notice
 from snaffle.services.llm import ReasoningDelta, Retrying, TextDelta
 from snaffle.services.log import AssistantMessage, StepStart, ToolResult
 from snaffle.services.sessions import Logged
 from snaffle.services.tools import Finished, Progress, ToolError
+from snaffle.support.tracebacks import describe
 
 PROGRESS_TAIL = 4000
 RAISED_KEPT = 200

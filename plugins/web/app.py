@@ -12,9 +12,9 @@ from snaffle.kernel import Context, NotReady, SnaffleError, Unloaded, ungroup
 from snaffle.plugins.web.access import HEADERS, Access
 from snaffle.plugins.web.messages import json
 from snaffle.plugins.web.site import Site
-from snaffle.services.blame import describe
 from snaffle.services.store import Damaged, NoSession, SessionBusy
 from snaffle.services.web import OwnedRoute, Web
+from snaffle.support.tracebacks import describe
 
 MAX_BODY = 8 * 2**20
 

@@ -14,13 +14,13 @@ from snaffle.plugins.web.activity import Activity
 from snaffle.plugins.web.approvals import from_browser
 from snaffle.plugins.web.logs import Log
 from snaffle.services.agents import Agent, AgentClosed, Agents, Reply
-from snaffle.services.blame import describe
 from snaffle.services.content import text_of
 from snaffle.services.host import Notice
 from snaffle.services.jobs import Jobs
 from snaffle.services.llm import Llm, ModelError
 from snaffle.services.log import UserMessage
 from snaffle.services.sessions import Logged, Sessions, new_id
+from snaffle.support.tracebacks import describe
 
 MAX_WAITING = 100
 

@@ -17,9 +17,9 @@ from snaffle.kernel.tree import Row, Tree
 from snaffle.plugins.web.graph import lay_out
 from snaffle.plugins.web.messages import Body, json, read
 from snaffle.plugins.web.site import Routes, Site
-from snaffle.services.blame import describe
 from snaffle.services.credentials import MASK
 from snaffle.services.redaction import redacted
+from snaffle.support.tracebacks import describe
 
 Keys = tuple[Hashable, ...]
 

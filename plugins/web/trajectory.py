@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
-import trio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -28,6 +27,7 @@ from snaffle.services.log import (
 )
 from snaffle.services.sessions import Sessions
 from snaffle.services.trajectory import describe
+from snaffle.support.threads import in_thread
 
 MAX_ROWS = 1000
 
@@ -111,7 +111,7 @@ async def page(site: Site, request: Request) -> Response:
 
 async def rows(site: Site, request: Request) -> Response:
     log, query = await site.log(request), request.query_params
-    found = await trio.to_thread.run_sync(_matching, log.events[:], log, query)
+    found = await in_thread(_matching, log.events[:], log, query)
     count, start = (
         min(number(query.get("count"), "count", 200), MAX_ROWS),
         number(query.get("start"), "start"),
@@ -147,7 +147,7 @@ async def inspect(site: Site, request: Request) -> Response:
         raise HTTPException(404, f"This session has no event {seq}.")
     event, place, step = log.events[seq - 1], log.places[seq - 1], None
     if place[1] and isinstance(event, StepStart | RequestRewrite | AssistantMessage):
-        step = await trio.to_thread.run_sync(_step, log.events[:], place[1])
+        step = await in_thread(_step, log.events[:], place[1])
     children = await _children(site, log, use) if (use := log.uses.get(seq)) else []
     raised = site.raised(log.id, use.call.call_id) if use else ""
     html = site.part("inspector.event", event, describe(event), place, use, step, children, raised)

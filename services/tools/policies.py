@@ -8,7 +8,6 @@ import attrs
 
 from snaffle.kernel import Context, PluginError, SnaffleError, Unloaded
 from snaffle.services.approval import Approval
-from snaffle.services.blame import describe
 from snaffle.services.content import Text, well_formed
 from snaffle.services.host import Notice
 from snaffle.services.log import Decision
@@ -28,6 +27,7 @@ from snaffle.services.tools.stages import (
     Revision,
     Rewrite,
 )
+from snaffle.support.tracebacks import describe
 
 ROUNDS = 10
 """How often the policies are asked about one call, if they keep changing meanwhile."""

@@ -14,10 +14,10 @@ from snaffle.kernel.tree import Tree
 from snaffle.profiles import PROFILES
 from snaffle.services.agents import Agent, Agents
 from snaffle.services.approval import ApprovalRequest, Approver, answering
-from snaffle.services.blame import describe
 from snaffle.services.host import Host, Notice
 from snaffle.services.sessions import Sessions
 from snaffle.services.tools import Tools
+from snaffle.support.tracebacks import describe
 
 StrPath = str | os.PathLike[str]
 

@@ -3,55 +3,55 @@
 from snaffle.kernel.tree import Row
 
 _SPINE = (
-    Row("credentials", "snaffle.services.credentials"),
+    Row("credentials", "snaffle.plugins.core.credentials"),
     Row("session-store", "snaffle.plugins.jsonl_store"),
-    Row("sessions", "snaffle.services.sessions"),
-    Row("llm", "snaffle.services.llm"),
-    Row("approval", "snaffle.services.approval"),
-    Row("jobs", "snaffle.services.jobs"),
-    Row("tools", "snaffle.services.tools"),
-    Row("prompt", "snaffle.services.prompt"),
-    Row("agent-loop", "snaffle.services.loop"),
-    Row("commands", "snaffle.services.commands"),
-    Row("slash", "snaffle.plugins.slash"),
+    Row("sessions", "snaffle.plugins.core.sessions"),
+    Row("llm", "snaffle.plugins.core.llm"),
+    Row("approval", "snaffle.plugins.core.approval"),
+    Row("jobs", "snaffle.plugins.core.jobs"),
+    Row("tools", "snaffle.plugins.core.tools"),
+    Row("prompt", "snaffle.plugins.core.prompt"),
+    Row("agent-loop", "snaffle.plugins.core.loop"),
+    Row("commands", "snaffle.plugins.core.commands"),
+    Row("slash", "snaffle.plugins.core.slash"),
 )
 
 _MODELS = (
-    Row("model", "snaffle.plugins.default_model"),
-    Row("providers", "snaffle.plugins.providers"),
-    Row("local", "snaffle.plugins.local"),
-    Row("retry", "snaffle.plugins.retry"),
-    Row("compaction", "snaffle.plugins.compaction"),
+    Row("model", "snaffle.plugins.models.default_model"),
+    Row("providers", "snaffle.plugins.models.providers"),
+    Row("local", "snaffle.plugins.models.local"),
+    Row("retry", "snaffle.plugins.models.retry"),
+    Row("compaction", "snaffle.plugins.models.compaction"),
 )
 
 _UPKEEP = (
-    Row("watchdog", "snaffle.plugins.watchdog"),
-    Row("hot-reload", "snaffle.plugins.hot_reload", disabled=True),  # Long-running commands enable it.
+    Row("watchdog", "snaffle.plugins.core.watchdog"),
+    Row("hot-reload", "snaffle.plugins.core.hot_reload", disabled=True),  # Long-running commands enable it.
 )
 
 # A timeout bounds all retries together. Results go up these rows, so they are masked before they are cut.
 _POLICIES = (
-    Row("permissions", "snaffle.plugins.permissions"),
-    Row("timeouts", "snaffle.plugins.timeouts"),
-    Row("tool-retry", "snaffle.plugins.tool_retry"),
-    Row("result-limits", "snaffle.plugins.result_limits"),
-    Row("secrets", "snaffle.plugins.secret_masking"),
-    Row("repeated-failures", "snaffle.plugins.repeated_failures"),
-    Row("job-tools", "snaffle.plugins.job_tools"),
+    Row("permissions", "snaffle.plugins.policies.permissions"),
+    Row("timeouts", "snaffle.plugins.policies.timeouts"),
+    Row("tool-retry", "snaffle.plugins.policies.tool_retry"),
+    Row("result-limits", "snaffle.plugins.policies.result_limits"),
+    Row("secrets", "snaffle.plugins.policies.secret_masking"),
+    Row("repeated-failures", "snaffle.plugins.policies.repeated_failures"),
+    Row("job-tools", "snaffle.plugins.core.job_tools"),
 )
 
 _WORKSPACE = (
-    Row("fs", "snaffle.plugins.local_fs"),
-    Row("shell", "snaffle.plugins.local_shell"),
-    Row("sandbox", "snaffle.plugins.sandbox"),
-    Row("files", "snaffle.plugins.file_tools"),
-    Row("search", "snaffle.plugins.search_tools"),
-    Row("bash", "snaffle.plugins.bash"),
-    Row("todo", "snaffle.plugins.todo"),
-    Row("ask-user", "snaffle.plugins.ask_user"),
-    Row("subagent", "snaffle.plugins.subagent"),
-    Row("agents-md", "snaffle.plugins.agents_md"),
-    Row("skills", "snaffle.plugins.skills"),
+    Row("fs", "snaffle.plugins.workspace.fs"),
+    Row("shell", "snaffle.plugins.workspace.shell"),
+    Row("sandbox", "snaffle.plugins.workspace.sandbox"),
+    Row("files", "snaffle.plugins.workspace.files"),
+    Row("search", "snaffle.plugins.workspace.search"),
+    Row("bash", "snaffle.plugins.workspace.bash"),
+    Row("todo", "snaffle.plugins.context.todo"),
+    Row("ask-user", "snaffle.plugins.context.ask_user"),
+    Row("subagent", "snaffle.plugins.context.subagent"),
+    Row("agents-md", "snaffle.plugins.context.agents_md"),
+    Row("skills", "snaffle.plugins.context.skills"),
 )
 
 _MINIMAL = (*_SPINE, *_MODELS, *_UPKEEP, *_POLICIES)

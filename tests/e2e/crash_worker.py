@@ -15,7 +15,7 @@ from snaffle import Call, tool
 from snaffle.services.llm import Chunk
 from snaffle.services.log import UserMessage
 from snaffle.testing import call
-from tests.services.agent_rig import scripted
+from tests.agent_rig import scripted
 
 KILLS, SESSIONS = 200, 20
 folder = Path(sys.argv[1])

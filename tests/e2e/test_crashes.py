@@ -11,8 +11,8 @@ from snaffle.services.lines import decode
 from snaffle.services.log import ToolCalled, ToolResult, TurnEnd, UserMessage
 from snaffle.services.store import NoSession
 from snaffle.testing import call
+from tests.agent_rig import assert_sound, of, scripted, texts
 from tests.model_server import Hold, ModelServer, Reply
-from tests.services.agent_rig import assert_sound, of, scripted, texts
 
 REPO = Path(__file__).parents[2]
 

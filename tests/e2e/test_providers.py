@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.model_server import Call, ModelServer, Raw, Reply, failure
-from tests.plugins.providers import test_messages, test_responses
+from tests.plugins.models import test_messages, test_responses
 
 KEY = "sk-0123456789abcdef"
 PLUGIN = '''

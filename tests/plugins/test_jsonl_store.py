@@ -20,7 +20,7 @@ from snaffle.services.log import PluginEvent, ToolResult, TurnEnd
 from snaffle.services.store import Damaged, NewerFormat, NoSession, StoreError
 from snaffle.testing import StoreContract, call
 from snaffle.testing.stores import open_sessions
-from tests.services.agent_rig import assert_sound, of, scripted, texts
+from tests.agent_rig import assert_sound, of, scripted, texts
 
 SAMPLE = (Path(__file__).parents[1] / "services/format-1.jsonl").read_bytes()
 EVENTS = SAMPLE.count(b"\n")

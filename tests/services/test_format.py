@@ -13,7 +13,7 @@ from snaffle.services.lines import BadEvent, decode, encode, parse
 from snaffle.services.log import EndReason, FinishReason, PluginEvent, SessionEvent, UserMessage
 from snaffle.services.store import NewerFormat
 from snaffle.services.trajectory import describe
-from tests.services.agent_rig import assert_sound, scripted, texts
+from tests.agent_rig import assert_sound, scripted, texts
 
 SAMPLE = (Path(__file__).parent / "format-1.jsonl").read_bytes()
 LINES = SAMPLE.splitlines()

@@ -9,7 +9,7 @@ from snaffle.services.content import Text, ToolCall, text_of
 from snaffle.services.llm import Completion
 from snaffle.testing import AdapterContract
 from tests.model_server import Call, Hold, ModelServer, Raw, Reply, failure, sse
-from tests.plugins.providers.rig import at, open_llm
+from tests.plugins.models.rig import at, open_llm
 
 SOME = Completion((Text("Some"),))
 

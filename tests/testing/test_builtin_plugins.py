@@ -14,15 +14,14 @@ from pathlib import Path
 
 import pytest
 
-import snaffle.plugins
-import snaffle.services
 from snaffle.profiles import PROFILES
 from snaffle.testing import check_plugin
 
 
 def built_in():
     """Go by the source, as importing a plugin may need an extra."""
-    for package in (snaffle.services, snaffle.plugins):
+    for name in ("", ".core", ".models", ".policies", ".workspace", ".context"):
+        package = importlib.import_module(f"snaffle.plugins{name}")
         for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             source = Path(importlib.util.find_spec(found.name).origin).read_text(encoding="utf-8")
             if re.search(r"^((async def|def|from \S+ import.*) )?apply\b", source, re.MULTILINE):

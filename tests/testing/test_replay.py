@@ -2,10 +2,10 @@ import pytest
 import trio
 
 from snaffle import Call, Context, SnaffleError, Tools, tool
-from snaffle.plugins import subagent
+from snaffle.plugins.context import subagent
 from snaffle.services.agents import PreStep
 from snaffle.testing import call, replay
-from tests.services.agent_rig import scripted
+from tests.agent_rig import scripted
 
 
 def greeter(greeting):

@@ -8,7 +8,7 @@ from snaffle.batch.results import Results
 from snaffle.batch.tasks import Task
 from snaffle.cluster.turn import Turn
 from snaffle.services.agents import Reply
-from snaffle.services.blame import describe
+from snaffle.support.tracebacks import describe
 
 Take = Callable[[Turn], Awaitable[Reply]]
 

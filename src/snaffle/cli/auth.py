@@ -11,7 +11,7 @@ import click
 from snaffle.cli.runner import BAD_USAGE, complain
 from snaffle.harness import find_home
 from snaffle.kernel import ConfigError, suggest
-from snaffle.plugins.providers.settings import BUILT_IN
+from snaffle.plugins.models.providers.settings import BUILT_IN
 from snaffle.services.credentials import KeyFile, variable_of
 
 _MAX_KEY = 16 * 1024

@@ -14,7 +14,7 @@ from snaffle.cli.runner import run_command
 from snaffle.cli.terminal import one_line, say
 from snaffle.services.approval import ApprovalRequest
 from snaffle.services.control import clean
-from snaffle.services.extras import require
+from snaffle.support.extras import require
 
 _NO_SUBAGENT = {"id": "subagent", "disabled": True, "optional": True}
 """It needs a conversation to belong to."""

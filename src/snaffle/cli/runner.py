@@ -13,7 +13,7 @@ from typing import NoReturn
 import trio
 
 from snaffle.cli.terminal import results, say
-from snaffle.services.blame import describe
+from snaffle.support.tracebacks import describe
 
 DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 

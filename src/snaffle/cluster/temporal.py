@@ -15,10 +15,10 @@ from snaffle import aio
 from snaffle.cluster.turn import Turn
 from snaffle.kernel import ConfigError, NotReady, SnaffleError, Unloaded
 from snaffle.services.agents import Reply
-from snaffle.services.blame import describe
-from snaffle.services.extras import require
 from snaffle.services.host import Notice
 from snaffle.services.store import Damaged, NewerFormat, StoreError, check_id
+from snaffle.support.extras import require
+from snaffle.support.tracebacks import describe
 
 require("temporal", "temporalio")
 

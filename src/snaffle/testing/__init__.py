@@ -30,5 +30,5 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'snaffle.testing' has no attribute {name!r}")
-        import_module("snaffle.services.extras").require("testing", *_NEEDS.get(_HOMES[name], ()))
+        import_module("snaffle.support.extras").require("testing", *_NEEDS.get(_HOMES[name], ()))
         return getattr(import_module(f"snaffle.testing.{_HOMES[name]}"), name)

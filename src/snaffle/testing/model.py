@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 import msgspec
 import trio
 
-from snaffle.services.content import Block, Reasoning, Text, ToolCall
+from snaffle.services.content import Reasoning, ReplyBlock, Text, ToolCall
 from snaffle.services.llm import (
     Completion,
     Llm,
@@ -19,7 +19,7 @@ from snaffle.services.llm import (
     TextDelta,
 )
 
-Answer = str | Block | Sequence[str | Block] | Completion | Exception
+Answer = str | ReplyBlock | Sequence[str | ReplyBlock] | Completion | Exception
 """Text, a tool call, several of these, a whole completion, or an error to raise."""
 
 Reply = Answer | Callable[[Request], Answer | Awaitable[Answer]]
@@ -84,5 +84,5 @@ def _complete(answer: Answer) -> Completion:
         raise answer
     if isinstance(answer, Completion):
         return answer
-    parts = [answer] if isinstance(answer, str | Block) else answer
+    parts = [answer] if isinstance(answer, str | ReplyBlock) else answer
     return Completion(tuple(Text(part) if isinstance(part, str) else part for part in parts))

@@ -14,7 +14,7 @@ import pytest
 import trio
 
 from snaffle.kernel import open_kernel
-from snaffle.services import sessions as service
+from snaffle.plugins.core import sessions as service
 from snaffle.services.content import Text
 from snaffle.services.lines import encode
 from snaffle.services.log import FORMAT, PluginEvent, SessionStart, UserMessage

@@ -20,7 +20,7 @@ from snaffle.kernel.work import lineage
 from snaffle.profiles import PROFILES
 from snaffle.services.agents import Agent, AgentOpened
 from snaffle.services.approval import Answer, ApprovalRequest
-from snaffle.services.blame import describe
+from snaffle.support.tracebacks import describe
 from snaffle.testing import leaks
 from snaffle.testing.model import ScriptedModel
 from snaffle.testing.scheduling import seeded_scheduler

@@ -140,7 +140,11 @@ async def test_anchors_and_yaml_1_2(project):
         ("    - {id: x, name: ./gret.py}", '4: "./gret.py" is not a .py file', 'Did you mean "greet.py"?'),
         ("    - {id: x, name: greet}", '4: "greet" is neither', '"./greet.py"'),
         ("    - {id: x, name: .greet}", '4: ".greet" is neither', ""),
-        ("    - {id: x, name: snaffle.plugins.retri}", "4: ", 'Did you mean "snaffle.plugins.retry"?'),
+        (
+            "    - {id: x, name: snaffle.plugins.models.retri}",
+            "4: ",
+            'Did you mean "snaffle.plugins.models.retry"?',
+        ),
         ("    - {id: x, name: ./greet.py:aply}", "4: ", 'Did you mean "apply"?'),
         ("    - {id: x, name: json}", "4: ", "needs a function named apply"),
         ("    - {id: x, name: ./greet.py, isolate: [Confg]}", "4: no enabled plugin", '"Config"?'),

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import trio
 
-from tests.services.tools.rig import open_rig
+from tests.plugins.core.tools.rig import open_rig
 
 PLUGIN = "snaffle.plugins.mcp"
 

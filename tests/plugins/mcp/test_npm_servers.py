@@ -10,8 +10,8 @@ import pytest
 
 from snaffle.services.content import Image
 from snaffle.services.tools import Progress
+from tests.plugins.core.tools.rig import text
 from tests.plugins.mcp.rig import connected, until
-from tests.services.tools.rig import text
 
 EVERYTHING, FILESYSTEM = shutil.which("mcp-server-everything"), shutil.which("mcp-server-filesystem")
 pytestmark = pytest.mark.skipif(

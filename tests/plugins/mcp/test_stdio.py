@@ -10,8 +10,8 @@ import pytest
 import trio
 
 from snaffle.services.prompt import Prompt
+from tests.plugins.core.tools.rig import text
 from tests.plugins.mcp.rig import PLUGIN, connected, running, unruly, until
-from tests.services.tools.rig import text
 
 
 def listed(name, **more):

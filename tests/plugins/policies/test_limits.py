@@ -3,10 +3,10 @@ import re
 import pytest
 
 from snaffle import Image, Text, ToolError, tool
-from snaffle.plugins import result_limits
+from snaffle.plugins.policies import result_limits
 from snaffle.services.cards import TerminalCard
 from snaffle.testing import call
-from tests.services.tools.rig import open_rig, recorder, text
+from tests.plugins.core.tools.rig import open_rig, recorder, text
 
 LONG = "".join(f"行 {number}\n" for number in range(20_000))
 

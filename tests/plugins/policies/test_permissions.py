@@ -5,7 +5,7 @@ import pytest
 from snaffle import ConfigError, tool
 from snaffle.services.approval import Answer
 from snaffle.services.tools import Ask, PreExecute
-from tests.services.tools.rig import open_rig, recorder, text
+from tests.plugins.core.tools.rig import open_rig, recorder, text
 
 
 @tool

@@ -5,7 +5,7 @@ from snaffle import Call, Text, tool
 from snaffle.services.cards import GenericCard
 from snaffle.services.tools import AddContext, Deny, PostExecute, PreExecute
 from snaffle.testing import call
-from tests.services.tools.rig import open_rig, text
+from tests.plugins.core.tools.rig import open_rig, text
 
 SECRET = 'sk-"front"\\0123456789-back'
 

@@ -6,7 +6,7 @@ import trio
 
 from snaffle import Call, ToolError, tool
 from snaffle.testing import call
-from tests.services.tools.rig import open_rig, text
+from tests.plugins.core.tools.rig import open_rig, text
 
 
 def asked(arguments):

@@ -5,8 +5,8 @@ from pathlib import Path
 import attrs
 
 from snaffle import Context
-from snaffle.plugins.local_fs import LocalFs
-from snaffle.plugins.local_shell import LocalShell
+from snaffle.plugins.workspace.fs import LocalFs
+from snaffle.plugins.workspace.shell import LocalShell
 from snaffle.services.credentials import Credentials
 from snaffle.services.fs import Fs
 from snaffle.services.host import Host

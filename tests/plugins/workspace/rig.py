@@ -12,7 +12,7 @@ import trio
 from snaffle import open_harness
 from snaffle.services.approval import Answer
 from snaffle.testing import ScriptedModel
-from tests.services.tools.rig import Rig
+from tests.plugins.core.tools.rig import Rig
 
 
 @functools.cache

@@ -11,12 +11,12 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snaffle.plugins.file_tools.reading import MAX_FILE
-from snaffle.plugins.file_tools.text import Document
+from snaffle.plugins.workspace.files.reading import MAX_FILE
+from snaffle.plugins.workspace.files.text import Document
 from snaffle.services.cards import DiffCard, ReadCard
 from snaffle.services.content import Image
+from tests.plugins.core.tools.rig import text
 from tests.plugins.workspace.rig import open_bench, put
-from tests.services.tools.rig import text
 
 BEFORE, AFTER = "one\n二\nthree\nfour\n", "one\n贰\nand\nTHREE\nfour\n"
 FORMS = {

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snaffle.plugins.bash.rules import match
+from snaffle.plugins.workspace.bash.rules import match
 
 
 @pytest.mark.parametrize(

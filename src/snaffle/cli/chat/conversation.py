@@ -8,7 +8,7 @@ from snaffle.cli.terminal import one_line, say
 from snaffle.harness import Harness
 from snaffle.kernel import SnaffleError
 from snaffle.services.agents import Agent, OnEvent
-from snaffle.services.commands import Command, Commands, is_command
+from snaffle.services.commands import Commands, SlashCommand, is_command
 from snaffle.services.content import text_of
 from snaffle.services.control import clean
 from snaffle.services.llm import TextDelta
@@ -41,7 +41,7 @@ class Conversation:
             commands.register("exit", "Leave. Ctrl-D does the same.", quit)
             commands.register("quit", "The same as /exit.", quit)
 
-    def commands(self) -> Sequence[Command]:
+    def commands(self) -> Sequence[SlashCommand]:
         return commands.list() if (commands := self._harness.kernel.find(Commands)) else ()
 
     def recall(self) -> None:

@@ -19,9 +19,10 @@ from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import patch_stdout
 
-from snaffle.services.commands import Command
+from snaffle.services.commands import SlashCommand
 from snaffle.services.content import well_formed
 from snaffle.services.control import clean
+from snaffle.support.threads import in_thread
 
 MAX_REMEMBERED = 20_000
 """Characters of one message. A longer one is a paste, and would slow every start."""
@@ -67,7 +68,7 @@ class _History(FileHistory):
 
 
 class _Slash(Completer):
-    def __init__(self, commands: Callable[[], Sequence[Command]]) -> None:
+    def __init__(self, commands: Callable[[], Sequence[SlashCommand]]) -> None:
         self._commands = commands
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
@@ -78,7 +79,7 @@ class _Slash(Completer):
 
 
 class Editor:
-    def __init__(self, history: Path, commands: Callable[[], Sequence[Command]]) -> None:
+    def __init__(self, history: Path, commands: Callable[[], Sequence[SlashCommand]]) -> None:
         self._session: PromptSession[str] = PromptSession(
             [("bold ansicyan", "> ")],
             multiline=True,
@@ -105,7 +106,7 @@ class Editor:
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(pass_on_cancellation)
-            text = await trio.to_thread.run_sync(self._prompt, cancelled)
+            text = await in_thread(self._prompt, cancelled)
             nursery.cancel_scope.cancel()
         return text
 

@@ -5,13 +5,13 @@ import os
 from collections.abc import AsyncIterator
 
 import click
-import trio
 
 from snaffle.cli import approve
 from snaffle.cli.progress import Progress, show_output
 from snaffle.cli.start import MAX_PROMPT, decode_prompt
 from snaffle.kernel import Context
 from snaffle.services.credentials import Credentials
+from snaffle.support.threads import in_thread
 
 
 class Plain:
@@ -27,7 +27,7 @@ class Plain:
     async def read(self) -> str | None:
         if os.isatty(0):
             click.echo("> ", nl=False, err=True)
-        line = await trio.to_thread.run_sync(self._input.readline, MAX_PROMPT + 1, abandon_on_cancel=True)
+        line = await in_thread(self._input.readline, MAX_PROMPT + 1, abandon_on_cancel=True)
         return decode_prompt(line) if line else None
 
     @contextlib.asynccontextmanager

@@ -1,0 +1,1 @@
+"""What an agent is told, and the tools with which it organises its work."""

@@ -1,0 +1,1 @@
+"""The default implementations of the services that every agent needs."""

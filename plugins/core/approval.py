@@ -1,0 +1,3 @@
+"""The default `approval` service."""
+
+from snaffle.services.approval import apply as apply

@@ -1,0 +1,3 @@
+"""The default `commands` service."""
+
+from snaffle.services.commands import apply as apply

@@ -1,0 +1,3 @@
+"""The default `credentials` service."""
+
+from snaffle.services.credentials import apply as apply

@@ -1,0 +1,3 @@
+"""The default `jobs` service."""
+
+from snaffle.services.jobs import apply as apply

@@ -1,0 +1,3 @@
+"""The default `llm` service."""
+
+from snaffle.services.llm import apply as apply

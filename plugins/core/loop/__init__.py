@@ -1,0 +1,110 @@
+"""The default agent loop. `agent` is a conversation's life, and `turn` is the loop itself."""
+
+from functools import partial
+from pathlib import Path
+
+import attrs
+import trio
+
+from snaffle.kernel import ConfigError, Context, Service
+from snaffle.plugins.core.loop.agent import LoopAgent
+from snaffle.plugins.core.loop.turn import Spine
+from snaffle.services.agents import Agent, AgentClosed, AgentOpened, Agents
+from snaffle.services.host import Host
+from snaffle.services.llm import Llm
+from snaffle.services.prompt import Prompt
+from snaffle.services.sessions import Session, Sessions
+from snaffle.services.store import NoSession
+from snaffle.services.tools import Tools
+
+
+@attrs.frozen
+class Config:
+    max_steps: int = attrs.field(default=250, validator=attrs.validators.ge(1))
+    """Requests to the model in one turn."""
+
+
+class Loop(Service):
+    def __init__(self, ctx: Context, spine: Spine, sessions: Sessions, host: Host, max_steps: int) -> None:
+        super().__init__(ctx)
+        self._spine = spine
+        self._sessions = sessions
+        self._host = host
+        self._max_steps = max_steps
+        self._open: dict[str, Agent] = {}
+
+    def find(self, session: str) -> Agent | None:
+        return self._open.get(session)
+
+    async def open(
+        self,
+        *,
+        session: str | None = None,
+        create: bool = False,
+        model: str | None = None,
+        max_steps: int | None = None,
+        workspace: Path | None = None,
+        parent: Agent | None = None,
+    ) -> Agent:
+        if max_steps is not None and max_steps < 1:
+            raise ConfigError(f"max_steps must be at least 1, not {max_steps}.")
+        model = model or (parent.model if parent else None)
+        log = await self._resume(session, create) if session is not None else None
+        try:
+            last_used = log.history.snapshot.model if log and log.history.snapshot else None
+            model = self._spine.llm.resolve(model or last_used)
+            if log is None:
+                folder = workspace or (parent.workspace if parent else self._host.workspace)
+                log = await self._sessions.create(
+                    folder.resolve(), id=session, parent=parent.id if parent else None
+                )
+            return await self._mount(LoopAgent(self._spine, log, model, max_steps or self._max_steps, parent))
+        except BaseException:
+            if log:
+                await log.aclose()
+            raise
+
+    async def _resume(self, session: str, create: bool) -> Session | None:
+        try:
+            return await self._sessions.open(session)
+        except NoSession:
+            if not create:
+                raise
+        return None
+
+    async def _mount(self, agent: LoopAgent) -> Agent:
+        unclaimed = [agent]  # The plugin must not keep it, or a closed log would wait for the collector.
+
+        def scope(ctx: Context, agents: Agents) -> None:
+            """It needs `Agents` so that it ends before the loop does, whoever opened it."""
+            agent = unclaimed.pop()
+            agent.ctx = ctx
+            ctx.defer(partial(self._close, agent))
+            self._open[agent.id] = agent
+
+        agent.scope = (agent.parent.ctx if agent.parent else self.owner).plugin(
+            scope, name=f"agent {agent.id}"
+        )
+        try:
+            await agent.scope.ready()
+        except BaseException:
+            with trio.CancelScope(shield=True):
+                await agent.aclose()
+            raise
+        self.ctx.emit(AgentOpened(agent))
+        return agent
+
+    async def _close(self, agent: LoopAgent) -> None:
+        agent.scope.undo()
+        del self._open[agent.id]
+        try:
+            agent.inbox.close()
+            await agent.session.aclose()
+        finally:
+            self.ctx.emit(AgentClosed(agent))
+
+
+def apply(
+    ctx: Context, llm: Llm, tools: Tools, prompt: Prompt, sessions: Sessions, host: Host, config: Config
+) -> None:
+    ctx.provide(Agents, Loop(ctx, Spine(llm, tools, prompt), sessions, host, config.max_steps))

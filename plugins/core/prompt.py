@@ -1,0 +1,3 @@
+"""The default `prompt` service."""
+
+from snaffle.services.prompt import apply as apply

@@ -1,0 +1,3 @@
+"""The default `sessions` service."""
+
+from snaffle.services.sessions import apply as apply

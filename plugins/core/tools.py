@@ -1,0 +1,3 @@
+"""The default `tools` service."""
+
+from snaffle.services.tools import apply as apply

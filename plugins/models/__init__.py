@@ -1,0 +1,1 @@
+"""Model providers, their wire formats, and what surrounds a request."""

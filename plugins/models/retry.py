@@ -1,0 +1,91 @@
+"""Asks the model again after a failure that may pass, or without the part of the history that it refused.
+
+No tool runs until a reply is whole, so asking again never runs one twice.
+"""
+
+import random
+
+import attrs
+import msgspec
+import trio
+
+from snaffle.kernel import Context, Next
+from snaffle.plugins.models.wire.errors import HistoryRefused, Refusable
+from snaffle.services.content import Image, Reasoning, Text
+from snaffle.services.llm import Completion, ModelError, Request, Retrying, Stream
+from snaffle.services.log import Message
+
+_NO_IMAGE = Text("[An image is left out here: the model's server refused it.]")
+
+
+@attrs.frozen
+class Config:
+    retries: int = attrs.field(default=5, validator=attrs.validators.ge(0))
+    first_delay: float = attrs.field(default=0.5, validator=attrs.validators.ge(0))
+    """Seconds. Each delay is about twice the one before."""
+    max_delay: float = attrs.field(default=120, validator=attrs.validators.ge(0))
+    """A server that asks for a longer wait fails the request at once."""
+
+
+def apply(ctx: Context, config: Config) -> None:
+    async def retry(event: Stream, next: Next[Stream, Completion]) -> Completion:
+        request = event.request
+        refused = dict(request.memo.get((__name__, request.model), {}))
+        attempt = 0
+        while True:
+            try:
+                completion = await next(_without(event, refused))
+            except ModelError as error:
+                attempt += 1
+                if isinstance(error, HistoryRefused) and _leave_out(request, error.blocks, refused):
+                    delay, reason = 0.0, f"Leaving out the {error.blocks} in the history. {error}"
+                else:
+                    delay, reason = _delay(error, attempt, config), str(error)
+            else:
+                # Only success shows that those blocks were the cause.
+                if refused:
+                    request.memo[__name__, request.model] = refused
+                return completion
+            event.on_chunk(Retrying(attempt, delay, reason))
+            await trio.sleep(delay)
+
+    ctx.on(Stream, retry)
+
+
+def _delay(error: ModelError, attempt: int, config: Config) -> float:
+    """Return how long to wait before asking again, or raise `error` if there is no point."""
+    if not error.retryable or attempt > config.retries:
+        raise error
+    if error.retry_after is None:
+        # Jitter keeps the sessions that failed together from coming back together.
+        backoff = config.first_delay * 2.0 ** min(attempt - 1, 30) * random.uniform(0.75, 1)
+        return round(min(backoff, config.max_delay), 3)
+    if error.retry_after > config.max_delay:
+        raise ModelError(f"{error} The server asks to wait {error.retry_after:.0f} s.") from None
+    return error.retry_after
+
+
+_Refused = dict[int, tuple[Message, Message]]
+"""By the id of a message: the message, which keeps that id taken, and what is sent in its place."""
+
+
+def _leave_out(request: Request, blocks: Refusable, refused: _Refused) -> bool:
+    """Note a stand-in for each message that still holds such blocks. Says whether there were any."""
+    kind, found = (Image if blocks == "images" else Reasoning), False
+    for message in request.messages:
+        content = refused.get(id(message), (message, message))[1].content
+        if any(type(block) is kind for block in content):
+            if kind is Image:
+                kept = [_NO_IMAGE if type(block) is Image else block for block in content]
+            else:
+                kept = [block for block in content if type(block) is not Reasoning]
+            refused[id(message)] = message, msgspec.structs.replace(message, content=tuple(kept))
+            found = True
+    return found
+
+
+def _without(event: Stream, refused: _Refused) -> Stream:
+    if not refused:
+        return event
+    messages = [refused[id(each)][1] if id(each) in refused else each for each in event.request.messages]
+    return attrs.evolve(event, request=attrs.evolve(event.request, messages=messages))

@@ -1,0 +1,130 @@
+"""Encodes a conversation a step at a time, so that a request costs little more than its new messages."""
+
+import re
+import zlib
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import attrs
+import msgspec
+
+from snaffle.services.content import Image, ReplyBlock, Text, ToolCall
+from snaffle.services.llm import Request
+from snaffle.services.log import AssistantMessage, Message, ToolResult, ToolSchema, UserMessage
+
+_encode = msgspec.json.Encoder().encode
+_PORTABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
+_NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+
+
+@attrs.define
+class Exchange:
+    """One reply and what followed it. The first of a conversation has no reply."""
+
+    reply: tuple[ReplyBlock, ...]
+    own: bool
+    """The model being asked made this reply, so it gets its reasoning back."""
+    results: list[ToolResult]
+    inputs: list[UserMessage]
+    checksum: int
+    """Of everything that is sent before this exchange."""
+
+    def call_id(self, call_id: str) -> str:
+        """Return an id that this provider takes, whichever one made the call."""
+        if self.own or _PORTABLE_ID.fullmatch(call_id):
+            return call_id
+        from hashlib import sha256
+
+        return f"call_{sha256(call_id.encode()).hexdigest()[:24]}"
+
+
+class Transcript:
+    """The wire form of a history. It is a cache: what it returns depends on its arguments alone."""
+
+    def __init__(self, model: str, encode: Callable[[Exchange], Iterable[object]], checksum: int) -> None:
+        self.items: list[msgspec.Raw] = []
+        self.checksum = checksum
+        self._basis = model, checksum
+        self._encode = encode
+        self._messages: list[Message] = []
+        self._marks: list[tuple[int, int, int]] = []
+        """Before each exchange: the number of messages, the number of items, and the checksum."""
+
+    @classmethod
+    def of(
+        cls, request: Request, encode: Callable[[Exchange], Iterable[object]], checksum: int = 0
+    ) -> "Transcript":
+        """Encode the request's messages. `checksum` stands for whatever precedes them."""
+        self: Transcript | None = request.memo.get(cls)
+        if self is None or self._basis != (request.model, checksum) or self._encode != encode:
+            self = request.memo[cls] = cls(request.model, encode, checksum)
+        self._update(list(request.messages))
+        return self
+
+    def _update(self, messages: list[Message]) -> None:
+        seen, done = self._messages, len(self._messages)
+        if messages[:done] != seen:  # Compares by identity first, so it is quick when nothing changed.
+            pairs = enumerate(zip(messages, seen, strict=False))
+            done = next((n for n, (new, old) in pairs if new is not old and new != old), len(messages))
+        same, done = done, len(seen)
+        while done > same or (0 < done < len(messages) and not _is_reply(messages[done])):
+            done, size, self.checksum = self._marks.pop()
+            del self.items[size:]
+        del seen[done:]
+        while done < len(messages):
+            exchange, end = self._exchange(messages, done)
+            items = [_encode(item) for item in self._encode(exchange)]
+            self._marks.append((done, len(self.items), self.checksum))
+            for item in items:
+                self.items.append(msgspec.Raw(item))
+                self.checksum = zlib.crc32(item, self.checksum)
+            seen += messages[done:end]
+            done = end
+
+    def _exchange(self, messages: list[Message], start: int) -> tuple[Exchange, int]:
+        exchange = Exchange((), False, [], [], self.checksum)
+        for end in range(start, len(messages)):
+            match message := messages[end]:
+                case ToolResult():
+                    exchange.results.append(message)
+                case UserMessage():
+                    exchange.inputs.append(message)
+                case _ if not _is_reply(message):
+                    pass
+                case AssistantMessage() if end == start:
+                    exchange.reply, exchange.own = message.content, message.model == self._basis[0]
+                case _:
+                    return exchange, end
+        return exchange, len(messages)
+
+
+def _is_reply(message: Message) -> bool:
+    """No API takes back one that is empty or only reasoning, so the messages around that are sent as one."""
+    return type(message) is AssistantMessage and any(
+        type(block) is ToolCall or (type(block) is Text and block.text.strip()) for block in message.content
+    )
+
+
+def tool_list(request: Request, encode: Callable[[Sequence[ToolSchema]], object]) -> msgspec.Raw | None:
+    """Encode the request's tools, once for as long as they stay the same."""
+    if not request.tools:
+        return None
+    tools, encoded = request.memo.get(encode, (None, None))
+    if tools is not request.tools:
+        encoded = msgspec.Raw(_encode(encode(request.tools)))
+        request.memo[encode] = request.tools, encoded
+    return encoded  # type: ignore[no-any-return]
+
+
+def request_body(fields: Mapping[str, object], extra: Mapping[str, object]) -> bytes:
+    """Encode the fields with the configured ones over them. None leaves a field out."""
+    return _encode({name: value for name, value in {**fields, **extra}.items() if value is not None})
+
+
+def tool_name(name: str) -> str:
+    """Models make up names that no provider would take back in the history."""
+    return _NOT_IN_A_NAME.sub("_", name)[:64] or "_"
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{b64encode(image.data).decode()}"

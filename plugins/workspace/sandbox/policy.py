@@ -1,0 +1,220 @@
+"""Judges what tools claim that they will do, by the mode."""
+
+import contextlib
+import glob
+import os
+import weakref
+from collections.abc import AsyncIterator, Callable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+import attrs
+import trio
+
+from snaffle.kernel import Context, Handle, Service
+from snaffle.kernel.tree import Tree
+from snaffle.plugins.workspace.sandbox import places
+from snaffle.plugins.workspace.sandbox.nested import Inspection
+from snaffle.plugins.workspace.sandbox.repositories import Repositories
+from snaffle.services.fs import Fs
+from snaffle.services.host import Host, Notice, RunsOutside
+from snaffle.services.sandbox import Claim, Reads, Runs, Writes, covering
+from snaffle.services.shell import Confinement, Protected, Shell
+from snaffle.services.tools import Ask, Call, Deny, Match, PreExecute, Tool, ToolError
+
+Mode = Literal["read-only", "workspace-write", "full"]
+
+MAX_PATH = 4096
+
+
+@attrs.frozen
+class Config:
+    mode: Mode = "workspace-write"
+    hidden: tuple[str, ...] = ()
+    """Files and folders to hide, beside the usual places for credentials."""
+    unsandboxed: tuple[str, ...] = ()
+    """Patterns of the commands that may leave the sandbox without a question."""
+
+
+@attrs.frozen
+class _Guard:
+    protected: list[Protected]
+    loose: list[Path]
+    """Links on the way to something protected or hidden. No mount can hold a link in place."""
+    markers: frozenset[Path]
+    """Of the repositories."""
+
+
+class Policy(Service):
+    def __init__(
+        self, ctx: Context, config: Config, host: Host, fs: Fs, shell: Shell, tree: Tree | None
+    ) -> None:
+        super().__init__(ctx)
+        self._own, self._config, self._mode = ctx, config, config.mode
+        self._host, self._fs, self._shell, self._tree = host, fs, shell, tree
+        self._repositories = Repositories(fs, shell)
+        own = (str(host.home), str(host.home / "credentials.json"))
+        self._secrets = (*own, *places.CREDENTIALS, *config.hidden)
+        self._claims: dict[Tool | None, Callable[[Call], Claim]] = {}
+        self._located: dict[int, dict[str, Path]] = {}
+        """By a call's trace, which the copies of one call share."""
+        ctx.on(PreExecute, self._judge)
+
+    def watch(self, tool: Tool, claim: Callable[[Call], Claim]) -> Handle:
+        handle = self.owner.register(lambda: self._claims.pop(tool), "claim", tool.name)
+        self._claims[tool] = claim
+        return handle
+
+    def workspace(self, call: Call) -> Path:
+        return call.agent.workspace if call.agent else self._host.workspace
+
+    def locate(self, call: Call, path: str) -> Path:
+        if "\0" in path or len(path) > MAX_PATH:
+            raise ToolError(f"A path has at most {MAX_PATH} characters, and no NUL among them.")
+        if (key := id(call.trace)) not in self._located:
+            self._located[key] = {}
+            weakref.finalize(call.trace, self._located.pop, key)
+        if path not in (known := self._located[key]):
+            known[path] = self._fs.resolve(path, self.workspace(call))
+        return known[path]
+
+    def match(self, call: Call, path: str, patterns: Sequence[str]) -> Match:
+        """Only the resolved path can be allowed. Any way of naming it is enough to deny it or to ask."""
+        workspace, resolve = self.workspace(call), self._fs.resolve
+        real, home = self.locate(call, path), resolve("~", workspace)
+        spelled = os.path.normpath(_anchored(path, str(workspace), str(home)))
+        globs = [_anchored(each, glob.escape(str(workspace)), glob.escape(str(home))) for each in patterns]
+        globs = [*map(os.path.normpath, globs), *(each for each in patterns if each == "*")]
+        if any(_fits(str(real), each) for each in globs):
+            return "all"
+        globs += [*patterns, *(str(resolve(each, workspace)) for each in patterns)]
+        names = (str(real), spelled, real.name)
+        return (
+            "some" if any(_fits(name.casefold(), g.casefold()) for name in names for g in globs) else "none"
+        )
+
+    def hidden(self, workspace: Path) -> Sequence[Path]:
+        if self._mode == "full":
+            return ()
+        return [self._fs.resolve(path, workspace) for path in self._secrets]
+
+    @contextlib.asynccontextmanager
+    async def confined(self, call: Call, claim: Reads | Runs) -> AsyncIterator[Confinement | None]:
+        workspace, temp = self.workspace(call), call.agent.id if call.agent else ""
+        if self._mode == "full" or claim == Runs(unconfined=True) or await self._shell.cannot_confine():
+            yield None
+        elif isinstance(claim, Reads) or self._mode == "read-only":
+            yield Confinement(hidden=self.hidden(workspace), temp=None if isinstance(claim, Reads) else temp)
+        else:
+            guard = await self._guard(workspace)
+            confinement = Confinement(True, guard.protected, self.hidden(workspace), temp)
+            try:
+                yield confinement
+            finally:
+                with trio.CancelScope(shield=True):
+                    inspection = Inspection(self._fs, self._shell, self._repositories, workspace, confinement)
+                    for report in await inspection.disarm(guard.markers):
+                        self._own.emit(Notice(report, "warning"))
+                        if call.agent:
+                            call.agent.inject(report, self._own.name)
+
+    async def _judge(self, event: PreExecute) -> Ask | Deny | None:
+        call = event.call
+        if self._mode == "full" or call.tool not in self._claims:
+            return None
+        workspace = self.workspace(call)
+        try:
+            return await self._judge_claim(call, self._claims[call.tool](call), workspace)
+        except FileNotFoundError:
+            if await self._fs.kind(workspace):
+                raise
+            return Deny(f"The workspace {workspace} no longer exists. Restore it, or start a new session.")
+
+    async def _judge_claim(self, call: Call, claim: Claim, workspace: Path) -> Ask | Deny | None:
+        match claim:
+            case Runs(unconfined):
+                return await self._judge_command(call, unconfined)
+            case Reads(path) | Writes(path) if place := covering(path, self.hidden(workspace), workspace):
+                return Deny(f"{path} is hidden, as {place} may hold secrets.")
+            case Reads(path) if not path.is_relative_to(workspace):
+                return await self._judge_read(workspace, path)
+            case Writes(path):
+                return await self._judge_write(workspace, path)
+        return None
+
+    async def _judge_command(self, call: Call, unconfined: bool) -> Ask | None:
+        workspace, waivable = self.workspace(call), self._mode != "read-only"
+        if why := await self._shell.cannot_confine():
+            return Ask(
+                f"There is no sandbox, as {why}. It would run in {workspace} with full access.", waivable
+            )
+        if not unconfined:
+            return await self._judge_confined(workspace) if self._mode == "workspace-write" else None
+        # An allow rule is not enough: whoever allows `pytest *` does not mean it to leave the sandbox.
+        matcher = call.tool and call.tool.matchers.get("command")
+        if waivable and matcher and matcher(call, self._config.unsandboxed) == "all":
+            return None
+        return Ask(f"It asks to run outside the sandbox, in {workspace}, with full access.")
+
+    async def _judge_confined(self, workspace: Path) -> Ask | None:
+        """Ask wherever the sandbox cannot keep what is protected or hidden as it is."""
+        if (home := self._fs.resolve("~", workspace)).is_relative_to(workspace):
+            gap = f"adding a start-up file to your home folder, {home}. A narrower workspace would"
+        elif links := (await self._guard(workspace)).loose:
+            gap = (
+                f"replacing the link {links[0]}, which leads to something protected or hidden."
+                " Naming its target directly would"
+            )
+        else:
+            return None
+        reason = f"The sandbox cannot keep a command from {gap} avoid this question."
+        return Ask(reason, unless_allowed=True, covers=f"sandboxed commands in {workspace}")
+
+    async def _judge_read(self, workspace: Path, path: Path) -> Ask:
+        covers = f"reading {path}"
+        with contextlib.suppress(OSError):  # The tool will say what is wrong.
+            covers += " and all that is in it" if await self._fs.kind(path) == "folder" else ""
+        return Ask(f"{path} is outside the workspace {workspace}.", unless_allowed=True, covers=covers)
+
+    async def _judge_write(self, workspace: Path, path: Path) -> Ask | Deny | None:
+        if self._mode == "read-only":
+            return Deny(f"The mode is read-only, so {path} cannot be changed.")
+        protected = [each.path for each in (await self._guard(workspace)).protected]
+        home = self._fs.resolve("~", workspace)
+        if path.is_relative_to(home) and (names := path.relative_to(home).parts) and names[0].startswith("."):
+            protected += {home / names[0]} - {workspace}  # It need not exist yet.
+        if covering(path, protected, workspace) or await self._repositories.holds(path):
+            return Ask(f"{path} is protected: what it holds can later run outside the sandbox.")
+        if not path.is_relative_to(workspace):
+            reason = f"{path} is outside the workspace {workspace}."
+            return Ask(reason, unless_allowed=True, covers=f"changing {path}")
+        return None
+
+    async def _guard(self, workspace: Path) -> _Guard:
+        markers = await self._repositories.markers(workspace)
+        self._own.emit(outside := RunsOutside(list(self._tree.files() if self._tree else ())))
+        named = {
+            Protected(self._host.home),
+            *places.loaded(outside.paths, self._own.kernel.plugins()),
+            *await places.dotfiles(self._fs, workspace),
+            *await self._repositories.protected(workspace, markers),
+        }
+        protected = {attrs.evolve(each, path=self._fs.resolve(each.path, workspace)) for each in named}
+        paths = (*self._secrets, *(str(each.path) for each in named))
+        links = {link for path in paths for link in self._fs.links(path, workspace)}
+        fixed = [each.path for each in protected]
+        loose = [link for link in links if workspace in link.parents and not covering(link, fixed, workspace)]
+        ordered = sorted(protected, key=lambda each: (each.path, each.stand_in is None))
+        return _Guard(ordered, sorted(loose), markers)
+
+
+def _anchored(path: str, workspace: str, home: str) -> str:
+    return home + path[1:] if path.partition("/")[0] == "~" else os.path.join(workspace, path)
+
+
+def _fits(path: str, pattern: str) -> bool:
+    """`*` crosses folders, `**/` also stands for none, and a folder covers all that is in it."""
+    pattern = pattern.removesuffix("/*").removesuffix("/**")
+    forms = {pattern, pattern.replace("**/", "")}
+    return any(fnmatchcase(path, form) or fnmatchcase(path, f"{form}/*") for form in forms)

@@ -1,0 +1,112 @@
+"""The `glob` and `grep` tools."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypedDict
+
+import msgspec
+
+from snaffle.plugins.workspace.search.ripgrep import Found, Ripgrep
+from snaffle.services.cards import SearchCard
+from snaffle.services.fs import Fs
+from snaffle.services.sandbox import Reads, Sandbox
+from snaffle.services.shell import Shell
+from snaffle.services.tools import Call, Tool, Tools, current_call, tool
+
+MAX_SHOWN = 200
+MAX_FILES = 100_000
+MAX_LINES = 5000
+"""The search stops at these."""
+
+_MODES = {
+    "content": ["--line-number", "--no-context-separator", "--max-columns=300", "--max-columns-preview"],
+    "files_with_matches": ["--files-with-matches"],
+    "count": ["--count"],
+}
+_ANCHOR = re.compile(r"(?:/|~/|\.\./)(?:[^*?\[{/]*/)*")
+
+
+class Matches(TypedDict):
+    matches: list[str]
+    total: int | None
+    """None if the search was stopped early."""
+    notices: list[str]
+
+
+def apply(tools: Tools, fs: Fs, shell: Shell, sandbox: Sandbox) -> None:
+    ripgrep = Ripgrep(fs, shell, sandbox)
+
+    def root(call: Call) -> Path:
+        return sandbox.locate(call, _scope(call)[0])
+
+    def present(arguments: dict[str, Any], found: Matches | None = None) -> SearchCard:
+        query = f"{arguments['pattern']} in {root(current_call())}"
+        return SearchCard(query, tuple(found["matches"]), found["total"]) if found else SearchCard(query)
+
+    def searching(fn: Any) -> Tool:
+        made = tool(
+            parallel=True,
+            idempotent=True,
+            render=_render,
+            present_call=present,
+            present_result=present,
+            matchers={"path": lambda call, patterns: sandbox.match(call, _scope(call)[0], patterns)},
+        )(fn)
+        sandbox.watch(made, lambda call: Reads(root(call)))
+        tools.register(made)
+        return made
+
+    @searching
+    async def glob(call: Call, pattern: str, path: str | None = None) -> Matches:
+        """Find files by name, as in src/**/*.py. Skips what .gitignore lists."""
+        found = await ripgrep.search(call, root(call), _scope(call)[1], ["--files"], MAX_FILES)
+        return _matches(found, sorted(name for name, _ in found.records))
+
+    @searching
+    async def grep(
+        call: Call,
+        pattern: str,
+        path: str | None = None,
+        glob: Annotated[str | None, "Only files like this, such as *.py."] = None,
+        output_mode: Literal["content", "files_with_matches", "count"] = "content",
+        ignore_case: bool = False,
+        context: Annotated[int, msgspec.Meta(ge=0, le=50), "Lines around each match."] = 0,
+    ) -> Matches:
+        """Search in files for a regular expression, with ripgrep. Skips what .gitignore lists."""
+        options = [*_MODES[output_mode], "--with-filename", "--crlf", "--regexp", pattern]
+        options += ["--ignore-case"] * ignore_case + [f"--context={context}"] * (output_mode == "content")
+        limit = MAX_LINES if output_mode == "content" else MAX_FILES
+        found = await ripgrep.search(call, root(call), _scope(call)[1], options, limit)
+        records = sorted(found.records, key=lambda record: record[0])  # A file's lines are in order.
+        return _matches(found, [_line(name, rest) for name, rest in records])
+
+
+def _scope(call: Call) -> tuple[str, str | None]:
+    """Return where a call searches, and for which names. A glob such as /etc/*.conf names the place too."""
+    arguments = call.arguments
+    path, glob = arguments.get("path") or ".", arguments.get("pattern" if call.name == "glob" else "glob")
+    if glob and (anchor := _ANCHOR.match(glob)):
+        path = f"{path}/{anchor[0]}" if anchor[0].startswith("..") else anchor[0]
+        glob = f"./{glob[anchor.end() :] or '**'}"
+    if glob and glob.endswith("/"):
+        glob += "**"
+    elif glob and "," in glob and not re.search(r"[{\[!]", glob):  # A list, or a name with a comma.
+        glob = "{" + ",".join([*map(str.strip, glob.split(",")), glob.replace(",", r"\,")]) + "}"
+    return path, glob
+
+
+def _line(name: str, rest: bytes) -> str:
+    text = rest.removesuffix(b"\r").decode(errors="backslashreplace")
+    return f"{name}:{text}" if text else name
+
+
+def _matches(found: Found, lines: list[str]) -> Matches:
+    notices = list(found.notices)
+    if len(lines) > MAX_SHOWN:
+        count = f"{len(lines):,}" if found.complete else f"over {len(lines) - 1:,}"
+        notices.append(f"These are {MAX_SHOWN} of {count}. Narrow the search to see others.")
+    return Matches(matches=lines[:MAX_SHOWN], total=len(lines) if found.complete else None, notices=notices)
+
+
+def _render(_: dict[str, Any], found: Matches) -> str:
+    return "\n".join([*found["matches"], *(f"[{notice}]" for notice in found["notices"])]) or "No matches."

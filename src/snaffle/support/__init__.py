@@ -1,0 +1,1 @@
+"""The few helpers that several plugins share. They know the kernel, and no service."""
