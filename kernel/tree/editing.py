@@ -3,8 +3,7 @@
 import io
 import os
 import re
-import shutil
-import tempfile
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from ruamel.yaml.error import CommentMark
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, FoldedScalarString, LiteralScalarString
 from ruamel.yaml.tokens import CommentToken
 
+from snaffle.kernel.atomic import write_atomically
 from snaffle.kernel.config import Keys
 from snaffle.kernel.errors import ConfigError, suggest
 from snaffle.kernel.tree.rows import Row
@@ -100,20 +100,16 @@ class _Emitter(RoundTripEmitter):
 def replace_file(path: Path, before: bytes, after: bytes) -> None:
     """Write all of it or nothing, through a link, and not over what someone else has saved meanwhile."""
     path = path.resolve()
-    try:
+
+    def check_and_keep_mode(draft: int) -> None:
         if (path.read_bytes() if path.exists() else b"") != before:
             raise ConfigError(f"{path} was changed by something else just now. Try again.")
+        if path.exists():
+            os.fchmod(draft, stat.S_IMODE(path.stat().st_mode))
+
+    try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
-            draft = Path(folder, path.name)
-            draft.touch(0o600)
-            with draft.open("wb") as file:
-                file.write(after)
-                file.flush()
-                os.fsync(file.fileno())
-            if path.exists():
-                shutil.copymode(path, draft)
-            draft.replace(path)
+        write_atomically(path, after, before_replace=check_and_keep_mode)
     except OSError as error:
         raise ConfigError(f"{path}: cannot save this file: {error.strerror}.") from None
 
