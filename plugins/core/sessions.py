@@ -1,3 +1,0 @@
-"""The default `sessions` service."""
-
-from snaffle.services.sessions import apply as apply

@@ -1,0 +1,137 @@
+"""A log that this process is writing, and the closing of a turn that was cut short."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import msgspec
+import trio
+
+from snaffle.kernel import Context
+from snaffle.services.content import Text
+from snaffle.services.history import History
+from snaffle.services.lines import encode, title_after, title_of
+from snaffle.services.log import SessionEvent, SessionStart, ToolCalled, ToolResult, TurnEnd
+from snaffle.services.sessions import Logged
+from snaffle.services.store import StoreError, Writer
+
+E = TypeVar("E", bound=SessionEvent)
+
+
+class LiveSession:
+    """The default `Session`. `on_closed` is awaited once, after the writer has been closed."""
+
+    def __init__(
+        self,
+        ctx: Context,
+        id: str,
+        writer: Writer,
+        events: Sequence[SessionEvent],
+        on_closed: Callable[["LiveSession"], Awaitable[None]],
+    ) -> None:
+        self.id = id
+        self.events = list(events)
+        self.history = History(events)
+        self.title = title_of(events)
+        self.on_stored: Callable[[SessionEvent], None] | None = None
+        self._ctx = ctx
+        self._on_closed = on_closed
+        self._writer = writer
+        self._pending: list[bytes] = []
+        self._stored_title = self.title
+        self._flushing = trio.Lock()
+        self._closed = False
+
+    @property
+    def header(self) -> SessionStart:
+        header = self.events[0]
+        assert isinstance(header, SessionStart)
+        return header
+
+    def append(self, event: E, source: str) -> E:
+        """Number an event and add it. It is stored at the next `flush`.
+
+        Raises `BadEvent`, and adds nothing, if the event is not JSON or does not fit its own type.
+        """
+        if self._closed:
+            raise StoreError(f"Session {self.id} is closed.")
+        event = msgspec.structs.replace(
+            event, session=self.id, seq=len(self.events) + 1, time=time.time(), source=source
+        )
+        if (type(event) is SessionStart) != (not self.events):
+            raise StoreError("A log has one session/start event, which comes first.")
+        self._pending.append(encode(event))
+        self.events.append(event)
+        self.history.add(event)
+        self.title = title_after(self.title, event)
+        return event
+
+    async def flush(self, *, sync: bool = False) -> None:
+        """Store what was appended. It cannot be cancelled, which would leave that in doubt."""
+        if not (self._pending or sync):
+            return
+        with trio.CancelScope(shield=True):
+            try:
+                self._flushing.acquire_nowait()  # Saves a trip round the event loop, twice a step.
+            except trio.WouldBlock:
+                await self._flushing.acquire()
+            try:
+                if self._pending or (sync and not self._closed):
+                    await self._store(sync)
+            finally:
+                self._flushing.release()
+
+    def answer_open_calls(self, why: str) -> None:
+        """Give each call that has no result one. A call that may have run is never run again."""
+        for call in list(self.history.unanswered.values()):
+            text = f"{why} while this call was running. Its outcome is unknown: check before repeating it."
+            if call.call_id not in self.history.started:
+                text = f"{why} before this call ran."
+                self.append(ToolCalled(call.call_id, call.name, _object_in(call.arguments)), "model")
+            self.append(ToolResult(call.call_id, call.name, True, (Text(text),)), "session")
+
+    def end_cut_turn(self, *, forked: bool = False) -> None:
+        """End the turn that the log stops in, if any: its writer died, or it was `forked` from there."""
+        if self.history.in_turn:
+            self.answer_open_calls("The session was forked" if forked else "The process ended")
+            self.append(TurnEnd("interrupted", "The session was forked here." if forked else ""), "session")
+
+    async def aclose(self) -> None:
+        """Store what is left, and let go of the log."""
+        if self._closed:
+            return
+        self._closed = True
+        with trio.CancelScope(shield=True):
+            try:
+                await self.flush(sync=True)
+            finally:
+                self._pending.clear()
+                try:
+                    await self._writer.aclose()
+                finally:
+                    await self._on_closed(self)
+
+    async def abandon(self) -> None:
+        """Let go of the log without storing what is left."""
+        self._pending.clear()
+        await self.aclose()
+
+    async def _store(self, sync: bool) -> None:
+        lines, title, end = self._pending[:], self.title, len(self.events)
+        await self._writer.append(lines, sync=sync, title=None if title == self._stored_title else title)
+        del self._pending[: len(lines)]
+        self._stored_title = title
+        ctx = self._ctx
+        for event in self.events[end - len(lines) : end]:
+            if ctx.listening(Logged):
+                ctx.emit(Logged(event))
+            if self.on_stored:
+                self.on_stored(event)
+
+
+def _object_in(arguments: str) -> dict[str, object]:
+    """A session must reopen even if an adapter broke its promise of a JSON object."""
+    try:
+        return msgspec.json.decode(arguments, type=dict[str, object])
+    except (msgspec.MsgspecError, RecursionError):
+        return {}
