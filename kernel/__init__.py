@@ -14,7 +14,7 @@ from snaffle.kernel.errors import (
     suggest,
     ungroup,
 )
-from snaffle.kernel.events import Emit, Event, Next, Parallel, Serial, Waterfall
+from snaffle.kernel.events import Collect, Emit, Event, Gate, Next, Parallel, Serial, Waterfall
 from snaffle.kernel.handles import Effect, Handle
 from snaffle.kernel.kernel import Kernel, open_kernel
 from snaffle.kernel.manifest import Target
@@ -23,12 +23,14 @@ from snaffle.kernel.services import Service
 from snaffle.kernel.work import Task
 
 __all__ = [
+    "Collect",
     "ConfigError",
     "Context",
     "Effect",
     "Emit",
     "Event",
     "Failure",
+    "Gate",
     "Handle",
     "Kernel",
     "Next",

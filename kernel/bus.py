@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import trio
 
 from snaffle.kernel.errors import PluginError, Stuck, Unloaded, ungroup
-from snaffle.kernel.events import Emit, Event, Parallel, Serial, Waterfall
+from snaffle.kernel.events import Collect, Emit, Event, Gate, Parallel, Serial, Waterfall
 from snaffle.kernel.handles import Registration, name_of
 from snaffle.kernel.readiness import pass_gate
 from snaffle.kernel.work import Call, Work
@@ -187,6 +187,33 @@ class Dispatcher:
             if answer is not None:
                 return answer
         return None
+
+    async def collect(
+        self,
+        event: Collect[R],
+        *,
+        timeout: float = math.inf,
+        revise: Callable[[str, R | Exception], Collect[R]] | None = None,
+    ) -> list[tuple[str, R | Exception]]:
+        """Ask every listener, and return each answer or exception with the name of its plugin."""
+        answers: list[tuple[str, R | Exception]] = []
+        listeners = await self._admitted(event)
+        for listener in reversed(listeners) if event.last_first else listeners:
+            try:
+                answer = await _ask(listener, event, timeout)
+            except Exception as error:
+                answer = error
+            if answer is not None:
+                answers.append((listener._ctx.name, answer))
+                if revise:
+                    event = revise(listener._ctx.name, answer)
+        return answers
+
+    async def pass_gate(self, gate: Gate) -> object:
+        """Wait until `gate` is open. The result stays equal while its events keep the same listeners."""
+        if self._life.unsteady():
+            await pass_gate(self._life, gate)
+        return {event: self._listeners[event] for event in self._listeners.by_event if event.gate == gate}
 
     async def poll(self, event: Serial[R], patience: float = math.inf) -> list[tuple[str, R | Exception]]:
         """Ask every listener, and return each answer or exception with the name of its plugin.

@@ -6,13 +6,13 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast
 
 import attrs
 
 from snaffle.kernel.bus import Dispatcher, Listener
 from snaffle.kernel.errors import PluginError, Unloaded
-from snaffle.kernel.events import Emit, Listenable
+from snaffle.kernel.events import Emit, Gate, Listenable
 from snaffle.kernel.handles import Cleanup, Effect, Handle, Registration, name_of
 from snaffle.kernel.manifest import Key, Target
 from snaffle.kernel.plugin import Plugin, State
@@ -96,6 +96,17 @@ class Context(Dispatcher):
         if handle.event.gate:
             self._plugin._gates |= {handle.event.gate}
         return handle
+
+    def keep(self, gate: Gate) -> Handle:
+        """Keep `gate` as a listener to one of its events does, without listening."""
+        handle = Registration(self, "gate", gate.name, lambda _: None)
+        self._plugin._gates |= {gate}
+        return handle
+
+    def find(self, key: Callable[..., T]) -> T | None:
+        """Return a service if it is there now. The caller is not restarted when it goes: do not keep it."""
+        provision = self._life.registry.visible(self._plugin._slot(key))
+        return cast(T, provision.given_to(self)) if provision else None
 
     def spawn(self, async_fn: Callable[[*Args], Awaitable[object]], *args: *Args) -> Task[object]:
         """Start a task in the plugin's nursery. If it raises, the plugin fails."""

@@ -3,12 +3,21 @@
 from collections.abc import Awaitable, Callable
 from typing import ClassVar, Generic, Protocol, Self, TypeVar
 
+import attrs
+
 R = TypeVar("R")
 E = TypeVar("E")
 L = TypeVar("L")
 
 Next = Callable[[E], Awaitable[R]]
 """The rest of a waterfall. Middleware calls it with the event, or with a changed copy."""
+
+
+@attrs.frozen
+class Gate:
+    """Holds back its events while a plugin that keeps it is not active. Gates of one name are one gate."""
+
+    name: str
 
 
 class Event:
@@ -20,13 +29,13 @@ class Event:
 
     __slots__ = ()
     event_name: ClassVar[str]
-    gate: ClassVar[str | None] = None
+    gate: ClassVar[Gate | None] = None
 
-    def __init_subclass__(cls, name: str | None = None, gate: str | None = None) -> None:
+    def __init_subclass__(cls, name: str | None = None, gate: Gate | str | None = None) -> None:
         super().__init_subclass__()
         # attrs builds a slotted class a second time, without the keywords.
         cls.event_name = name or cls.__dict__.get("event_name", cls.__name__)
-        cls.gate = gate or cls.gate
+        cls.gate = (Gate(gate) if isinstance(gate, str) else gate) or cls.gate
 
 
 class Listenable(Protocol[L]):
@@ -57,6 +66,19 @@ class Serial(Event, Generic[R]):
     """Listeners, sync or async, that are asked in order. The first answer other than None wins."""
 
     __slots__ = ()
+
+    def _listener(
+        self, listener: Callable[[Self], Awaitable[R | None] | R | None]
+    ) -> Callable[[Self], Awaitable[R | None] | R | None]:
+        return listener
+
+
+class Collect(Event, Generic[R]):
+    """Listeners, sync or async, that are all asked in turn. The sender gets every answer and exception."""
+
+    __slots__ = ()
+    last_first: ClassVar[bool] = False
+    """Set this in a subclass to ask the last plugin first, so that the first has the last word."""
 
     def _listener(
         self, listener: Callable[[Self], Awaitable[R | None] | R | None]

@@ -54,11 +54,6 @@ class Kernel(Context):
         """Raise what loading would raise for a malformed plugin or a wrong config, and run nothing."""
         return self._life.prepare(target, config, name)[0]
 
-    def find(self, key: Callable[..., T]) -> T | None:
-        """Return a service if it is there now. The host is not restarted when it goes: do not keep it."""
-        provision = self._life.registry.visible(key)
-        return cast(T, provision.given_to(self)) if provision else None
-
     def get(self, key: Callable[..., T]) -> T:
         """Like `find`, but raises `NotReady`."""
         if not self._life.registry.visible(key):
@@ -74,13 +69,14 @@ class Kernel(Context):
                     await plugin._change()
 
     @contextmanager
-    def hold(self) -> Iterator[None]:
+    def hold(self, *, only_lost: bool = False) -> Iterator[None]:
         """Keep gated events waiting across several changes, so that none sees a policy half swapped."""
-        self._life.holds += 1
+        token = object()
+        self._life.holds[token] = set() if only_lost else None
         try:
             yield
         finally:
-            self._life.holds -= 1
+            del self._life.holds[token]
             self._life.notify()
 
     def reorder(self, siblings: Sequence[Plugin]) -> None:

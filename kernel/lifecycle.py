@@ -23,6 +23,7 @@ from snaffle.kernel.bus import Listener, Listeners
 from snaffle.kernel.config import structure_config
 from snaffle.kernel.context import Context, Failure
 from snaffle.kernel.errors import USED_ASYNCIO, PluginError, Stuck, used_asyncio
+from snaffle.kernel.events import Gate
 from snaffle.kernel.manifest import Manifest, Target, entry_point, manifest_of
 from snaffle.kernel.plugin import Plugin, State, StateChanged, Wish
 from snaffle.kernel.readiness import with_dependents
@@ -57,7 +58,7 @@ class Lifecycle:
         """For each `ready()` that holds up transitions: whom it waits for, and whose those are."""
         self.deadlines: dict[Context, float] = {}
         """When to give up on the work that each stopping context is waiting for."""
-        self.holds = 0
+        self.holds: dict[object, set[Gate] | None] = {}
         self.host_scope = trio.CancelScope()
         self.host_error: BaseException | None = None
         self._stops: list[Plugin] = []
@@ -241,6 +242,7 @@ class Lifecycle:
         plugin = ctx._plugin
         if plugin._gates:
             kept = [entry.event.gate for entry in ctx._registrations if isinstance(entry, Listener)]
+            kept += [Gate(entry.label) for entry in ctx._registrations if entry.kind == "gate"]
             plugin._gates = plugin._gates.intersection(kept)
         self._move(plugin, ACTIVE)
         for entry in ctx._registrations:
@@ -324,6 +326,9 @@ class Lifecycle:
 
     def _remove(self, plugin: Plugin) -> None:
         self.registry.unwatch(plugin)
+        for lost in self.holds.values():
+            if lost is not None:
+                lost |= plugin._gates
         if parent := plugin._parent:
             del parent._children[plugin]
             if parent._plugin.state is DRAINING:

@@ -12,7 +12,7 @@ import trio
 
 from snaffle.kernel import readiness
 from snaffle.kernel.errors import Stuck
-from snaffle.kernel.events import Emit
+from snaffle.kernel.events import Emit, Gate
 from snaffle.kernel.manifest import Key, Need, Target
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class StateChanged(Emit, name="kernel/state"):
 
 
 _SAME: Any = object()
-_NO_GATES: frozenset[str] = frozenset()
+_NO_GATES: frozenset[Gate] = frozenset()
 _NO_REALMS: Mapping[Key, object] = {}
 
 
@@ -101,7 +101,7 @@ class Plugin:
             self._realms = {**self._realms, **dict.fromkeys(isolate, self._rank)}
         # A parent that kept a gate before it restarted may be about to hand that job to this child.
         inherits = parent and parent._plugin.state is State.STARTING
-        self._gates: frozenset[str] = parent._plugin._gates if parent and inherits else _NO_GATES
+        self._gates: frozenset[Gate] = parent._plugin._gates if parent and inherits else _NO_GATES
 
     def __repr__(self) -> str:
         return f"<Plugin {self.name}: {self.state}>"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from snaffle.kernel.errors import NotReady, Unloaded
+from snaffle.kernel.events import Gate
 from snaffle.kernel.manifest import Key, key_name, may_provide
 from snaffle.kernel.work import lineage
 
@@ -137,14 +138,15 @@ def _likely_provider(plugin: Plugin, key: Key) -> Plugin | None:
     return next((other for other in candidates if key not in other.missing()), None)
 
 
-async def pass_gate(life: Lifecycle, gate: str) -> None:
+async def pass_gate(life: Lifecycle, gate: Gate) -> None:
     """Return when every plugin that keeps `gate` is active, and none that might is still starting."""
     deadline = trio.current_time() + GATE_PATIENCE
     while True:
         moving = moving_elsewhere(life)
         absent = [plugin for plugin in (*life.down, *life.moving) if gate in plugin._gates]
         starting = [plugin for plugin in moving if plugin.state == "starting"]
-        if not (absent or starting or life.holds):
+        held = any(lost is None or gate in lost for lost in life.holds.values())
+        if not (absent or starting or held):
             return
         if not (moving or life.holds):
             keeper = absent[0]

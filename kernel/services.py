@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Self
+from collections.abc import Collection
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import trio
 
@@ -24,6 +25,8 @@ class Service:
     """
 
     __slots__ = ("__dict__", "__weakref__", "owner")
+    gate_methods: ClassVar[Collection[str] | None] = None
+    """The methods by which `owner` can come to keep a gate, or None if any of them may."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
