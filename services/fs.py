@@ -15,11 +15,15 @@ Kind = Literal["file", "folder", "link", "special"]
 
 @attrs.frozen
 class Entry:
+    """One name in a folder."""
+
     name: str
     kind: Kind
 
 
 class Fs(Protocol):
+    """The files that tools work on. Provide another, with a `Shell`, to work in a container or remotely."""
+
     def resolve(self, path: str | Path, folder: Path) -> Path:
         """Return where `path` leads from `folder`, with `~`, `..` and links resolved. It need not exist.
 
@@ -45,8 +49,9 @@ class Fs(Protocol):
     async def read(self, path: Path, limit: int) -> bytes:
         """Return at most the first `limit` bytes of a regular file. Any other kind is refused unopened."""
 
-    async def write(self, path: Path, data: bytes, *, replacing: bytes | None) -> None:
+    async def write(self, path: Path, data: bytes, *, replacing: bytes | None) -> int | None:
         """Replace or create a file in one step, keeping its mode and making the folders that it needs.
 
         Raises `FileExistsError` unless the file holds `replacing` or, if that is None, does not exist.
+        Returns how many other hard links are left with the old content, if there can be any.
         """

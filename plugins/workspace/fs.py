@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from snaffle.kernel import Context
+from snaffle.kernel.atomic import write_atomically
 from snaffle.services.fs import Entry, Fs, Kind
 from snaffle.support.descriptors import opened
 from snaffle.support.threads import in_thread
@@ -29,6 +30,8 @@ class _Listing(NamedTuple):
 
 
 class LocalFs:
+    """The `Fs` of the machine that Snaffle runs on."""
+
     def __init__(self) -> None:
         self._writing = threading.Lock()
         """Of two agents that replace the same content, one must lose."""
@@ -65,31 +68,26 @@ class LocalFs:
     async def read(self, path: Path, limit: int) -> bytes:
         return await in_thread(_read, path, limit, abandon_on_cancel=True)
 
-    async def write(self, path: Path, data: bytes, *, replacing: bytes | None) -> None:
-        await in_thread(self._write, path, data, replacing)
+    async def write(self, path: Path, data: bytes, *, replacing: bytes | None) -> int:
+        return await in_thread(self._write, path, data, replacing)
 
-    def _write(self, path: Path, data: bytes, replacing: bytes | None) -> None:
-        name, draft = path.name or ".", f".snaffle-{os.urandom(6).hex()}.tmp"
+    def _write(self, path: Path, data: bytes, replacing: bytes | None) -> int:
+        name, detached = path.name or ".", 0
+
+        def check(draft: int) -> None:
+            nonlocal detached
+            if replacing is not None:
+                detached = _take_over(draft, folder, name, replacing).st_nlink - 1
+            elif _kind_in(folder, name):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+
         with self._writing, opened(path.parent, make_folders=replacing is None) as folder:
             mode = 0o666 if replacing is None else 0o600
-            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
-            try:
-                with open(descriptor, "wb") as new:
-                    new.write(data)
-                    new.flush()
-                    os.fsync(descriptor)
-                    # This comes last, to leave another writer the least time.
-                    if replacing is not None:
-                        _succeed(descriptor, folder, name, replacing)
-                    elif _kind_in(folder, name):
-                        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-                os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-            except BaseException:
-                os.unlink(draft, dir_fd=folder)
-                raise
+            write_atomically(name, data, mode=mode, dir_fd=folder, before_replace=check)
+        return detached
 
 
-def _succeed(new: int, folder: int, name: str, expected: bytes) -> None:
+def _take_over(new: int, folder: int, name: str, expected: bytes) -> os.stat_result:
     """Check that the old file may be replaced, and give the new one its owner, mode and attributes."""
     with _regular(folder, name) as old:
         status = os.fstat(old.fileno())
@@ -105,6 +103,7 @@ def _succeed(new: int, folder: int, name: str, expected: bytes) -> None:
             for attribute in os.listxattr(old.fileno()):
                 os.setxattr(new, attribute, os.getxattr(old.fileno(), attribute))
         os.fchmod(new, stat.S_IMODE(status.st_mode))
+    return status
 
 
 def _kind(path: Path) -> Kind | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import attrs
 
+from snaffle.plugins.workspace.files import lookalikes
 from snaffle.plugins.workspace.files.diffs import changes
 from snaffle.services.tools import ToolError
 
@@ -24,6 +25,8 @@ NAME_IT = 'Read it again with its encoding, such as encoding="gbk" or "cp1252".'
 
 @attrs.frozen
 class Document:
+    """A text file, with all that it takes to save it in the form that it had."""
+
     path: Path
     text: str = ""
     """A byte that is not valid in the encoding is a lone surrogate here."""
@@ -70,10 +73,13 @@ class Document:
             wanted = error.object[error.start]
             raise ToolError(f"{self.path} is in {self.encoding}, which cannot hold {wanted!r}.") from None
 
-    def rewritten(self, content: str) -> str:
+    def rewritten(self, content: str, ending: str | None = None) -> str:
+        """Return `content` with lines that end in `ending` or, by default, as the file's lines do."""
         if self.doubtful:
             raise ToolError(f"{self.path} is not UTF-8, so writing it would garble it. {NAME_IT}")
         content = content.removeprefix("\ufeff") if self.mark else content
+        if ending:
+            return _ENDING.sub(ending, content)
         return _with_endings(
             content, self.text, _sole_ending(self.text) or self._ending_after(len(self.text))
         )
@@ -117,6 +123,8 @@ class Document:
     def _hint(self, old: str) -> str:
         if self.doubtful:
             return f"The file is not UTF-8. {NAME_IT}"
+        if alike := lookalikes.find(old := old.replace("\r\n", "\n"), self.text.replace("\r\n", "\n")):
+            return f"Line {alike[0]} only looks the same: {lookalikes.difference(old, alike[1])}"
         if old.split() and " ".join(old.split()) in " ".join(self.text.split()):
             return "It is there with other whitespace. Copy the spaces and tabs exactly."
         return "Copy it exactly from the file, without the line numbers."

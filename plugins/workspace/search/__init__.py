@@ -1,6 +1,7 @@
 """The `glob` and `grep` tools."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -8,6 +9,7 @@ import msgspec
 
 from snaffle.plugins.workspace.search.ripgrep import Found, Ripgrep
 from snaffle.services.cards import SearchCard
+from snaffle.services.credentials import Credentials
 from snaffle.services.fs import Fs
 from snaffle.services.sandbox import Reads, Sandbox
 from snaffle.services.shell import Shell
@@ -17,9 +19,18 @@ MAX_SHOWN = 200
 MAX_FILES = 100_000
 MAX_LINES = 5000
 """The search stops at these."""
+MAX_WIDTH = 300
+"""Characters of a line that are shown."""
+_MAX_READ = 8192
+"""Bytes of a line that are read, so that a secret which lies across the cut is whole when it is masked."""
 
 _MODES = {
-    "content": ["--line-number", "--no-context-separator", "--max-columns=300", "--max-columns-preview"],
+    "content": [
+        "--line-number",
+        "--no-context-separator",
+        f"--max-columns={_MAX_READ}",
+        "--max-columns-preview",
+    ],
     "files_with_matches": ["--files-with-matches"],
     "count": ["--count"],
 }
@@ -27,13 +38,16 @@ _ANCHOR = re.compile(r"(?:/|~/|\.\./)(?:[^*?\[{/]*/)*")
 
 
 class Matches(TypedDict):
+    """The value of a search."""
+
     matches: list[str]
     total: int | None
     """None if the search was stopped early."""
     notices: list[str]
 
 
-def apply(tools: Tools, fs: Fs, shell: Shell, sandbox: Sandbox) -> None:
+def apply(tools: Tools, fs: Fs, shell: Shell, sandbox: Sandbox, credentials: Credentials | None) -> None:
+    mask = credentials.mask if credentials else str
     ripgrep = Ripgrep(fs, shell, sandbox)
 
     def root(call: Call) -> Path:
@@ -60,7 +74,7 @@ def apply(tools: Tools, fs: Fs, shell: Shell, sandbox: Sandbox) -> None:
     async def glob(call: Call, pattern: str, path: str | None = None) -> Matches:
         """Find files by name, as in src/**/*.py. Skips what .gitignore lists."""
         found = await ripgrep.search(call, root(call), _scope(call)[1], ["--files"], MAX_FILES)
-        return _matches(found, sorted(name for name, _ in found.records))
+        return _matches(found, mask)
 
     @searching
     async def grep(
@@ -73,12 +87,11 @@ def apply(tools: Tools, fs: Fs, shell: Shell, sandbox: Sandbox) -> None:
         context: Annotated[int, msgspec.Meta(ge=0, le=50), "Lines around each match."] = 0,
     ) -> Matches:
         """Search in files for a regular expression, with ripgrep. Skips what .gitignore lists."""
-        options = [*_MODES[output_mode], "--with-filename", "--crlf", "--regexp", pattern]
+        options = [*_MODES[output_mode], "--with-filename", "--binary", "--crlf", "--regexp", pattern]
         options += ["--ignore-case"] * ignore_case + [f"--context={context}"] * (output_mode == "content")
         limit = MAX_LINES if output_mode == "content" else MAX_FILES
         found = await ripgrep.search(call, root(call), _scope(call)[1], options, limit)
-        records = sorted(found.records, key=lambda record: record[0])  # A file's lines are in order.
-        return _matches(found, [_line(name, rest) for name, rest in records])
+        return _matches(found, mask)
 
 
 def _scope(call: Call) -> tuple[str, str | None]:
@@ -95,17 +108,21 @@ def _scope(call: Call) -> tuple[str, str | None]:
     return path, glob
 
 
-def _line(name: str, rest: bytes) -> str:
-    text = rest.removesuffix(b"\r").decode(errors="backslashreplace")
+def _line(name: str, rest: bytes, mask: Callable[[str], str]) -> str:
+    text = mask(rest.removesuffix(b"\r").decode(errors="backslashreplace"))
+    if len(text) > MAX_WIDTH:
+        text = f"{text[:MAX_WIDTH]}[… more characters]"
     return f"{name}:{text}" if text else name
 
 
-def _matches(found: Found, lines: list[str]) -> Matches:
+def _matches(found: Found, mask: Callable[[str], str]) -> Matches:
+    lines = sorted(found.records, key=lambda record: record[0])  # A file's lines are in order.
     notices = list(found.notices)
     if len(lines) > MAX_SHOWN:
         count = f"{len(lines):,}" if found.complete else f"over {len(lines) - 1:,}"
         notices.append(f"These are {MAX_SHOWN} of {count}. Narrow the search to see others.")
-    return Matches(matches=lines[:MAX_SHOWN], total=len(lines) if found.complete else None, notices=notices)
+    shown = [_line(name, rest, mask) for name, rest in lines[:MAX_SHOWN]]
+    return Matches(matches=shown, total=len(lines) if found.complete else None, notices=notices)
 
 
 def _render(_: dict[str, Any], found: Matches) -> str:

@@ -18,12 +18,15 @@ _MISSING = (
     "Searching needs ripgrep (rg). Ask the user to install it: `sudo apt install ripgrep`,"
     " `sudo dnf install ripgrep` or `brew install ripgrep`."
 )
+_BINARY = re.compile(r"\./(.*): (?:binary file matches|WARNING: stopped searching binary file) .*")
 _NOTHING = re.compile("(?!)")
 _SIMPLE_NAME = re.compile(r"[\w.*?-]*(\{[\w.-]+(,[\w.-]+)+\})?[\w.*?-]*")
 
 
 @attrs.frozen
 class Found:
+    """What a search has found."""
+
     records: list[tuple[str, bytes]]
     """A path as the model should write it, and the rest of what ripgrep said."""
     complete: bool
@@ -32,6 +35,8 @@ class Found:
 
 @attrs.frozen
 class Ripgrep:
+    """Searches for a call, under the sandbox."""
+
     _fs: Fs
     _shell: Shell
     _sandbox: Sandbox
@@ -48,7 +53,7 @@ class Ripgrep:
         prefix, wanted = prefix.removeprefix("./"), self._filter(folder, workspace, glob)
         ending = b"\0" if {"--files", "--files-with-matches"}.intersection(options) else b"\n"
         records: list[tuple[str, bytes]] = []
-        notices: list[str] = []
+        binaries: list[str] = []
         pending, errors, status = b"", bytearray(), None
 
         def take(chunk: bytes) -> None:
@@ -57,8 +62,9 @@ class Ripgrep:
             for line in lines if len(records) < limit else ():
                 name, separator, rest = line.partition(b"\0")
                 if ending == b"\n" and not separator:
-                    if kind == "file":  # Such as that a binary file matches.
-                        notices.append(line.decode(errors="replace"))
+                    binary = _BINARY.fullmatch(line.decode(errors="backslashreplace"))
+                    if binary and wanted(binary[1]):
+                        binaries.append(prefix + binary[1])
                 elif name.startswith(b"./") and wanted(path := name[2:].decode(errors="backslashreplace")):
                     records.append((prefix + path, rest))
             if len(records) >= limit:
@@ -79,7 +85,13 @@ class Ripgrep:
             raise ToolError(
                 f"The search failed: {errors.decode(errors='replace').strip() or f'status {status}'}"
             )
-        return Found(records, status is not None, notices + ["Some files could not be read."] * (status == 2))
+        notices = ["Some files could not be read."] * (status == 2)
+        if binaries:
+            names = ", ".join(sorted(binaries)[:10]) + f" and {len(binaries) - 10} more" * (
+                len(binaries) > 10
+            )
+            notices.append(f"A binary file matches, as it has a NUL: {names}. For its lines, run grep -a.")
+        return Found(records, status is not None, notices)
 
     async def _kind(self, root: Path) -> str:
         try:
@@ -114,13 +126,21 @@ class Ripgrep:
 
 
 def _compile(pattern: str) -> list[Callable[[str], object]]:
-    """Return a test of what the glob takes, and one of what it then leaves out."""
+    """Return a test of what the glob takes, and one of what it then leaves out.
+
+    Brackets and braces also match themselves, as in the folder names `[id]` and `{{name}}`.
+    """
     from wcmatch import glob
 
     flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB | glob.NEGATE | glob.NEGATEALL
     flags |= 0 if pattern.startswith("./") else glob.MATCHBASE
     try:
-        groups = glob.translate(pattern.removeprefix("./"), flags=flags)
+        pattern = pattern.removeprefix("./")
+        readings = {
+            pattern,
+            *(re.sub(rf"(?<!\\)[{signs}]", r"\\\g<0>", pattern) for signs in (r"\[\]", r"\[\]{}")),
+        }
+        groups = glob.translate(sorted(readings), flags=flags)
         return [re.compile("|".join(group) or _NOTHING).match for group in groups]
     except Exception as error:
         raise ToolError(f"Cannot use the glob {pattern}: {error}") from None

@@ -1,6 +1,7 @@
 """`read`, `write` and `edit`, on files as people save them."""
 
 import codecs
+import json
 import os
 import resource
 import signal
@@ -15,6 +16,7 @@ from snaffle.plugins.workspace.files.reading import MAX_FILE
 from snaffle.plugins.workspace.files.text import Document
 from snaffle.services.cards import DiffCard, ReadCard
 from snaffle.services.content import Image
+from snaffle.testing import call
 from tests.plugins.core.tools.rig import text
 from tests.plugins.workspace.rig import open_bench, put
 
@@ -198,7 +200,7 @@ async def test_a_hard_link_does_not_carry_a_change_out_of_the_workspace(bench, w
     put(outside, {"store": "old"})
     os.link(outside / "store", work / "a")
     await bench.read("a")
-    await bench.edit("a", "old", "new")
+    assert "other hard links (1) keep the old content" in await bench.edit("a", "old", "new")
     assert ((work / "a").read_text(), (outside / "store").read_text()) == ("new", "old")
 
 
@@ -260,3 +262,82 @@ async def test_cards(bench, work):
     assert edited.card == DiffCard(path, "@@ -1,2 +1,2 @@\n one\n-two\n+2\n")
     written = await bench.call("write", file_path="b", content="new\n")
     assert written.card == DiffCard(str(work / "b"), "@@ -0,0 +1,1 @@\n+new\n")
+
+
+def unnumbered(page):
+    return "".join(line.partition("\t")[2] + "\n" for line in page.split("\n") if "\t" in line)
+
+
+async def test_a_write_needs_every_line_to_have_been_seen_even_after_an_edit(bench, work):
+    put(work, {"a": (content := "".join(f"line {n}\n" for n in range(1, 31)))})
+    await bench.read("a", limit=10)
+    assert "not seen whole (20, from line 11)" in await bench.write("a", "new")
+    await bench.read("a", offset=21)
+    await bench.edit("a", "line 2\n", "two\nand\nmore\n")
+    assert "not seen whole (10, from line 13)" in await bench.write("a", "new")
+    assert (work / "a").read_text() == content.replace("line 2\n", "two\nand\nmore\n")
+    await bench.read("a", offset=13, limit=10)
+    await bench.write("a", "new")
+    assert (work / "a").read_text() == "new"
+
+
+async def test_a_placeholder_is_saved_in_no_file(work, monkeypatch):
+    monkeypatch.setenv("SCRATCH_TOKEN", "made-up-0123456789")
+    put(work, files := {"env": "KEY=made-up-0123456789\n# [secret]\n", "wide": "x" * 5000 + "\nN=1\n"})
+    async with open_bench(work) as bench:
+        for name in files:
+            bench.model.script += [call("read", file_path=name), "Read."]
+            await bench.agent.run("Read it.")
+            seen = unnumbered(await bench.read(name))
+            assert "stands for text" in await bench.write("copy", seen)
+            assert "stands for text" in await bench.edit(name, seen[-4:], seen)
+            assert "would be lost" in await bench.write(name, "N=2\n")
+    assert {path.name: path.read_text() for path in work.iterdir()} == files
+
+
+async def test_text_that_only_looks_like_a_placeholder_is_saved(bench, work):
+    await bench.write("a.toml", "[secret]\nlength = 8\n")
+    await bench.read("a.toml")
+    await bench.edit("a.toml", "length = 8", "# The [secret] table.")
+    assert (work / "a.toml").read_text() == "[secret]\n# The [secret] table.\n"
+
+
+async def test_no_part_of_a_secret_shows_at_the_cut_of_a_line(work, monkeypatch):
+    monkeypatch.setenv("SCRATCH_TOKEN", "made-up-0123456789")
+    put(work, {"a": "x" * 1985 + "made-up-0123456789" + "y" * 100 + "\nend\n"})
+    async with open_bench(work) as bench:
+        assert "x[secret]yyyyyyy[… 93 more characters]" in await bench.read("a")
+
+
+async def test_line_endings_change_when_asked_and_only_then(bench, work):
+    put(work, {"a": b"one\r\ntwo\r\n"})
+    await bench.read("a")
+    for result in (
+        await bench.call("write", file_path="a", content="one\ntwo\n"),
+        await bench.call("edit", file_path="a", old_string="\r\n", new_string="\n", replace_all=True),
+    ):
+        assert result.is_error and 'line_endings="lf"' in text(result)
+    assert "line endings kept" in await bench.write("a", "one\n2\n")
+    for endings, saved in {"lf": b"one\n2\n", "crlf": b"one\r\n2\r\n"}.items():
+        await bench.call("write", file_path="a", content="one\n2\n", line_endings=endings)
+        assert (work / "a").read_bytes() == saved
+
+
+@pytest.mark.parametrize(
+    ("real", "typed", "named"),
+    [
+        ("It\u2019s", "It's", "U+2019 RIGHT SINGLE QUOTATION MARK where you wrote U+0027 APOSTROPHE"),
+        ("cafe\u0301 noir", "caf\u00e9 noir", "U+0301 COMBINING ACUTE ACCENT"),
+        ("9.41\u202fPM", "9.41 PM", "U+202F NARROW NO-BREAK SPACE"),
+        ("a\u200bb", "ab", "U+200B ZERO WIDTH SPACE where you wrote nothing"),
+        ("f(x)", "f\uff08x)", "U+FF08 FULLWIDTH LEFT PARENTHESIS"),
+    ],
+)
+async def test_characters_that_only_look_alike_are_named(bench, work, real, typed, named):
+    put(work, {"a": f"\u2026\r\n\u00e9\u2026 {real}\r\nend", f"{real}/{real}": ""})
+    await bench.read("a")
+    said = await bench.edit("a", f"{typed}\nend", "x")
+    assert "Line 2 only" in said and named in said and said.endswith(json.dumps(f"{real}\nend") + ".")
+    for path in (f"{real}/{typed}", f"{typed}/{real}"):
+        said = await bench.read(path)
+        assert named in said and json.dumps(real) in said

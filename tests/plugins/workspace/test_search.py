@@ -66,7 +66,9 @@ async def test_grep_reads_files_as_people_save_them(bench, work):
     put(work, {name: "a 中文\r\nb\r\n".encode(encoding) for name, encoding in forms.items()})
     put(work, {"latin": b"caf\xe9 noir", "blob": b"\0 noir"})
     assert await bench.says("grep", pattern="^a 中文$") == "bom:1:a 中文\nplain:1:a 中文\nwide:1:a 中文"
-    assert await bench.says("grep", pattern="noir") == "latin:1:caf\\xe9 noir"
+    assert await bench.says("grep", pattern="noir") == (
+        "latin:1:caf\\xe9 noir\n[A binary file matches, as it has a NUL: blob. For its lines, run grep -a.]"
+    )
     assert "binary file matches" in await bench.says("grep", pattern="noir", path="blob")
 
 
@@ -112,3 +114,34 @@ async def test_a_list_or_a_folder_as_the_glob_is_not_taken_for_no_matches(bench,
     assert (await bench.says("glob", pattern=glob)).split() == found.split()
     said = await bench.says("grep", pattern="needle", glob=glob, output_mode="files_with_matches")
     assert said.split() == found.split()
+
+
+@needs_ripgrep
+async def test_a_match_beyond_a_nul_is_never_passed_over_in_silence(bench, work):
+    put(work, {"early": "\0\nneedle\n", "late": "needle\n" + "x\n" * 100_000 + "\0\nneedle\n", "other": "\0"})
+    assert "NUL: early, late." in await bench.says("grep", pattern="needle")
+    assert await bench.says("grep", pattern="needle", output_mode="count") == "early:1\nlate:2"
+    assert await bench.says("grep", pattern="needle", glob="o*") == "No matches."
+
+
+@needs_ripgrep
+@pytest.mark.parametrize(
+    ("glob", "found"),
+    [
+        ("app/[id]/page.tsx", "app/[id]/page.tsx app/i/page.tsx"),
+        ("**/[[...slug]]/*.{ts,tsx}", "app/[[...slug]]/page.tsx"),
+        ("{{name}}/*", "{{name}}/a"),
+    ],
+)
+async def test_brackets_and_braces_in_a_glob_also_match_themselves(bench, work, glob, found):
+    names = ["app/[id]/page.tsx", "app/i/page.tsx", "app/[[...slug]]/page.tsx", "{{name}}/a"]
+    put(work, dict.fromkeys(names, ""))
+    assert (await bench.says("glob", pattern=glob)).split() == found.split()
+
+
+@needs_ripgrep
+async def test_no_part_of_a_secret_shows_at_the_cut_of_a_match(work, monkeypatch):
+    monkeypatch.setenv("SCRATCH_TOKEN", "made-up-0123456789")
+    put(work, {"a": "x" * 285 + "made-up-0123456789" + "y" * 100})
+    async with open_bench(work) as bench:
+        assert (await bench.says("grep", pattern="x")).endswith("x[secret]yyyyy[… more characters]")
