@@ -19,10 +19,14 @@ class _Block(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, tag_fiel
 
 
 class Text(_Block, frozen=True, tag="text"):
+    """A piece of text."""
+
     text: str
 
 
 class Image(_Block, frozen=True, tag="image"):
+    """The bytes of an image file, as in `Image("image/png", path.read_bytes())`."""
+
     media_type: str
     data: bytes
 

@@ -15,12 +15,17 @@ from snaffle.services.log import (
     RequestRewrite,
     SessionEvent,
     StepStart,
+    SubagentUsage,
     ToolCalled,
     ToolResult,
     ToolSchema,
+    ToolStarted,
     TurnEnd,
     TurnStart,
+    Usage,
     UserMessage,
+    UserQueued,
+    UserUnqueued,
 )
 
 PRUNED = (Text("[This output was removed to save space.]"),)
@@ -32,6 +37,11 @@ _encode = msgspec.json.Encoder().encode
 
 
 class History:
+    """The state that a log's events add up to: the model's messages, the open calls and the tokens used.
+
+    `History(events).request()` is what the model would be sent next.
+    """
+
     def __init__(self, events: Iterable[SessionEvent] = ()) -> None:
         self.messages: list[Message] = []
         self.snapshot: PromptSnapshot | None = None
@@ -42,6 +52,13 @@ class History:
         self.unanswered: dict[str, ToolCall] = {}
         self.started: set[str] = set()
         """The unanswered calls whose tool may have run."""
+        self.waiting: set[str] = set()
+        """The unanswered calls that have a `tool/call`, and whose tool has not started."""
+        self.queued: dict[int, UserQueued] = {}
+        """By seq, the users' messages that the model has yet to be given."""
+        self.usage = Usage()
+        """Of this session's own requests, compaction's included."""
+        self.subagent_usage = Usage()
         self.keyed: dict[str, list[int]] = {}
         """By key, the seq of each turn that was started under it."""
         self.compacted = 0
@@ -53,21 +70,25 @@ class History:
             self.add(event)
 
     def add(self, event: SessionEvent) -> None:
+        """Take the log's next event into account."""
         match event:
             case ToolResult():
                 self.messages.append(event)
                 self.unanswered.pop(event.call_id, None)
                 self.started.discard(event.call_id)
+                self.waiting.discard(event.call_id)
             case AssistantMessage():
                 self.messages.append(event)
                 self.unanswered = {block.call_id: block for block in event.content if type(block) is ToolCall}
                 self.call_ids.update(self.unanswered)
+                self.usage += event.usage
             case ToolCalled():
-                self.started.add(event.call_id)
+                (self.waiting if event.waiting else self.started).add(event.call_id)
             case StepStart():
                 self.step = event.step
             case UserMessage():
                 self.messages.append(event)
+                self.queued.pop(event.queued or 0, None)
             case TurnStart():
                 self.turn, self.in_turn = event.turn, True
                 if event.key is not None:
@@ -82,6 +103,16 @@ class History:
                 self._rewritten = (*base[: event.keep], *event.messages)
             case Compaction():
                 self._compact(event)
+                self.usage += event.usage
+            case ToolStarted():
+                self.waiting.discard(event.call_id)
+                self.started.add(event.call_id)
+            case UserQueued():
+                self.queued[event.seq] = event
+            case UserUnqueued():
+                self.queued.pop(event.queued, None)
+            case SubagentUsage():
+                self.subagent_usage += event.usage
 
     def holds(self, snapshot: PromptSnapshot) -> bool:
         """Say whether the log's latest prompt is this one."""
@@ -95,9 +126,20 @@ class History:
         return True
 
     def request(self) -> Request:
+        """Return the request that these events call for."""
         assert self.snapshot, "a step logs its prompt first"
         snapshot = self.snapshot
         return Request(snapshot.model, self._system, snapshot.tools, tuple(self.messages), self._memo)
+
+    def rewritten(self, event: RequestRewrite) -> Request:
+        """Return the request that was sent, given the latest rewrite that has been added."""
+        plain = self.request()
+        return Request(
+            event.model or plain.model,
+            plain.system if event.system is None else event.system,
+            plain.tools if event.tools is None else event.tools,
+            self._rewritten,
+        )
 
     def describe(self, sent: Request) -> RequestRewrite:
         """Say how `sent` differs from `request()`.
@@ -131,6 +173,7 @@ class History:
 
 
 def is_summary(message: Message) -> bool:
+    """Say whether this message stands for earlier ones that were compacted."""
     return (
         type(message) is UserMessage
         and message.source != "user"
@@ -139,6 +182,7 @@ def is_summary(message: Message) -> bool:
 
 
 def prunable(message: Message) -> bool:
+    """Say whether this is a tool's result that pruning would replace."""
     return type(message) is ToolResult and (
         sum(len(block.text) if type(block) is Text else _SHORT + 1 for block in message.content) > _SHORT
     )
@@ -154,13 +198,7 @@ def request_at(events: Iterable[SessionEvent], step: int) -> Request:
         if isinstance(event, StepStart) and event.step == step:
             request = history.request()
         elif request and isinstance(event, RequestRewrite):
-            plain = history.request()
-            request = Request(
-                event.model or plain.model,
-                plain.system if event.system is None else event.system,
-                plain.tools if event.tools is None else event.tools,
-                history._rewritten,
-            )
+            request = history.rewritten(event)
     if request is None:
         raise SnaffleError(f"There is no step {step}. This session has {history.step}.")
     return request

@@ -30,6 +30,9 @@ class Usage(_Value, frozen=True):
             self.cache_write + other.cache_write,
         )
 
+    def __sub__(self, other: "Usage") -> "Usage":
+        return self + Usage(-other.input, -other.output, -other.cache_read, -other.cache_write)
+
 
 class Section(_Value, frozen=True):
     """One part of the system prompt, and the plugin that it came from."""
@@ -71,6 +74,7 @@ class _Event(msgspec.Struct, frozen=True, kw_only=True, gc=False, omit_defaults=
 
     @property
     def type(self) -> str:
+        """The event's name in the log, such as `turn/start`."""
         return str(self.__struct_config__.tag)
 
 
@@ -85,10 +89,14 @@ class SessionStart(_Event, frozen=True, tag="session/start"):
 
 
 class SessionTitle(_Event, frozen=True, tag="session/title"):
+    """The session has been given a name."""
+
     title: str
 
 
 class TurnStart(_Event, frozen=True, tag="turn/start"):
+    """A turn begins. Turns count from 1."""
+
     turn: int
     key: str | None = None
     """The caller's name for this turn. Running it again under the same key resumes it."""
@@ -98,6 +106,24 @@ class UserMessage(_Event, frozen=True, tag="user/message"):
     """Input for the model: from the user, or context from the plugin named in `source`."""
 
     content: tuple[Content, ...]
+    queued: int | None = None
+    """The seq of the `user/queued` event under which it had been waiting."""
+
+
+class UserQueued(_Event, frozen=True, tag="user/queued"):
+    """A user's message has been accepted, and waits. The model sees it once a `user/message` names it."""
+
+    content: tuple[Content, ...]
+    steering: bool = False
+    """It waits for the next step, and not for a turn of its own."""
+    key: str | None = None
+    """The key of the turn that it waits for."""
+
+
+class UserUnqueued(_Event, frozen=True, tag="user/unqueued"):
+    """The message that was waiting under the seq `queued` has been taken back."""
+
+    queued: int
 
 
 class PromptSnapshot(_Event, frozen=True, tag="prompt/snapshot"):
@@ -115,9 +141,12 @@ class StepStart(_Event, frozen=True, tag="step/start"):
 
 
 FinishReason = Literal["stop", "length", "refusal", "stopped"]
+"""`stopped` marks a reply that was cut while it streamed, by a stop or by an error."""
 
 
 class AssistantMessage(_Event, frozen=True, tag="assistant/message"):
+    """The model's reply to one step."""
+
     content: tuple[ReplyBlock, ...]
     model: str = ""
     finish: FinishReason = "stop"
@@ -126,14 +155,26 @@ class AssistantMessage(_Event, frozen=True, tag="assistant/message"):
 
 
 class ToolCalled(_Event, frozen=True, tag="tool/call"):
+    """A call of the model's, with the tool that it resolved to. It is on disk before the tool runs."""
+
     call_id: str
     name: str
     arguments: dict[str, Any]
     owner: str = ""
     card: Card | None = None
+    waiting: bool = False
+    """True: the tool has not started, and does not before a `tool/start`. False: it may have."""
+
+
+class ToolStarted(_Event, frozen=True, tag="tool/start"):
+    """A call that was logged as waiting has been allowed. It is on disk before the tool runs."""
+
+    call_id: str
 
 
 class ToolResult(_Event, frozen=True, tag="tool/result"):
+    """What came of a call. Each call gets exactly one."""
+
     call_id: str
     name: str
     is_error: bool
@@ -166,6 +207,8 @@ class RequestRewrite(_Event, frozen=True, tag="llm/rewrite"):
 
 
 class RequestRetry(_Event, frozen=True, tag="llm/retry"):
+    """This step's request failed, and is sent again after `delay` seconds."""
+
     attempt: int
     delay: float
     reason: str
@@ -183,6 +226,13 @@ class Compaction(_Event, frozen=True, tag="history/compact"):
     """What the summary cost."""
 
 
+class SubagentUsage(_Event, frozen=True, tag="subagent/usage"):
+    """More tokens that the session `subagent`, at any depth below this one, has used."""
+
+    subagent: str
+    usage: Usage
+
+
 class PluginEvent(_Event, frozen=True, tag="plugin/event"):
     """A plugin's own record. It stays readable when the plugin is gone."""
 
@@ -194,6 +244,8 @@ EndReason = Literal["completed", "stopped", "step-limit", "token-limit", "refusa
 
 
 class TurnEnd(_Event, frozen=True, tag="turn/end"):
+    """The turn is over. `detail` says why, in a sentence, where `reason` is not enough."""
+
     reason: EndReason
     detail: str = ""
 
@@ -203,14 +255,18 @@ SessionEvent = (
     | SessionTitle
     | TurnStart
     | UserMessage
+    | UserQueued
+    | UserUnqueued
     | PromptSnapshot
     | StepStart
     | RequestRewrite
     | RequestRetry
     | AssistantMessage
     | ToolCalled
+    | ToolStarted
     | ToolResult
     | Compaction
+    | SubagentUsage
     | PluginEvent
     | TurnEnd
 )

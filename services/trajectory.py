@@ -9,6 +9,7 @@ import msgspec
 
 from snaffle.services import log
 from snaffle.services.content import Image, Reasoning, ReplyBlock, Text, ToolCall, text_of
+from snaffle.services.history import History
 from snaffle.services.lines import Log, title_of
 from snaffle.services.log import SessionEvent
 
@@ -26,6 +27,7 @@ class Entry:
 
 
 def describe(event: SessionEvent) -> Entry:
+    """Put an event in words."""
     match event:
         case log.SessionStart():
             origin = f", forked from {event.forked_from}" if event.forked_from else ""
@@ -37,6 +39,16 @@ def describe(event: SessionEvent) -> Entry:
             return Entry(f"turn {event.turn}" + (f", key {event.key}" if event.key else ""))
         case log.UserMessage():
             return Entry("", _words(event.content))
+        case log.UserQueued():
+            return Entry(
+                f"waits for {'the next step' if event.steering else 'its turn'}", _words(event.content)
+            )
+        case log.UserUnqueued():
+            return Entry(f"event {event.queued} was taken back")
+        case log.ToolStarted():
+            return Entry(f"{event.call_id} was allowed")
+        case log.SubagentUsage():
+            return Entry(f"{event.subagent}, {event.usage.input} tokens in, {event.usage.output} out")
         case log.PromptSnapshot():
             parts = [f"section {part.name}{_by(part.owner)}: {part.text}" for part in event.sections]
             for tool in event.tools:
@@ -113,6 +125,7 @@ def _said(event: SessionEvent) -> str:
 def _markdown(events: Sequence[SessionEvent]) -> Iterator[str]:
     """All that users, models and tools wrote is fenced or escaped, so that it cannot pose as anything."""
     yield f"# {_inline(title_of(events) or 'Session')}"
+    waiting = History(events).queued
     for event in events:
         entry = describe(event)
         match event:
@@ -124,10 +137,15 @@ def _markdown(events: Sequence[SessionEvent]) -> Iterator[str]:
                 yield "### User" if event.source == "user" else f"### Context from {_inline(event.source)}"
                 yield _fenced(entry.body)
             case log.AssistantMessage():
+                cut = ", cut short" if event.finish in ("stopped", "length") else ""
                 if said := _words([block for block in event.content if type(block) is not ToolCall]):
-                    yield f"### Assistant ({_inline(event.model)})"
+                    yield f"### Assistant ({_inline(event.model)}{cut})"
                     yield _fenced(said)
             case log.TurnEnd(reason="completed") | log.StepStart() | log.RequestRewrite():
+                pass
+            case log.UserUnqueued() | log.ToolStarted() | log.SubagentUsage():
+                pass
+            case log.UserQueued() if event.seq not in waiting:
                 pass
             case log.PromptSnapshot():
                 yield f"**Model** {_inline(entry.headline)}"

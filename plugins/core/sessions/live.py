@@ -11,7 +11,7 @@ from snaffle.kernel import Context
 from snaffle.services.content import Text
 from snaffle.services.history import History
 from snaffle.services.lines import encode, title_after, title_of
-from snaffle.services.log import SessionEvent, SessionStart, ToolCalled, ToolResult, TurnEnd
+from snaffle.services.log import SessionEvent, SessionStart, ToolCalled, ToolResult, TurnEnd, UserUnqueued
 from snaffle.services.sessions import Logged
 from snaffle.services.store import StoreError, Writer
 
@@ -44,6 +44,7 @@ class LiveSession:
 
     @property
     def header(self) -> SessionStart:
+        """The first event."""
         header = self.events[0]
         assert isinstance(header, SessionStart)
         return header
@@ -87,11 +88,18 @@ class LiveSession:
             text = f"{why} while this call was running. Its outcome is unknown: check before repeating it."
             if call.call_id not in self.history.started:
                 text = f"{why} before this call ran."
-                self.append(ToolCalled(call.call_id, call.name, _object_in(call.arguments)), "model")
+                if call.call_id not in self.history.waiting:
+                    arguments = _object_in(call.arguments)
+                    self.append(ToolCalled(call.call_id, call.name, arguments, waiting=True), "model")
             self.append(ToolResult(call.call_id, call.name, True, (Text(text),)), "session")
 
     def end_cut_turn(self, *, forked: bool = False) -> None:
-        """End the turn that the log stops in, if any: its writer died, or it was `forked` from there."""
+        """End the turn that the log stops in, if any: its writer died, or it was `forked` from there.
+
+        Messages that were waiting belong to the original, so a fork takes them back.
+        """
+        for seq in list(self.history.queued) if forked else ():
+            self.append(UserUnqueued(seq), "session")
         if self.history.in_turn:
             self.answer_open_calls("The session was forked" if forked else "The process ended")
             self.append(TurnEnd("interrupted", "The session was forked here." if forked else ""), "session")
