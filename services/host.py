@@ -16,6 +16,9 @@ class Host:
     """Where agents work, unless their session names another folder."""
 
 
+Folders = Host
+
+
 @attrs.frozen
 class Notice(Emit, name="host/notice"):
     """A line for the user. The command line prints it on stderr, and the web UI shows it."""

@@ -1,6 +1,4 @@
-"""Masks known credentials in results and errors, before they reach the log or the model."""
-
-import functools
+"""Masks known secrets in tools' results and errors, before they reach the log or the model."""
 
 import msgspec
 
@@ -8,19 +6,19 @@ from snaffle.kernel import Context
 from snaffle.services.content import Image, Text, text_of
 from snaffle.services.credentials import Credentials
 from snaffle.services.tools import PostExecute, Rewrite, map_text
-from snaffle.services.tools.masking import masked, spellings
 
 
 def apply(ctx: Context, credentials: Credentials) -> None:
+    """Rewrite each result that holds a secret in its text, its card or its value."""
+    mask = credentials.mask
+
     def review(event: PostExecute) -> Rewrite | None:
-        if not (secrets := credentials.known()):
-            return None
         outcome = event.outcome
-        text = text_of(outcome.content)
-        rest = msgspec.json.encode([outcome.card, None if outcome.value is text else outcome.value]).decode()
-        if not any(secret in text or secret in rest for secret in spellings(secrets)):
+        everything = text = text_of(outcome.content)
+        if outcome.card or outcome.value is not text:
+            everything += msgspec.json.encode([outcome.card, outcome.value]).decode()
+        if mask(everything) == everything:
             return None
-        mask = functools.partial(masked, secrets)
         content = map_text(outcome.content, mask)
         if text_of(content) != mask(text):  # One lies across two blocks.
             content = (Text(mask(text)), *(block for block in content if type(block) is Image))

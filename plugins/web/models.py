@@ -1,5 +1,6 @@
 """Settings → Models. A key goes in here and never comes out."""
 
+import os
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
@@ -17,10 +18,10 @@ from snaffle.plugins.web.messages import Body, json, read, while_connected
 from snaffle.plugins.web.site import Routes, Site
 from snaffle.services import llm
 from snaffle.services.content import Text
-from snaffle.services.credentials import MASK, Credentials, variable_of
+from snaffle.services.credentials import MASK, Credentials, KeyStore, variable_of
 from snaffle.services.llm import Llm, ModelError, NoModel, Retrying
 from snaffle.services.log import UserMessage
-from snaffle.services.redaction import redacted
+from snaffle.support.secrets import redacted
 
 PROVIDERS_ROW, DEFAULT_ROW = "providers", "model"
 TEST_SECONDS = 120
@@ -59,8 +60,14 @@ def _variable(site: Site, name: str) -> str:
     return str(_settings(site, name).get("api_key_env") or variable_of(name))
 
 
+def _source(site: Site, variable: str) -> str | None:
+    if os.environ.get(variable, "").strip():
+        return "environment"
+    return "file" if variable in site.kernel.get(KeyStore).stored() else None
+
+
 def _entries(site: Site) -> list[Entry]:
-    credentials, row = site.kernel.get(Credentials), site.kernel.get(Tree).plugins.get(PROVIDERS_ROW)
+    row = site.kernel.get(Tree).plugins.get(PROVIDERS_ROW)
     own = {label for kind, label in row.holdings() if kind == "provider"} if row else set()
     return [
         Entry(
@@ -70,7 +77,7 @@ def _entries(site: Site) -> list[Entry]:
             name in own,
             redacted(_settings(site, name).get("base_url") or ""),
             variable := _variable(site, name),
-            credentials.source(variable),
+            _source(site, variable),
             bool(_settings(site, name)),
         )
         for provider in site.kernel.get(Llm).providers()
@@ -118,7 +125,7 @@ async def _save(site: Site, name: str, form: Form, known: Entry | None) -> None:
     edits = {key: text for key, text in edits.items() if text != shown.get(key, "")}
     if MASK in edits.get("base_url", ""):
         raise ConfigError("The base URL has a hidden secret in it. Type all of it.")
-    source = credentials.source(variable)
+    source = _source(site, variable)
     if not known and source and any(entry.variable == variable for entry in _entries(site)):
         raise ConfigError(
             f'"{name}" would share the key {variable} with another provider. Choose another name.'
@@ -127,7 +134,7 @@ async def _save(site: Site, name: str, form: Form, known: Entry | None) -> None:
     if form.key:
         if source == "environment":
             raise ConfigError(f"{variable} is set in the environment, which comes first. Change it there.")
-        credentials.set(variable, form.key)
+        site.kernel.get(KeyStore).set(variable, form.key)
     try:
         if edits:
             changes = {key: text for key, text in edits.items() if text}
@@ -135,9 +142,9 @@ async def _save(site: Site, name: str, form: Form, known: Entry | None) -> None:
             await site.kernel.get(Tree).edit(PROVIDERS_ROW, config=changes and {name: changes}, unset=blanks)
     except Exception:
         if form.key and old:
-            credentials.set(variable, old)
+            site.kernel.get(KeyStore).set(variable, old)
         elif form.key:
-            credentials.delete(variable)
+            site.kernel.get(KeyStore).delete(variable)
         raise
 
 
@@ -159,7 +166,7 @@ async def _test(service: Llm, model: str) -> str:
 
 
 async def forget_key(site: Site, request: Request) -> Response:
-    site.kernel.get(Credentials).delete(_variable(site, request.path_params["name"]))
+    site.kernel.get(KeyStore).delete(_variable(site, request.path_params["name"]))
     return json({"message": "The key is deleted.", "location": PAGE})
 
 
@@ -173,7 +180,7 @@ async def remove(site: Site, request: Request) -> Response:
     await tree.edit(PROVIDERS_ROW, unset=[(name,)])
     # Its own key was for that URL, and must not go to another. One that it borrowed is not its to take along.
     if variable == variable_of(name):
-        site.kernel.get(Credentials).delete(variable)
+        site.kernel.get(KeyStore).delete(variable)
     if was_default:
         await tree.edit(DEFAULT_ROW, unset=[("default",)])
     return json({"message": f"The settings of {name} are removed.", "location": PAGE})

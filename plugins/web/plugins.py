@@ -18,7 +18,7 @@ from snaffle.plugins.web.graph import lay_out
 from snaffle.plugins.web.messages import Body, json, read
 from snaffle.plugins.web.site import Routes, Site
 from snaffle.services.credentials import MASK
-from snaffle.services.redaction import redacted
+from snaffle.support.secrets import redacted
 from snaffle.support.tracebacks import describe
 
 Keys = tuple[Hashable, ...]

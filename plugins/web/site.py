@@ -18,7 +18,7 @@ from snaffle.plugins.web.conversations import Conversations
 from snaffle.plugins.web.logs import Log, Logs
 from snaffle.plugins.web.sidebar import Sidebar
 from snaffle.services.credentials import MASK, Credentials
-from snaffle.services.redaction import secrets_in
+from snaffle.support.secrets import secrets_in_config
 
 if TYPE_CHECKING:
     import jinja2
@@ -61,7 +61,7 @@ class Site:
         credentials, tree = self.kernel.find(Credentials), self.kernel.find(Tree)
         if tree and tree.rows is not self._rows:
             self._rows = tree.rows
-            found = secrets_in([row.config for row in tree.rows])
+            found = secrets_in_config([row.config for row in tree.rows], suspects=True)
             self._secrets = sorted(found.union(self._secrets), key=len, reverse=True)
         for secret in self._secrets:
             text = text.replace(secret, MASK)

@@ -11,8 +11,9 @@ import click
 from snaffle.cli.runner import BAD_USAGE, complain
 from snaffle.harness import find_home
 from snaffle.kernel import ConfigError, suggest
+from snaffle.plugins.core.credentials import KeyFile
 from snaffle.plugins.models.providers.settings import BUILT_IN
-from snaffle.services.credentials import KeyFile, variable_of
+from snaffle.services.credentials import variable_of
 
 _MAX_KEY = 16 * 1024
 
@@ -56,7 +57,7 @@ def set_key(name: str, extra: tuple[str, ...]) -> None:
         else:
             key = data.decode("utf-8-sig", "replace")
         file.set(variable, key)
-    click.echo(f"Stored {variable} in {file.path}.", err=True)
+    click.echo(f"Stored {variable} in {file.place}.", err=True)
     _mention_environment(variable)
 
 

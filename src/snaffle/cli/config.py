@@ -14,10 +14,10 @@ from snaffle.cli.terminal import keep_stdout, show
 from snaffle.harness import build_tree, find_home
 from snaffle.kernel import open_kernel
 from snaffle.kernel.tree import Origin, Row
+from snaffle.plugins.core.credentials import KeyFile, LocalCredentials
 from snaffle.services.control import clean
-from snaffle.services.credentials import Credentials
-from snaffle.services.redaction import redacted
 from snaffle.services.tools import map_text
+from snaffle.support.secrets import redacted
 
 Line = tuple[str, Origin | None]
 
@@ -44,7 +44,7 @@ def command(options: Options) -> None:
                 options.base_url,
                 sandbox=options.sandbox,
             )
-            home, mask = tree.home_patch, Credentials(kernel, find_home()).mask
+            home, mask = tree.home_patch, LocalCredentials(kernel, KeyFile(find_home()), None).mask
             absent = "" if home and home.exists() else " (not there)"
             show(clean(f"# profile: {options.profile}\n# home patch: {home}{absent}"))
             rows = [attrs.evolve(row, config=map_text(dict(row.config), mask)) for row in tree.read()]

@@ -20,8 +20,11 @@ from snaffle.services.log import AssistantMessage, Compaction, SessionEvent, Too
 CARD_LINES = 8
 
 
-class Progress:
-    """With `live`, the model's text goes to stdout as it comes. Without, the answer is left to the caller."""
+class TurnPrinter:
+    """Prints the events of a turn that it is called with.
+
+    With `live`, the model's text goes to stdout as it comes. Without, the answer is left to the caller.
+    """
 
     def __init__(self, live: bool) -> None:
         self._live = live
@@ -55,6 +58,9 @@ class Progress:
         if self._mid_line:
             show()
             self._mid_line = False
+
+
+Progress = TurnPrinter
 
 
 def show_call(event: ToolCalled) -> None:

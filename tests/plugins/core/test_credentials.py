@@ -5,8 +5,9 @@ import pytest
 
 from snaffle.kernel import ConfigError, Context, open_kernel
 from snaffle.plugins.core import credentials as row
-from snaffle.services.credentials import Credentials, KeyFile, looks_secret
-from snaffle.services.host import Host
+from snaffle.plugins.core.credentials.keys import KeyFile
+from snaffle.services.credentials import Credentials, KeyStore, looks_secret
+from snaffle.services.host import Folders, Host
 
 KEY = "sk-0123456789abcdef"
 
@@ -14,7 +15,7 @@ KEY = "sk-0123456789abcdef"
 @contextlib.asynccontextmanager
 async def open_credentials(home):
     def host(ctx: Context):
-        ctx.provide(Host, Host(home, home))
+        ctx.provide(Host, Folders(home, home))
 
     async with open_kernel() as kernel:
         await kernel.load(host)
@@ -23,15 +24,15 @@ async def open_credentials(home):
 
 
 async def test_the_environment_comes_before_the_file_and_changes_are_seen_at_once(home, monkeypatch):
-    async with open_credentials(home / "new") as (_, credentials):
-        assert (credentials.get("A_API_KEY"), credentials.source("A_API_KEY")) == (None, None)
+    async with open_credentials(home / "new") as (kernel, credentials):
+        assert credentials.get("A_API_KEY") is None
         KeyFile(home / "new").set("A_API_KEY", f" {KEY}\r\n")
         monkeypatch.setenv("A_API_KEY", "")
-        assert (credentials.get("A_API_KEY"), credentials.source("A_API_KEY")) == (KEY, "file")
+        assert credentials.get("A_API_KEY") == KEY
         monkeypatch.setenv("A_API_KEY", "other")
-        assert (credentials.get("A_API_KEY"), credentials.source("A_API_KEY")) == ("other", "environment")
-        assert credentials.stored() == ["A_API_KEY"]
-        assert [credentials.delete("A_API_KEY") for _ in range(2)] == [True, False]
+        assert credentials.get("A_API_KEY") == "other"
+        assert kernel.get(KeyStore).stored() == {"A_API_KEY": ()}
+        assert [kernel.get(KeyStore).delete("A_API_KEY") for _ in range(2)] == [True, False]
     assert {path.name: path.stat().st_mode & 0o777 for path in home.rglob("*")} == {
         "new": 0o700,
         "credentials.json": 0o600,
@@ -45,9 +46,9 @@ def test_keys_that_are_stored_at_the_same_time_are_all_kept(home):
 
 
 async def test_a_file_that_others_can_read_is_refused_but_still_masked(home):
-    async with open_credentials(home) as (_, credentials):
-        credentials.set("A_API_KEY", KEY)
-        credentials.path.chmod(0o644)
+    async with open_credentials(home) as (kernel, credentials):
+        kernel.get(KeyStore).set("A_API_KEY", KEY)
+        (home / "credentials.json").chmod(0o644)
         with pytest.raises(ConfigError, match="chmod 600"):
             credentials.get("A_API_KEY")
         assert credentials.mask(KEY) == "[secret]"
@@ -56,19 +57,19 @@ async def test_a_file_that_others_can_read_is_refused_but_still_masked(home):
 @pytest.mark.parametrize("text", [f'{{"A": "{KEY}",}}', f'["{KEY}"]', f"A={KEY}"])
 def test_a_damaged_file_is_named_and_never_quoted_or_overwritten(home, text):
     file = KeyFile(home)
-    file.path.touch(0o600)
-    file.path.write_text(text)
+    (home / "credentials.json").touch(0o600)
+    (home / "credentials.json").write_text(text)
     with pytest.raises(ConfigError, match=r"credentials\.json") as caught:
         file.set("B", KEY)
     assert KEY not in str(caught.value)
-    assert file.path.read_text() == text
+    assert (home / "credentials.json").read_text() == text
 
 
 def test_a_file_saved_by_an_editor_is_read(home):
     file = KeyFile(home)
-    file.path.touch(0o600)
+    (home / "credentials.json").touch(0o600)
     assert file.read() == {}
-    file.path.write_bytes(b'\xef\xbb\xbf{\r\n  "A": "b"\r\n}\r\n')
+    (home / "credentials.json").write_bytes(b'\xef\xbb\xbf{\r\n  "A": "b"\r\n}\r\n')
     assert file.read() == {"A": "b"}
 
 
@@ -93,27 +94,35 @@ async def test_secrets_are_masked_and_kept_from_children_and_ordinary_words_are_
         "COPIED": f"Bearer {KEY}",
         "DATABASE_URL": "postgres://me:Pa55w0rd!@db/app",
         "POSTGRES_PASSWORD": "postgres",
-        "SORT_KEY": "created_at",
         "SIGNING_KEY": str(home),
     }
-    kept = {"PLAIN": "a plain value", "FTP_PROXY": "http://me:Pr0xy-pass@proxy"}
-    async with open_credentials(home) as (_, credentials):
+    kept = {
+        "SORT_KEY": "created_at",
+        "PARTITION_KEY": "customerId",
+        "PLAIN": "a plain value",
+        "FTP_PROXY": "http://me:Pr0xy-pass@proxy",
+    }
+    async with open_credentials(home) as (_kernel, credentials):
         credentials.known()
         for name, value in (variables | kept).items():
             monkeypatch.setenv(name, value)
-        text = f"{KEY}-and-more {KEY} Pa55w0rd! Pr0xy-pass postgres created_at {home}"
-        assert credentials.mask(text) == f"[secret] [secret] [secret] [secret] postgres created_at {home}"
+        text = f"{KEY}-and-more {KEY} Pa55w0rd! Pr0xy-pass postgres created_at customerId {home}"
+        assert (
+            credentials.mask(text)
+            == f"[secret] [secret] [secret] [secret] postgres created_at customerId {home}"
+        )
         assert not variables.keys() & credentials.environment().keys()
         assert kept.items() <= credentials.environment().items()
+        assert kept.keys() - credentials.environment(network=False).keys() == {"FTP_PROXY"}
 
 
 async def test_a_secret_that_is_set_or_changed_later_is_masked_at_once(home, monkeypatch):
-    async with open_credentials(home) as (_, credentials):
+    async with open_credentials(home) as (kernel, credentials):
         assert credentials.mask("first-0123456789") == "first-0123456789"
         for value in ("first-0123456789", "second-0123456789"):
             monkeypatch.setenv("LATE_TOKEN", value)
             assert credentials.mask(value) == "[secret]"
-        credentials.set("STORED_KEY", "third-0123456789")
+        kernel.get(KeyStore).set("STORED_KEY", "third-0123456789")
         assert credentials.mask("third-0123456789") == "[secret]"
 
 

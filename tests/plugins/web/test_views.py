@@ -10,7 +10,7 @@ from snaffle import Context, Tools, tool
 from snaffle.plugins.web import markup
 from snaffle.services.cards import DiffCard, GenericCard, ReadCard, SearchCard, TerminalCard
 from snaffle.services.content import Reasoning
-from snaffle.services.credentials import Credentials
+from snaffle.services.credentials import Credentials, KeyStore
 from snaffle.services.prompt import Prompt
 from snaffle.services.tools import Ask, PreExecute
 from snaffle.testing import call
@@ -251,7 +251,8 @@ async def test_removing_a_provider_keeps_a_borrowed_key_and_a_refusal_changes_no
     )
     later = {"id": "providers", "config": {"ollama": {"context_window": 9}}}
     async with open_rig(overrides=[NO_LOCAL, later]) as rig:
-        (credentials := rig.harness.kernel.get(Credentials)).set("OPENAI_API_KEY", KEY)
+        credentials = rig.harness.kernel.get(Credentials)
+        rig.harness.kernel.get(KeyStore).set("OPENAI_API_KEY", KEY)
         await rig.ok("DELETE", "/ui/providers/proxy")
         await rig.refused("DELETE", "/ui/providers/openai", 404)
         assert credentials.get("OPENAI_API_KEY") == KEY
@@ -331,13 +332,13 @@ async def test_a_failed_connection_test_is_not_retried_and_a_bad_provider_saves_
             assert (await rig.http.get("/")).headers["location"] == "/settings/models"
             form = {"name": "mine", "key": KEY, "model": "m"}
             assert "http://" in await rig.refused("POST", "/ui/providers", **form, base_url="localhost:1")
-            assert rig.harness.kernel.get(Credentials).stored() == []
+            assert rig.harness.kernel.get(KeyStore).stored() == {}
             error = await rig.refused("POST", "/ui/providers", **form, base_url=server.url, action="test")
             assert "Overloaded" in error and len(server.requests) == 1
             assert KEY not in await rig.html("/settings/models") + (home / "patch.yml").read_text()
             await rig.ok("POST", "/ui/providers", name="mine", model="m", action="default")
             await rig.ok("DELETE", "/ui/providers/mine")
-            assert rig.harness.kernel.get(Credentials).stored() == []
+            assert rig.harness.kernel.get(KeyStore).stored() == {}
             assert "mine" not in (home / "patch.yml").read_text()
 
 

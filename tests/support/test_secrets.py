@@ -1,6 +1,6 @@
 import pytest
 
-from snaffle.services.redaction import redacted
+from snaffle.support.secrets import redacted
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,0 @@
-"""The default `credentials` service."""
-
-from snaffle.services.credentials import apply as apply
