@@ -26,13 +26,13 @@ class Credentials(Protocol):
         """Return a key from the environment, or else a stored one. To send it to a URL, use `key_for`."""
 
     def key_for(self, variable: str, url: str) -> str | None:
-        """Return the key to send to `url` now, or None if there is none or it is stored for another origin."""
+        """Return the key to send to `url` now, or None if there is none for its origin."""
 
     def withheld(self, variable: str, url: str) -> str | None:
-        """If the key is stored for another origin than that of `url`, say so, as a step for the user to take."""
+        """If the key is stored for another origin than that of `url`, return what the user should do."""
 
     def mask(self, text: str) -> str:
-        """Return `text` with `[secret]` for each known secret, however it is quoted."""
+        """Return `text` with `[secret]` for each known secret, however it is quoted. Any thread may call it."""
 
     def mask_stream(self) -> MaskedStream:
         """Return a masker for text that comes in pieces, where a secret may lie across two of them."""
@@ -54,7 +54,7 @@ class Credentials(Protocol):
 
 
 class KeyStore(Protocol):
-    """Where `snaffle auth` and the web UI put keys. The plugin that provides `Credentials` provides it too."""
+    """Where `snaffle auth` and the web UI put keys. It comes with `Credentials`."""
 
     @property
     def place(self) -> str:
@@ -64,7 +64,7 @@ class KeyStore(Protocol):
         """Return each stored key's variable, with the origins that it is bound to, if any."""
 
     def set(self, variable: str, value: str, urls: Iterable[str] = ()) -> None:
-        """Store a key for the origins of `urls` alone. With none, it is bound to the first that it is sent to."""
+        """Store a key for the origins of `urls` alone. With none, for the first that it is sent to."""
 
     def bind(self, variable: str, urls: Iterable[str]) -> None:
         """Bind a stored key to the origins of `urls`, unless it is bound already."""

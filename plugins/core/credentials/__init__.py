@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 
 from snaffle.kernel import Context, Handle, Service
 from snaffle.kernel.tree import Tree
@@ -20,11 +21,13 @@ from snaffle.support.secrets import (
 _NEEDED_TO_INSTALL = re.compile(r"(?i)(proxy|index|index_url|registry)$")
 _NAMES_A_FIELD = re.compile(r"(?i)(partition|sort|primary|foreign|range|hash|shard|cache|routing|id)_key$")
 _REMEMBERED = 256
-"""How many secrets stay masked after they went out of use. An error often quotes one as its plugin unloads."""
+"""How many secrets stay masked once out of use. An error often quotes one as its plugin unloads."""
 
 
 class LocalCredentials(Service):
-    """The default `Credentials`. It knows the secrets in the environment, the key file and the rows' configs."""
+    """The default `Credentials`. It finds secrets in the environment, the key file and rows' configs."""
+
+    gate_methods = ()
 
     def __init__(self, ctx: Context, keys: KeyFile, tree: Tree | None) -> None:
         super().__init__(ctx)
@@ -37,6 +40,7 @@ class LocalCredentials(Service):
         self._known: frozenset[str] = frozenset()
         self._retired: list[str] = []
         self._masker = Masker()
+        self._lock = threading.Lock()
 
     def get(self, variable: str) -> str | None:
         return _exported(variable) or value_of(self._keys.find(variable)) or None
@@ -44,10 +48,8 @@ class LocalCredentials(Service):
     def key_for(self, variable: str, url: str) -> str | None:
         if not _exported(variable) and isinstance(key := self._keys.find(variable), Key) and not key.origins:
             self._keys.bind(variable, [url])
-        key_to_send = None if self.withheld(variable, url) else self.get(variable)
-        if key_to_send and key_to_send not in self._known:
-            self._current()  # The answer may quote the key after it has been replaced.
-        return key_to_send
+        self._current()  # Learn the key now: an answer may quote it after it has been replaced.
+        return None if self.withheld(variable, url) else self.get(variable)
 
     def withheld(self, variable: str, url: str) -> str | None:
         origins = () if _exported(variable) else origins_of(self._keys.find(variable))
@@ -91,34 +93,39 @@ class LocalCredentials(Service):
     def protect(self, value: str) -> Handle:
         def release() -> None:
             self._values.remove(value)
-            self._retire({value.strip()})
+            with self._lock:
+                self._retire({value.strip()})
 
         handle = self.owner.register(release, "credential", MASK)
         self._values.append(value)
         return handle
 
     def _current(self) -> Masker:
-        """Return the masker for the secrets as they are now. This runs for every result, so it only compares."""
-        if self._sources() != self._last_sources:
-            environment = dict(os.environ)
-            watched = (
-                name
-                for name, value in environment.items()
-                if looks_secret(name) or name in self._variables or "://" in value or not value
-            )
-            self._watched = list(map(os.fsencode, watched))
-            self._last_sources = self._sources()
-            certain = [*map(_exported, self._variables), *self._values, self._keys.tried]
-            certain += map(value_of, self._keys.read(strict=False).values())
-            configs = [row.config for row in self._tree.rows] if self._tree else []
-            found = {
-                *map(str.strip, certain),
-                *secrets_in_environment(environment),
-                *secrets_in_config(configs),
-            }
-            before, self._known = self._known, frozenset(text for text in found if len(text) >= SHORTEST)
-            self._retire(before - self._known)
-        return self._masker
+        """Return the masker for the secrets as they are now. As a rule, this only compares their sources."""
+        with self._lock:
+            if self._sources() != self._last_sources:
+                self._collect()
+            return self._masker
+
+    def _collect(self) -> None:
+        environment = dict(os.environ)
+        self._watched = [
+            os.fsencode(name)
+            for name, value in environment.items()
+            if looks_secret(name) or name in self._variables or "://" in value or not value
+        ]
+        self._last_sources = self._sources()
+        found = [
+            *map(_exported, self._variables),
+            *map(value_of, self._keys.read(strict=False).values()),
+            *self._values,
+            self._keys.tried,
+            *secrets_in_environment(environment),
+            *secrets_in_config([row.config for row in self._tree.rows] if self._tree else []),
+        ]
+        before = self._known
+        self._known = frozenset(secret for secret in map(str.strip, found) if len(secret) >= SHORTEST)
+        self._retire(before - self._known)
 
     def _sources(self) -> object:
         return (

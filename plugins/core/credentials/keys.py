@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from snaffle.kernel import ConfigError
+from snaffle.kernel.atomic import write_atomically
 
 
 class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -103,7 +104,6 @@ class KeyFile:
     @contextlib.contextmanager
     def _editing(self) -> Iterator[Entries]:
         import fcntl
-        import tempfile
 
         target = Path(self.place).resolve()
         try:
@@ -113,16 +113,7 @@ class KeyFile:
                 fcntl.flock(folder, fcntl.LOCK_EX)
                 self._version = None
                 yield (entries := dict(self.read()))
-                with tempfile.NamedTemporaryFile(
-                    dir=target.parent, prefix=".credentials", delete=False
-                ) as new:
-                    try:
-                        new.write(msgspec.json.format(msgspec.json.encode(entries)) + b"\n")
-                        new.flush()
-                        os.fsync(new.fileno())
-                        os.replace(new.name, target)
-                    finally:
-                        Path(new.name).unlink(missing_ok=True)
+                write_atomically(target, msgspec.json.format(msgspec.json.encode(entries)) + b"\n")
             finally:
                 self._version = None
                 os.close(folder)

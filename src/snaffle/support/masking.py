@@ -30,7 +30,7 @@ _OTHER_SPELLINGS = {
 
 
 class Masker:
-    """Masks a fixed set of secrets: as they are, in Base64, and as JSON, Python, URLs, HTML or shells quote them.
+    """Masks some secrets as they are, in Base64, and as JSON, Python, URLs, HTML or shells quote them.
 
     >>> Masker(["open/sesame"]).mask("GET /?key=open%2fsesame")
     'GET /?key=[secret]'
@@ -41,14 +41,15 @@ class Masker:
         self._secrets = [_Secret(form) for form in forms]
 
     def mask(self, text: str) -> str:
-        """Return `text` with `MASK` for each secret. Secrets that overlap become one `MASK`."""
+        """Return `text` with `MASK` for each secret, or for each of its lines, so that line numbers hold."""
         if not (spans := self._spans(text)):
             return text
-        kept, position = [], 0
+        kept: list[str] = []
+        position = 0
         for start, end in spans:
-            kept.append(text[position:start])
+            kept += text[position:start], f"{MASK}\n" * text.count("\n", start, end), MASK
             position = end
-        return MASK.join([*kept, text[position:]])
+        return "".join([*kept, text[position:]])
 
     def settled(self, text: str) -> int:
         """Return how much of `text` is masked in the same way whatever comes after it."""

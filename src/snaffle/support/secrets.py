@@ -17,7 +17,7 @@ _SURELY_SECRET_NAME = re.compile(
     r"(?i)pass|pw|secret|token|authorization|(api|access|private|signing|encryption|master).?key"
 )
 _WORD = re.compile(r"[a-z_]{,15}")
-_WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]{2,15}+|[A-Z]{2,15}+)[_.:/# -]?){1,5}\d{,2}")
+_WORDS = re.compile(r"(?:(?:[A-Z][a-z]{1,15}+|[a-z]{2,15}+|[A-Z]{2,15}+)[_.:/# -]?){1,5}\d{,2}")
 _URL_PASSWORD = re.compile(r"://[^/@:\s]*:([^/@\s]+)@")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^{}]*))?\}")
 _SCHEME = re.compile(r"^(?:Bearer|Basic|Token) +")
