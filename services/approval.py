@@ -1,26 +1,25 @@
-"""The `approval` service: asks whoever can answer whether a call may run."""
+"""The contract for the `approval` service, and the event through which a user is asked about a call."""
 
 from __future__ import annotations
 
 import inspect
-import weakref
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import attrs
-import msgspec
-import trio
 
-from snaffle.kernel import Context, PluginError, Serial
+from snaffle.kernel import Serial
 from snaffle.services.cards import Card
+from snaffle.support.threads import in_thread
 
 if TYPE_CHECKING:
-    from snaffle.services.agents import Agent
     from snaffle.services.tools import Ask, Call
 
 
 @attrs.frozen
 class Answer:
+    """Whether a call may run: `Answer("once")`, `Answer("session")` or `Answer("reject", "Not today.")`."""
+
     choice: Literal["once", "session", "reject"] = attrs.field(
         validator=attrs.validators.in_(("once", "session", "reject"))
     )
@@ -47,77 +46,30 @@ class ApprovalRequest(Serial[Answer], name="approval/request"):
 Approver = Callable[[ApprovalRequest], Awaitable[Answer | bool | None] | Answer | bool | None]
 
 
-class Approval:
-    def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
-        self._grants: dict[str, set[object]] = {}
-        """By session id, so that they outlast an agent that is closed while idle. They are not saved."""
-        self._queues: weakref.WeakKeyDictionary[Agent, trio.StrictFIFOLock] = weakref.WeakKeyDictionary()
+class Approval(Protocol):
+    """Decides about the calls that a policy wants approved.
+
+    To answer for the user, listen to `ApprovalRequest`. Replace this service only to change how questions
+    are put together, or how "allow for the session" is remembered.
+    """
 
     async def request(self, call: Call, asks: Sequence[Ask]) -> Answer:
-        """Put all that the policies ask about a call to the user, as one question.
+        """Settle all that the policies ask about a call, as one question. With nobody to ask, reject it.
 
-        An agent asks one question at a time, as an answer may cover the calls that wait.
+        It may take as long as it likes, and is cancelled if the turn is stopped. Raising denies the call.
         """
-        queue = trio.StrictFIFOLock()
-        async with self._queues.setdefault(call.agent, queue) if call.agent else queue:
-            asks = [ask for ask in asks if not self._granted(call, ask)]
-            if not asks:
-                return Answer("session", "allowed earlier for this session")
-            reason = " ".join(dict.fromkeys(ask.reason for ask in asks))
-            covers = ", and ".join(dict.fromkeys(ask.covers or "this exact call" for ask in asks))
-            answer = await self._ctx.serial(ApprovalRequest(call, reason, covers))
-            if answer is None:
-                return Answer("reject", _nobody(call, reason, asks), by=self._ctx.name)
-            if not isinstance(answer, Answer):
-                raise PluginError(f"An approval must be an Answer, not {type(answer).__name__}.")
-            if answer.choice == "session" and call.agent:
-                self._grants.setdefault(call.agent.id, set()).update(_grant(call, ask) for ask in asks)
-            return answer
-
-    def _granted(self, call: Call, ask: Ask) -> bool:
-        """What an agent may do, its subagents may. It does not hold the other way round."""
-        grant, agent = _grant(call, ask), call.agent
-        while agent:
-            if grant in self._grants.get(agent.id, ()):
-                return True
-            agent = agent.parent
-        return False
-
-
-def _grant(call: Call, ask: Ask) -> object:
-    tool = call.name, call.owner and call.owner.name
-    if ask.covers:
-        return tool, ask.covers
-    # With the same arguments a path may lead elsewhere, or a change be another one. The card tells.
-    return tool, ask.reason, call.background, msgspec.json.encode([call.arguments, call.card], order="sorted")
-
-
-def _nobody(call: Call, reason: str, asks: Sequence[Ask]) -> str:
-    if all(ask.unless_allowed for ask in asks):
-        other = f'add a rule for "{call.name}" under allow in the config of the permissions row'
-    else:
-        other = "change the rule or policy that asks"
-    return (
-        f"It needs approval, and there is nobody to ask. {reason.removesuffix('.')}. The user can run"
-        f" Snaffle in a terminal or the web UI, pass approve= to open_harness, or {other}."
-    )
 
 
 def answering(approve: Approver) -> Callable[[ApprovalRequest], Awaitable[Answer | None]]:
-    """Make a listener of a host's callback. A plain one runs in a thread, as a person may be slow."""
+    """Make a listener of a host's callback. A plain one gets a thread of its own, as a person may be slow."""
 
     async def listener(request: ApprovalRequest) -> Answer | None:
         answer = (
             approve(request)
             if inspect.iscoroutinefunction(approve)
-            else await trio.to_thread.run_sync(approve, request, abandon_on_cancel=True)
+            else await in_thread(approve, request, abandon_on_cancel=True)
         )
         answer = await answer if inspect.isawaitable(answer) else answer
         return Answer("once" if answer else "reject") if isinstance(answer, bool) else answer
 
     return listener
-
-
-def apply(ctx: Context) -> None:
-    ctx.provide(Approval, Approval(ctx))

@@ -1,3 +1,73 @@
-"""The default `approval` service."""
+"""The default `approval` service: asks whoever can answer whether a call may run."""
 
-from snaffle.services.approval import apply as apply
+import weakref
+from collections.abc import Sequence
+
+import msgspec
+import trio
+
+from snaffle.kernel import Context, PluginError
+from snaffle.services.agents import Agent
+from snaffle.services.approval import Answer, Approval, ApprovalRequest
+from snaffle.services.tools import Ask, Call
+
+
+class AskingApproval:
+    """An `Approval` that sends an `ApprovalRequest` to the front ends, and remembers what a session allowed."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._grants: dict[str, set[object]] = {}
+        """By session id, so that they outlast an agent that is closed while idle. They are not saved."""
+        self._queues: weakref.WeakKeyDictionary[Agent, trio.StrictFIFOLock] = weakref.WeakKeyDictionary()
+
+    async def request(self, call: Call, asks: Sequence[Ask]) -> Answer:
+        """An agent asks one question at a time, as an answer may cover the calls that wait."""
+        queue = trio.StrictFIFOLock()
+        async with self._queues.setdefault(call.agent, queue) if call.agent else queue:
+            asks = [ask for ask in asks if not self._granted(call, ask)]
+            if not asks:
+                return Answer("session", "allowed earlier for this session")
+            reason = " ".join(dict.fromkeys(ask.reason for ask in asks))
+            covers = ", and ".join(dict.fromkeys(ask.covers or "this exact call" for ask in asks))
+            answer = await self._ctx.serial(ApprovalRequest(call, reason, covers))
+            if answer is None:
+                return Answer("reject", _nobody(call, reason, asks), by=self._ctx.name)
+            if not isinstance(answer, Answer):
+                raise PluginError(f"An approval must be an Answer, not {type(answer).__name__}.")
+            if answer.choice == "session" and call.agent:
+                self._grants.setdefault(call.agent.id, set()).update(_grant(call, ask) for ask in asks)
+            return answer
+
+    def _granted(self, call: Call, ask: Ask) -> bool:
+        """What an agent may do, its subagents may. It does not hold the other way round."""
+        grant, agent = _grant(call, ask), call.agent
+        while agent:
+            if grant in self._grants.get(agent.id, ()):
+                return True
+            agent = agent.parent
+        return False
+
+
+def _grant(call: Call, ask: Ask) -> object:
+    tool = call.name, call.owner and call.owner.name
+    if ask.covers:
+        return tool, ask.covers
+    # With the same arguments a path may lead elsewhere, or a change be another one. The card tells.
+    return tool, ask.reason, call.background, msgspec.json.encode([call.arguments, call.card], order="sorted")
+
+
+def _nobody(call: Call, reason: str, asks: Sequence[Ask]) -> str:
+    if all(ask.unless_allowed for ask in asks):
+        other = f'add a rule for "{call.name}" under allow in the config of the permissions row'
+    else:
+        other = "change the rule or policy that asks"
+    return (
+        f"It needs approval, and there is nobody to ask. {reason.removesuffix('.')}. The user can run"
+        f" Snaffle in a terminal or the web UI, pass approve= to open_harness, or {other}."
+    )
+
+
+def apply(ctx: Context) -> None:
+    """Provide `Approval`."""
+    ctx.provide(Approval, AskingApproval(ctx))

@@ -6,17 +6,24 @@ from typing import Annotated
 import msgspec
 import trio
 
-from snaffle.kernel import Context
+from snaffle.kernel import Context, suggest
 from snaffle.services.agents import Agent
 from snaffle.services.content import Content, Text
 from snaffle.services.jobs import Job, JobEnded, Jobs
-from snaffle.services.tools import Call, Tools, tool
+from snaffle.services.tools import Call, ToolError, Tools, tool
 
 MAX_WAIT = 600
 
 
 def apply(ctx: Context, tools: Tools, jobs: Jobs) -> None:
+    """Register `job_list`, `job_output` and `job_kill`."""
     read_to: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
+
+    def find(call: Call, id: str) -> Job:
+        known = {job.id: job for job in jobs.of(call.agent)}
+        if id not in known:
+            raise ToolError(f'There is no job "{id[:100]}".{suggest(id[:100], known)}')
+        return known[id]
 
     @tool(parallel=True)
     async def job_list(call: Call) -> str:
@@ -33,7 +40,7 @@ def apply(ctx: Context, tools: Tools, jobs: Jobs) -> None:
         wait: Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT), "Seconds to wait for its end."] = 0,
     ) -> list[Content]:
         """Read a running job's new output, or a finished job's result."""
-        job = jobs.get(call.agent, job_id)
+        job = find(call, job_id)
         with trio.move_on_after(wait):
             await job.ended.wait()
         if job.state in ("done", "failed"):
@@ -47,7 +54,7 @@ def apply(ctx: Context, tools: Tools, jobs: Jobs) -> None:
     @tool
     async def job_kill(call: Call, job_id: str) -> str:
         """Stop a background job."""
-        await (job := jobs.get(call.agent, job_id)).kill()
+        await (job := find(call, job_id)).kill()
         return _status(job)
 
     def unneeded(agent: Agent | None) -> str | None:

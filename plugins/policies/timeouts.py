@@ -35,9 +35,7 @@ def apply(ctx: Context, config: Config) -> None:
             fate = "It was cancelled, and may have done part of its work."
         else:
             fate = "It did not run."
-        _, output = call.trace.output.read()
-        so_far = f" Its output so far:\n{output}" if output else ""
-        return Outcome.error(f"{call.name} timed out after {seconds:g} s. {fate}{so_far}")
+        return Outcome.error(f"{call.name} timed out after {seconds:g} s. {fate}{call.trace.output.so_far()}")
 
     ctx.on(Execute, limit)
 

@@ -17,7 +17,7 @@ from snaffle.kernel import Context, Emit, SnaffleError
 from snaffle.services.cards import Card
 from snaffle.services.content import Content, Text, well_formed
 from snaffle.services.log import Decision, ToolCalled, ToolResult
-from snaffle.services.tools.schemas import too_deep
+from snaffle.support.nesting import too_deep
 
 if TYPE_CHECKING:
     from snaffle.services.agents import Agent
@@ -88,6 +88,12 @@ class Output:
         with self._lock:
             start = max(start, self.dropped)
             return start, self._buffer.getvalue()[start - self.dropped :]
+
+    def so_far(self) -> str:
+        """Return the output, marked as cut, to end the message of a call that did not finish. May be empty."""
+        start, text = self.read()
+        dropped = f"[{start} earlier characters were dropped.]\n" if start else ""
+        return f" It was cut short. Its output so far:\n{dropped}{text}" if text else ""
 
 
 @attrs.define

@@ -1,258 +1,60 @@
-"""The service that plugins register tools with, and that the agent loop runs calls through."""
+"""The contract for the `tool-registry` service, which holds the tools and chooses what a model is offered."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol
 
 import attrs
-import msgspec
-import trio
 
-from snaffle.kernel import Context, Handle, PluginError, Service, suggest
-from snaffle.services.agents import Agent, AgentClosed
-from snaffle.services.content import ToolCall, well_formed
-from snaffle.services.jobs import Jobs
-from snaffle.services.log import ToolResult, ToolSchema
-from snaffle.services.tools.call import BACKGROUND, Call
-from snaffle.services.tools.catalog import Catalog, Entry, Restriction
+from snaffle.kernel import Context
+from snaffle.services.log import ToolSchema
 from snaffle.services.tools.definition import Tool
-from snaffle.services.tools.outcomes import encode, present
-from snaffle.services.tools.pipeline import Pipeline
-from snaffle.services.tools.policies import Policies
-from snaffle.services.tools.schemas import MAX_DEPTH, Invalid, map_text, too_deep
-from snaffle.services.tools.stages import Guard, Restricting
 
-LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-MAX_ARGUMENTS = 16 * 2**20
-"""Characters of JSON."""
-
-_BACKGROUND = {"type": "boolean", "description": "Start it as a job, and go on without waiting."}
+if TYPE_CHECKING:
+    from snaffle.services.agents import Agent
 
 
-@attrs.frozen
-class Listing:
+@attrs.frozen(eq=False)
+class ToolEntry:
+    """One registration of a tool, which `Tools.register` has already checked."""
+
     tool: Tool
-    owner: str
-    hidden: str | None
-    """Why the agent is not offered it."""
+    owner: Context
+    """The plugin that registered it, and in whose nursery it runs."""
     schema: ToolSchema
+    """What the model is told about it."""
+    agent: Agent | None = None
+    """The one agent that has it. None if all agents share it."""
+    unneeded: Callable[[Agent | None], str | None] | None = None
+    """As given to `Tools.register`. `Tools` applies it, so a registry need not."""
 
 
-class Tools(Service):
-    def __init__(
-        self,
-        ctx: Context,
-        policies: Policies,
-        jobs: Jobs | None,
-        mask: Callable[[str], str],
-        max_parallel: int,
-    ) -> None:
-        super().__init__(ctx)
-        self._catalog = Catalog()
-        self._pipeline = Pipeline(ctx, policies, jobs, mask, self._withdrawn)
-        self._has_jobs = jobs is not None
-        self._mask = mask
-        self._max_parallel = max_parallel
-        self._direct_calls = itertools.count(1)
-        ctx.on(AgentClosed, lambda event: self._catalog.forget(event.agent))
+class ToolRegistry(Protocol):
+    """Holds the registered tools. Only `Tools` calls it, and plugins go through that.
 
-    def register(
-        self,
-        definition: Tool,
-        *,
-        agent: Agent | None = None,
-        unneeded: Callable[[Agent | None], str | None] | None = None,
-    ) -> Handle:
-        """Offer a tool to every agent, or to `agent` alone.
+    A registry need know nothing of policy, restrictions, the log or plugins' lifetimes: `Tools` adds those
+    to any registry. examples/tool_registry has one, and `snaffle.testing.ToolRegistryContract` tests it.
+    """
 
-        `unneeded` is for a helper that only gives an agent its own results, as `job_output` does. It is
-        hidden while the function returns a reason, and restrictions do not apply to it.
+    def add(self, entry: ToolEntry) -> ToolEntry | None:
+        """Keep `entry` and return None. If it clashes with another, keep nothing and return that one.
+
+        Two entries clash if they have one name, unless they belong to two different agents.
         """
-        plugin = self.owner.name
-        if not isinstance(definition, Tool):
-            raise PluginError(
-                f"{plugin}: {definition!r} is not a tool. Make one with @tool or define_tool()."
-            )
-        name = definition.name
-        if not (isinstance(name, str) and LEGAL_NAME.fullmatch(name)):
-            raise PluginError(f'{plugin}: the tool name "{name}" must be 1 to 64 of a-z, A-Z, 0-9, _ and -.')
-        if fault := _fault(definition):
-            raise PluginError(f'{plugin}: cannot register the tool "{name}": {fault.removesuffix(".")}.')
-        if rival := self._catalog.rival(name, agent):
-            raise PluginError(
-                f'{plugin}: a tool named "{name}" is already registered, by {rival.owner.name}.'
-            )
-        parameters = map_text(definition.parameters, well_formed)
-        if definition.background and self._has_jobs:
-            parameters["properties"] = {**parameters.get("properties", {}), BACKGROUND: _BACKGROUND}
-        schema = ToolSchema(name, well_formed(definition.description), parameters, plugin)
-        entry = Entry(definition, self.owner, schema, agent, unneeded)
-        handle = self._own(agent, lambda: self._catalog.remove(entry), "tool", name)
-        self._catalog.add(entry)
-        return handle
 
-    def restrict(self, agent: Agent, names: Iterable[str]) -> Handle:
-        """Hide all other tools from `agent` and its descendants. The caller then counts as a policy."""
-        if isinstance(names, str):
-            raise PluginError(f"{self.owner.name}: restrict() takes a list of names, such as [{names!r}].")
-        restriction = Restriction(frozenset(names), self.owner.name)
+    def remove(self, entry: ToolEntry) -> None:
+        """Forget an entry that was added."""
 
-        def lift() -> None:
-            self._catalog.lift(agent, restriction)
-            keeper.undo()
+    def entries(self) -> Sequence[ToolEntry]:
+        """Return every entry, of every agent, in order of name."""
 
-        handle = self._own(agent, lift, "restriction", agent.id)
-        keeper = self.owner.on(Restricting, lambda _: None)
-        self._catalog.restrict(agent, restriction)
-        return handle
+    def find(self, name: str, agent: Agent | None) -> ToolEntry | None:
+        """Return the entry that a call of `name` by `agent` goes to: the agent's own, or a shared one."""
 
-    def guard(self, check: Callable[[Call], Any]) -> Handle:
-        """`check(call)`, sync or async, returns a reason to deny the call, or None."""
-        if not callable(check):
-            raise PluginError(f"{self.owner.name}: guard() takes a function, not {check!r}.")
-        return self.owner.on(Guard, lambda event: check(event.call))
+    def offered(self, agent: Agent | None) -> Sequence[ToolEntry]:
+        """Return the entries to tell this agent's model about, in order of name. It is asked at each step.
 
-    def schemas(self, agent: Agent | None = None) -> tuple[ToolSchema, ...]:
-        """Return what the model is offered: sorted by name, and the same object until that changes."""
-        return self._catalog.schemas(agent)
-
-    def has_background(self, agent: Agent | None = None) -> bool:
-        """Say whether `agent` can see a tool that takes `run_in_background`."""
-        return self._catalog.has_background(agent)
-
-    def batches(self, calls: Sequence[ToolCall], agent: Agent | None) -> Iterator[Sequence[Call]]:
-        """Group calls that may overlap. Each is looked up late, as an earlier one may change the tools."""
-        batch: list[Call] = []
-        for wanted in calls:
-            entry = self._catalog.find(wanted.name, agent)
-            alone = not (entry and entry.tool.parallel)
-            if batch and alone:
-                yield batch
-                batch = []
-            batch.append(call := self._prepare(wanted, agent))
-            if alone or not (call.tool and call.tool.parallel):
-                yield batch
-                batch = []
-        if batch:
-            yield batch
-
-    async def run_all(self, batch: Sequence[Call]) -> None:
-        """Run a batch. Each call then has its `result()`, even if this is cancelled."""
-        if len(batch) == 1:
-            return await self._pipeline.run(batch[0])
-        waiting = iter(batch)
-
-        async def work() -> None:
-            for call in waiting:
-                await self._pipeline.run(call)
-
-        try:
-            async with trio.open_nursery() as nursery:
-                for _ in range(min(len(batch), self._max_parallel)):
-                    nursery.start_soon(work)
-        finally:
-            for call in waiting:
-                self._pipeline.finish(call)
-
-    async def call(self, name: str, arguments: dict[str, Any], agent: Agent | None = None) -> ToolResult:
-        """Run one tool through the whole pipeline, with no model and no log. `value` is never left out."""
-        wanted = ToolCall(f"direct_{next(self._direct_calls)}", name)
-        try:
-            wanted = msgspec.structs.replace(wanted, arguments=encode(arguments).decode())
-        except (TypeError, ValueError, RecursionError) as error:
-            wanted = msgspec.structs.replace(wanted, fault=f"The arguments have no form in JSON: {error}")
-        await self._pipeline.run(call := self._prepare(wanted, agent))
-        return msgspec.structs.replace(call.result(), value=call.trace.outcome.value)
-
-    def list(self, agent: Agent | None = None) -> Sequence[Listing]:
-        """Return every tool, whether or not `agent` can see it."""
-        return [
-            Listing(entry.tool, entry.owner.name, self._catalog.hidden(entry, agent), entry.schema)
-            for entry in self._catalog
-        ]
-
-    def _own(self, agent: Agent | None, withdraw: Callable[[], None], kind: str, label: str) -> Handle:
-        """Make a registration that ends with the calling plugin or with `agent`, whichever goes first."""
-        if agent is None:
-            return self.owner.register(withdraw, kind, label)
-        handles: Any = []
-
-        def end() -> None:
-            if handles:  # Empty until both have admitted it.
-                withdraw()
-                handles[0].undo()
-
-        handle = self.owner.register(end, kind, label)
-        with contextlib.ExitStack() as rollback:
-            rollback.callback(handle.undo)
-            handles.append(agent.ctx.register(handle.undo, kind, label))
-            rollback.pop_all()
-        return handle
-
-    def _prepare(self, wanted: ToolCall, agent: Agent | None) -> Call:
-        name, entry = well_formed(wanted.name), self._catalog.find(wanted.name, agent)
-        try:
-            json, fault = wanted.arguments, wanted.fault
-            arguments = _decode(json)
-        except Invalid as error:
-            json, arguments, fault = "{}", {}, fault or f"Invalid arguments for {name}: {error}"
-        if entry is None or self._catalog.hidden(entry, agent):
-            offered = [schema.name for schema in self.schemas(agent)]
-            fault = f'There is no tool named "{name[:100]}".{suggest(name[:100], offered)}'
-            return Call(wanted.call_id, name, json, agent, None, None, fault)
-        tool, background = entry.tool, None
-        if tool.background and self._has_jobs and BACKGROUND in arguments:
-            if isinstance(background := arguments.pop(BACKGROUND), bool | None):
-                json = msgspec.json.encode(arguments).decode()
-            else:
-                fault = f"Invalid arguments for {name}: {BACKGROUND}: expected true or false"
-        call = Call(wanted.call_id, name, json, agent, tool, entry.owner, fault, background is True)
-        if not tool.present_call or fault:
-            return call
-        try:
-            tool.input.parse(json)  # A presenter can count on valid arguments.
-        except Exception:
-            return call  # The pipeline says what is wrong.
-        return attrs.evolve(call, card=map_text(present(call, tool.present_call), self._mask))
-
-    def _withdrawn(self, call: Call) -> str | None:
-        entry = self._catalog.find(call.name, call.agent)
-        if entry is None or entry.tool is not call.tool or entry.owner is not call.owner:
-            return "It was unloaded or replaced after it was called."
-        return self._catalog.hidden(entry, call.agent)
-
-
-def _decode(json: str) -> dict[str, Any]:
-    if len(json) > MAX_ARGUMENTS:
-        raise Invalid(f"they are over the limit of {MAX_ARGUMENTS >> 20} MiB.")
-    try:
-        arguments = msgspec.json.decode(json)
-        deep = too_deep(json, arguments)
-    except RecursionError:
-        deep = True
-    except ValueError as error:
-        raise Invalid(f"they are not valid JSON ({error}).") from None
-    if deep:
-        raise Invalid(f"they are nested more than {MAX_DEPTH} deep.")
-    if not isinstance(arguments, dict):
-        raise Invalid("they must be a JSON object.")
-    return arguments
-
-
-def _fault(tool: Tool) -> str | None:
-    timeout = tool.timeout
-    if tool.fault:
-        return tool.fault
-    if not isinstance(tool.description, str):
-        return "its description must be a string"
-    if not callable(tool.execute):
-        return "execute must be a function"
-    if not (timeout is None or callable(timeout) or (isinstance(timeout, int | float) and timeout > 0)):
-        return f"its timeout must be a number of seconds above 0, not {timeout!r}"
-    if tool.background and BACKGROUND in tool.parameters.get("properties", {}):
-        return f"background=True adds the parameter {BACKGROUND}, so the tool must not declare it"
-    return None
+        They are those that `find` gives the agent, or some of them, and may be copies with another `schema`.
+        Return the same entries until something changes, and never change a sequence that was returned.
+        """

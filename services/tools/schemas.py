@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 import msgspec
 
-MAX_DEPTH = 100
 MAX_ERRORS = 5
 
 _WORD_START = re.compile(r"^[^\s,]*")
@@ -89,18 +88,6 @@ def problem(path: Iterable[str | int], message: str) -> str:
         return text
     # Half a word may be half a secret, which masking would miss.
     return f"{_WORD_END.sub('', text[:200])} ... {_WORD_START.sub('', text[-300:])}"
-
-
-def too_deep(json: str | bytes, value: Any) -> bool:
-    if len(json) <= 2 * MAX_DEPTH:
-        return False
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        if not level:
-            break
-        groups = (item.values() if type(item) is dict else item for item in level)
-        level = [child for group in groups for child in group if type(child) in (dict, list)]
-    return bool(level)
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:

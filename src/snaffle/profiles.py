@@ -9,6 +9,7 @@ _SPINE = (
     Row("llm", "snaffle.plugins.core.llm"),
     Row("approval", "snaffle.plugins.core.approval"),
     Row("jobs", "snaffle.plugins.core.jobs"),
+    Row("tool-registry", "snaffle.plugins.core.tool_registry"),
     Row("tools", "snaffle.plugins.core.tools"),
     Row("prompt", "snaffle.plugins.core.prompt"),
     Row("agent-loop", "snaffle.plugins.core.loop"),

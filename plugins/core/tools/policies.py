@@ -1,7 +1,7 @@
 """Asks the policies: before a call whether it may run, and after it what the model may read."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
@@ -12,7 +12,7 @@ from snaffle.services.content import Text, well_formed
 from snaffle.services.host import Notice
 from snaffle.services.log import Decision
 from snaffle.services.tools.call import Call, Outcome
-from snaffle.services.tools.outcomes import as_card, as_content, explain, returned
+from snaffle.plugins.core.tools.outcomes import as_card, as_content, explain, returned
 from snaffle.services.tools.stages import (
     AddContext,
     Allow,
@@ -40,6 +40,8 @@ class Refused(Exception):
 
 
 class Policies:
+    """Dispatches the events of the stages, weighs the answers, and notes each decision on the call."""
+
     def __init__(self, ctx: Context, approval: Approval, patience: float, mask: Callable[[str], str]) -> None:
         self._ctx = ctx
         self._approval = approval
@@ -51,10 +53,11 @@ class Policies:
         await self._ctx.serial(_GATE)
         return self._ctx.roster(PreExecute), self._ctx.roster(Guard)
 
-    async def authorize(self, call: Call, approved: list[Ask]) -> bool:
+    async def authorize(self, call: Call, approved: list[Ask], asking: Callable[[], Awaitable[None]]) -> bool:
         """Raise `Refused` unless the call may run. Return False if a policy reloaded and must be asked again.
 
-        What the user approves is added to `approved`, and is not asked a second time.
+        What the user approves is added to `approved`, and is not asked a second time. `asking` is
+        awaited before the user is asked.
         """
         started = time.perf_counter()
         listening = self._ctx.listening(PreExecute)
@@ -64,6 +67,7 @@ class Policies:
             if await self._reloaded(verdicts):
                 return False
             if asks := [ask for ask in self._weigh(call, verdicts) if ask not in approved]:
+                await asking()
                 await self._approve(call, asks)
                 approved += asks
         if not self._ctx.listening(Guard):

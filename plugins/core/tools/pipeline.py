@@ -10,20 +10,24 @@ import attrs
 import trio
 
 from snaffle.kernel import Context, PluginError, Unloaded
+from snaffle.plugins.core.tools.journal import Journal
 from snaffle.services.content import Text
 from snaffle.services.jobs import Jobs
 from snaffle.services.tools.call import Call, Outcome, Trace
-from snaffle.services.tools.outcomes import explain, returned, sanitized
-from snaffle.services.tools.policies import ROUNDS, Policies, Refused, blame, clock, withheld
+from snaffle.plugins.core.tools.outcomes import explain, returned, sanitized
+from snaffle.plugins.core.tools.policies import ROUNDS, Policies, Refused, blame, clock, withheld
 from snaffle.services.tools.schemas import Invalid
 from snaffle.services.tools.stages import Ask, Execute, Finished
 
 GRACE = 1.0
 """Seconds that a cancelled tool gets to end in, before the session goes on without it."""
+REVIEW_GRACE = 5.0
+"""Seconds that the policies get to review the output of a call that was stopped."""
 
 UNKNOWN = "Its outcome is unknown: check before repeating it."
 _UNSETTLED = "The policies kept changing while this call was checked. It did not run."
-_RUNNING = Outcome.error(f"The turn ended while this call was running. {UNKNOWN}")
+_STOPPED = f"The turn ended while this call was running. {UNKNOWN}"
+_RUNNING = Outcome.error(_STOPPED)
 _UNREVIEWED = Outcome.error("The tool ran, but the turn ended before its result could be checked.")
 
 
@@ -40,10 +44,14 @@ class _Permit:
     roster: object = None
     """The policies that allowed it."""
     produced: Outcome | None = None
+    journal: Journal | None = None
+    """Where to log that the call waits for approval, until it is logged as started."""
 
 
 @attrs.frozen
 class Pipeline:
+    """Checks a call, runs its tool inside the middleware, and has the outcome reviewed."""
+
     _ctx: Context
     _policies: Policies
     _jobs: Jobs | None
@@ -51,13 +59,15 @@ class Pipeline:
     _withdrawn: Callable[[Call], str | None]
     """Says why a call's tool is no longer there for its agent."""
 
-    async def run(self, call: Call) -> None:
+    async def run(self, call: Call, journal: Journal | None = None) -> None:
+        """Leave the outcome in `call.trace`, also when cancelled. Without a journal, nothing is logged."""
         try:
-            await self._conclude(call, self._admit)
+            await self._conclude(call, partial(self._admit, journal))
         finally:
             self.finish(call)
 
     def finish(self, call: Call) -> None:
+        """Tell the observers that a call has its result."""
         if self._ctx.listening(Finished):
             self._ctx.emit(Finished(call, call.result()))
 
@@ -71,28 +81,44 @@ class Pipeline:
             except Exception as error:
                 blame(self._ctx, f"A stage of {call.name}", error, self._mask)
                 state = f"The call failed around the tool. {UNKNOWN}" if trace.runs else "It did not run."
-                outcome = Outcome.error(f"{explain(error).removesuffix('.')}. {state}")
+                outcome = Outcome.error(f"{explain(error).removesuffix('.')}. {state}{trace.output.so_far()}")
+            except trio.Cancelled:
+                await self._keep_output(call)
+                raise
             if outcome.cause and call.owner:
                 blame(self._ctx, f"The tool {call.name} of {call.owner.name}", outcome.cause, self._mask)
             if trace.runs and not trace.cancelled:
                 trace.outcome = _UNREVIEWED
-            started = time.perf_counter()
-            try:
-                trace.outcome = await self._policies.review(call, outcome)
-            except Exception as error:
-                trace.outcome = withheld(call, f": {self._mask(explain(error))}")
-            clock(call, "post-execute", started)
+            await self._review(call, outcome)
         finally:
             trace.ended = True
 
-    async def _admit(self, call: Call) -> Outcome:
+    async def _review(self, call: Call, outcome: Outcome) -> None:
+        started = time.perf_counter()
+        try:
+            call.trace.outcome = await self._policies.review(call, outcome)
+        except Exception as error:
+            call.trace.outcome = withheld(call, f": {self._mask(explain(error))}")
+        clock(call, "post-execute", started)
+
+    async def _keep_output(self, call: Call) -> None:
+        """Make what a stopped call has reported its result, once the policies have masked and limited it."""
+        if not call.background and (output := call.trace.output.so_far()):
+            with trio.move_on_after(REVIEW_GRACE, shield=True):
+                await self._review(call, Outcome.error(_STOPPED + self._mask(output)))
+
+    async def _admit(self, journal: Journal | None, call: Call) -> Outcome:
         if call.fault or not call.tool:
             raise Refused(call.fault)
         try:
-            permit = _Permit(call.tool.input.parse(call.json))
+            permit = _Permit(call.tool.input.parse(call.json), journal=journal)
         except Invalid as error:
             raise Refused(f"Invalid arguments for {call.name}: {error}") from None
         await self._authorize(call, permit)
+        if journal:
+            # Before the middleware too, which may do the tool's work in its place.
+            await journal.starting(call)
+            permit.journal = None
         if not call.background:
             return await self._execute(permit, call)
         assert self._jobs
@@ -103,10 +129,14 @@ class Pipeline:
         return call.trace.outcome
 
     async def _authorize(self, call: Call, permit: _Permit) -> None:
+        async def asking() -> None:
+            if permit.journal:
+                await permit.journal.waiting(call)
+
         for _ in range(ROUNDS):
             roster = await self._policies.roster()
             self._still_there(call)
-            allowed = await self._policies.authorize(call, permit.approved)
+            allowed = await self._policies.authorize(call, permit.approved, asking)
             if allowed and not (permit.approved and await self._policies.roster() != roster):
                 permit.roster = roster
                 return
@@ -161,7 +191,7 @@ class Pipeline:
                 value = await task.result()
         except Exception as error:
             if isinstance(error, Unloaded) and owner.closed:
-                return Outcome.error(f"{error} {UNKNOWN}")
+                return Outcome.error(f"{error} {UNKNOWN}{trace.output.so_far()}")
             permit.produced = Outcome.error(explain(error), error)
         except BaseException:
             trace.cancelled = True

@@ -1,3 +1,0 @@
-"""The default `tools` service."""
-
-from snaffle.services.tools import apply as apply

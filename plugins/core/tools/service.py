@@ -1,0 +1,286 @@
+"""Takes registrations and calls: checks each, and hands it to the registry or to the pipeline."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import msgspec
+import trio
+
+from snaffle.kernel import Context, Handle, PluginError, Service, suggest, ungroup
+from snaffle.plugins.core.tools.journal import Journal
+from snaffle.plugins.core.tools.outcomes import encode, present
+from snaffle.plugins.core.tools.pipeline import Pipeline
+from snaffle.plugins.core.tools.policies import Policies
+from snaffle.plugins.core.tools.visibility import Restriction, Visibility
+from snaffle.services.agents import Agent, AgentClosed
+from snaffle.services.content import ToolCall, well_formed
+from snaffle.services.jobs import Jobs
+from snaffle.services.log import ToolResult, ToolSchema
+from snaffle.services.tools import Call, Guard, Listing, Tool, ToolEntry, ToolRegistry, map_text
+from snaffle.services.tools.call import BACKGROUND
+from snaffle.services.tools.schemas import Invalid
+from snaffle.services.tools.stages import Restricting
+from snaffle.support.nesting import MAX_DEPTH, too_deep
+
+LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+MAX_ARGUMENTS = 16 * 2**20
+"""Characters of JSON."""
+
+_BACKGROUND = {"type": "boolean", "description": "Start it as a job, and go on without waiting."}
+
+
+class PipelineTools(Service):
+    """The default `Tools`. That protocol says what each method does."""
+
+    def __init__(
+        self,
+        ctx: Context,
+        registry: ToolRegistry,
+        policies: Policies,
+        jobs: Jobs | None,
+        mask: Callable[[str], str],
+        max_parallel: int,
+    ) -> None:
+        super().__init__(ctx)
+        self._registry = registry
+        self._visibility = Visibility(registry)
+        self._pipeline = Pipeline(ctx, policies, jobs, mask, self._withdrawn)
+        self._has_jobs = jobs is not None
+        self._mask = mask
+        self._max_parallel = max_parallel
+        self._direct_calls = itertools.count(1)
+        ctx.on(AgentClosed, lambda event: self._visibility.forget(event.agent))
+
+    def register(
+        self,
+        definition: Tool,
+        *,
+        agent: Agent | None = None,
+        unneeded: Callable[[Agent | None], str | None] | None = None,
+    ) -> Handle:
+        plugin = self.owner.name
+        if not isinstance(definition, Tool):
+            raise PluginError(
+                f"{plugin}: {definition!r} is not a tool. Make one with @tool or define_tool()."
+            )
+        name = definition.name
+        if not (isinstance(name, str) and LEGAL_NAME.fullmatch(name)):
+            raise PluginError(f'{plugin}: the tool name "{name}" must be 1 to 64 of a-z, A-Z, 0-9, _ and -.')
+        if fault := _fault(definition):
+            raise PluginError(f'{plugin}: cannot register the tool "{name}": {fault.removesuffix(".")}.')
+        parameters = map_text(definition.parameters, well_formed)
+        if definition.background and self._has_jobs:
+            parameters["properties"] = {**parameters.get("properties", {}), BACKGROUND: _BACKGROUND}
+        schema = ToolSchema(name, well_formed(definition.description), parameters, plugin)
+        entry = ToolEntry(definition, self.owner, schema, agent, unneeded)
+        if rival := self._registry.add(entry):
+            raise PluginError(
+                f'{plugin}: a tool named "{name}" is already registered, by {rival.owner.name}.'
+            )
+
+        def withdraw() -> None:
+            self._registry.remove(entry)
+            self._visibility.forget(agent)
+
+        try:
+            return self._own(agent, withdraw, "tool", name)
+        except BaseException:
+            withdraw()
+            raise
+
+    def restrict(self, agent: Agent, names: Iterable[str]) -> Handle:
+        if isinstance(names, str):
+            raise PluginError(f"{self.owner.name}: restrict() takes a list of names, such as [{names!r}].")
+        restriction = Restriction(agent, frozenset(names), self.owner.name)
+
+        def lift() -> None:
+            self._visibility.lift(restriction)
+            keeper.undo()
+
+        handle = self._own(agent, lift, "restriction", agent.id)
+        keeper = self.owner.on(Restricting, lambda _: None)
+        self._visibility.restrict(restriction)
+        return handle
+
+    def guard(self, check: Callable[[Call], Any]) -> Handle:
+        if not callable(check):
+            raise PluginError(f"{self.owner.name}: guard() takes a function, not {check!r}.")
+        return self.owner.on(Guard, lambda event: check(event.call))
+
+    def schemas(self, agent: Agent | None = None) -> tuple[ToolSchema, ...]:
+        return self._visibility.schemas(agent)
+
+    def has_background(self, agent: Agent | None = None) -> bool:
+        return self._visibility.has_background(agent)
+
+    async def run_calls(self, calls: Sequence[ToolCall], agent: Agent) -> Sequence[ToolResult]:
+        journal = Journal(agent.session, len(calls))
+        try:
+            with journal.scope:
+                for batch in self.batches(calls, agent):
+                    for call in batch:
+                        journal.add(call)
+                    await self._run_batch(batch, journal)
+        except BaseExceptionGroup as group:
+            raise ungroup(group) from None
+        finally:
+            results = journal.close(calls, lambda wanted: self._prepare(wanted, agent))
+        if journal.failure:
+            raise journal.failure
+        return results
+
+    async def _run_batch(self, batch: Sequence[Call], journal: Journal) -> None:
+        waiting = iter(batch)
+
+        async def work() -> None:
+            for call in waiting:
+                await self._pipeline.run(call, journal)
+                await journal.ended(call)
+
+        try:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            if len(batch) == 1:
+                return await work()
+            async with trio.open_nursery() as nursery:
+                for _ in range(min(len(batch), self._max_parallel)):
+                    nursery.start_soon(work)
+        finally:
+            for call in waiting:
+                self._pipeline.finish(call)
+
+    def batches(self, calls: Sequence[ToolCall], agent: Agent | None) -> Iterator[Sequence[Call]]:
+        """Group calls that may overlap. Each is looked up late, as an earlier one may change the tools."""
+        batch: list[Call] = []
+        for wanted in calls:
+            entry = self._registry.find(wanted.name, agent)
+            alone = not (entry and entry.tool.parallel)
+            if batch and alone:
+                yield batch
+                batch = []
+            batch.append(call := self._prepare(wanted, agent))
+            if alone or not (call.tool and call.tool.parallel):
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    async def run_all(self, batch: Sequence[Call]) -> None:
+        """Run a batch. Each call then has its `result()`, even if this is cancelled."""
+        if len(batch) == 1:
+            return await self._pipeline.run(batch[0])
+        waiting = iter(batch)
+
+        async def work() -> None:
+            for call in waiting:
+                await self._pipeline.run(call)
+
+        try:
+            async with trio.open_nursery() as nursery:
+                for _ in range(min(len(batch), self._max_parallel)):
+                    nursery.start_soon(work)
+        finally:
+            for call in waiting:
+                self._pipeline.finish(call)
+
+    async def call(self, name: str, arguments: dict[str, Any], agent: Agent | None = None) -> ToolResult:
+        wanted = ToolCall(f"direct_{next(self._direct_calls)}", name)
+        try:
+            wanted = msgspec.structs.replace(wanted, arguments=encode(arguments).decode())
+        except (TypeError, ValueError, RecursionError) as error:
+            wanted = msgspec.structs.replace(wanted, fault=f"The arguments have no form in JSON: {error}")
+        await self._pipeline.run(call := self._prepare(wanted, agent))
+        return msgspec.structs.replace(call.result(), value=call.trace.outcome.value)
+
+    def list(self, agent: Agent | None = None) -> Sequence[Listing]:
+        return [
+            Listing(entry.tool, entry.owner.name, self._visibility.hidden(entry, agent), entry.schema)
+            for entry in self._registry.entries()
+        ]
+
+    def _own(self, agent: Agent | None, withdraw: Callable[[], None], kind: str, label: str) -> Handle:
+        """Make a registration that ends with the calling plugin or with `agent`, whichever goes first."""
+        if agent is None:
+            return self.owner.register(withdraw, kind, label)
+        handles: Any = []
+
+        def end() -> None:
+            if handles:  # Empty until both have admitted it.
+                withdraw()
+                handles[0].undo()
+
+        handle = self.owner.register(end, kind, label)
+        with contextlib.ExitStack() as rollback:
+            rollback.callback(handle.undo)
+            handles.append(agent.ctx.register(handle.undo, kind, label))
+            rollback.pop_all()
+        return handle
+
+    def _prepare(self, wanted: ToolCall, agent: Agent | None) -> Call:
+        name, entry = well_formed(wanted.name), self._registry.find(wanted.name, agent)
+        try:
+            json, fault = wanted.arguments, wanted.fault
+            arguments = _decode(json)
+        except Invalid as error:
+            json, arguments, fault = "{}", {}, fault or f"Invalid arguments for {name}: {error}"
+        if entry is None or self._visibility.hidden(entry, agent):
+            offered = [schema.name for schema in self.schemas(agent)]
+            fault = f'There is no tool named "{name[:100]}".{suggest(name[:100], offered)}'
+            return Call(wanted.call_id, name, json, agent, None, None, fault)
+        tool, background = entry.tool, None
+        if tool.background and self._has_jobs and BACKGROUND in arguments:
+            if isinstance(background := arguments.pop(BACKGROUND), bool | None):
+                json = msgspec.json.encode(arguments).decode()
+            else:
+                fault = f"Invalid arguments for {name}: {BACKGROUND}: expected true or false"
+        call = Call(wanted.call_id, name, json, agent, tool, entry.owner, fault, background is True)
+        if not tool.present_call or fault:
+            return call
+        try:
+            tool.input.parse(json)  # A presenter can count on valid arguments.
+        except Exception:
+            return call  # The pipeline says what is wrong.
+        return attrs.evolve(call, card=map_text(present(call, tool.present_call), self._mask))
+
+    def _withdrawn(self, call: Call) -> str | None:
+        entry = self._registry.find(call.name, call.agent)
+        if entry is None or entry.tool is not call.tool or entry.owner is not call.owner:
+            return "It was unloaded or replaced after it was called."
+        return self._visibility.hidden(entry, call.agent)
+
+
+def _decode(json: str) -> dict[str, Any]:
+    if len(json) > MAX_ARGUMENTS:
+        raise Invalid(f"they are over the limit of {MAX_ARGUMENTS >> 20} MiB.")
+    try:
+        arguments = msgspec.json.decode(json)
+        deep = too_deep(json, arguments)
+    except RecursionError:
+        deep = True
+    except ValueError as error:
+        raise Invalid(f"they are not valid JSON ({error}).") from None
+    if deep:
+        raise Invalid(f"they are nested more than {MAX_DEPTH} deep.")
+    if not isinstance(arguments, dict):
+        raise Invalid("they must be a JSON object.")
+    return arguments
+
+
+def _fault(tool: Tool) -> str | None:
+    timeout = tool.timeout
+    if tool.fault:
+        return tool.fault
+    if not isinstance(tool.description, str):
+        return "its description must be a string"
+    if not callable(tool.execute):
+        return "execute must be a function"
+    if not (timeout is None or callable(timeout) or (isinstance(timeout, int | float) and timeout > 0)):
+        return f"its timeout must be a number of seconds above 0, not {timeout!r}"
+    if tool.background and BACKGROUND in tool.parameters.get("properties", {}):
+        return f"background=True adds the parameter {BACKGROUND}, so the tool must not declare it"
+    return None

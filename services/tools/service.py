@@ -1,0 +1,81 @@
+"""The contract for the `tools` service, through which plugins offer tools and agents call them."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import attrs
+
+from snaffle.kernel import Handle
+from snaffle.services.content import ToolCall
+from snaffle.services.log import ToolResult, ToolSchema
+from snaffle.services.tools.call import Call
+from snaffle.services.tools.definition import Tool
+
+if TYPE_CHECKING:
+    from snaffle.services.agents import Agent
+
+
+@attrs.frozen
+class Listing:
+    """A registered tool, as `Tools.list` describes it."""
+
+    tool: Tool
+    owner: str
+    """The name of the plugin that registered it."""
+    hidden: str | None
+    """Why the agent cannot call it, or None if it can."""
+    schema: ToolSchema
+
+
+class Tools(Protocol):
+    """Registers tools, and runs each call of one past the policies.
+
+        def apply(tools: Tools) -> None:
+            tools.register(greet)
+
+    What a plugin registers here ends when that plugin is unloaded. The tools themselves are kept in the
+    `ToolRegistry`, so either service can be replaced without the other.
+    """
+
+    def register(
+        self,
+        definition: Tool,
+        *,
+        agent: Agent | None = None,
+        unneeded: Callable[[Agent | None], str | None] | None = None,
+    ) -> Handle:
+        """Offer a tool to every agent, or to `agent` alone. Raises `PluginError` for a faulty one.
+
+        `unneeded` is for a helper that only gives an agent its own results, as `job_output` does. It is
+        hidden while the function returns a reason, and restrictions do not apply to it.
+        """
+
+    def restrict(self, agent: Agent, names: Iterable[str]) -> Handle:
+        """Hide all other tools from `agent` and its descendants. The caller then counts as a policy."""
+
+    def guard(self, check: Callable[[Call], Awaitable[str | None] | str | None]) -> Handle:
+        """Add a last check of every call. `check(call)`, sync or async, returns a reason to deny, or None."""
+
+    def schemas(self, agent: Agent | None = None) -> tuple[ToolSchema, ...]:
+        """Return what the model is offered: sorted by name, and the same object until that changes."""
+
+    def has_background(self, agent: Agent | None = None) -> bool:
+        """Say whether `agent` is offered a tool that takes `run_in_background`."""
+
+    async def call(self, name: str, arguments: dict[str, Any], agent: Agent | None = None) -> ToolResult:
+        """Run one tool past all the policies, with no model and no log. `value` is never left out."""
+
+    async def run_calls(self, calls: Sequence[ToolCall], agent: Agent) -> Sequence[ToolResult]:
+        """Run the calls of a model's reply, log them to `agent.session`, and return their results in order.
+
+        This keeps law 20 for any loop. A call's start is on disk before its tool runs, and every call gets
+        exactly one `tool/result`, even if this is cancelled or raises because the log cannot be stored. The
+        last result is stored by the caller's next `flush`.
+
+        A call that the log has as waiting is taken up again, from the first policy on.
+        """
+
+    def list(self, agent: Agent | None = None) -> Sequence[Listing]:
+        """Return every registered tool in order of name, whether or not `agent` can call it."""
