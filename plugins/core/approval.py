@@ -13,7 +13,7 @@ from snaffle.services.tools import Ask, Call
 
 
 class AskingApproval:
-    """An `Approval` that sends an `ApprovalRequest` to the front ends, and remembers what a session allowed."""
+    """An `Approval` that sends out an `ApprovalRequest`, and remembers what a session has allowed."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx

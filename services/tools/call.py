@@ -90,7 +90,7 @@ class Output:
             return start, self._buffer.getvalue()[start - self.dropped :]
 
     def so_far(self) -> str:
-        """Return the output, marked as cut, to end the message of a call that did not finish. May be empty."""
+        """Return the output, marked as cut, to end the message of an unfinished call. May be empty."""
         start, text = self.read()
         dropped = f"[{start} earlier characters were dropped.]\n" if start else ""
         return f" It was cut short. Its output so far:\n{dropped}{text}" if text else ""

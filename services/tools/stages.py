@@ -7,11 +7,13 @@ from typing import Any
 
 import attrs
 
-from snaffle.kernel import Emit, Serial, Waterfall
+from snaffle.kernel import Collect, Emit, Gate, Waterfall
 from snaffle.services.cards import Card
 from snaffle.services.content import Content
 from snaffle.services.log import ToolResult
 from snaffle.services.tools.call import Call, Outcome
+
+POLICY = Gate("tools")
 
 
 @attrs.frozen
@@ -23,6 +25,8 @@ class Allow:
 
 @attrs.frozen
 class Ask:
+    """The call runs only if the user approves it."""
+
     reason: str
     """Shown to the user."""
     unless_allowed: bool = False
@@ -36,25 +40,27 @@ class Ask:
 
 @attrs.frozen
 class Deny:
+    """The call does not run, whatever other listeners say. The model reads the reason."""
+
     reason: str
 
 
 @attrs.frozen
-class PreExecute(Serial[Allow | Ask | Deny], name="tools/pre-execute", gate="tools"):
+class PreExecute(Collect[Allow | Ask | Deny], name="tools/pre-execute", gate=POLICY):
     """Every listener is asked. Deny beats ask, which beats allow. One that raises denies."""
 
     call: Call
 
 
 @attrs.frozen
-class Guard(Serial[str], name="tools/guard", gate="tools"):
+class Guard(Collect[str], name="tools/guard", gate=POLICY):
     """The last check, after any approval. An answer is a reason to deny."""
 
     call: Call
 
 
 @attrs.frozen
-class Execute(Waterfall[Outcome], name="tools/execute", gate="tools"):
+class Execute(Waterfall[Outcome], name="tools/execute", gate=POLICY):
     """Wraps the tool. Whatever event is passed on, the call that runs is the one that was checked.
 
     Middleware may return a value of its own in place of an `Outcome`, which is checked as the tool's is.
@@ -90,6 +96,8 @@ class Block:
 
 @attrs.frozen
 class AddContext:
+    """Add this text to what the model reads of the result."""
+
     text: str
 
 
@@ -97,11 +105,13 @@ Revision = Replace | Rewrite | Block | AddContext
 
 
 @attrs.frozen
-class PostExecute(Serial[Revision], name="tools/post-execute", gate="tools"):
+class PostExecute(Collect[Revision], name="tools/post-execute", gate=POLICY):
     """Sees every outcome, errors too. One that raises withholds it.
 
     Listeners run last first, each on what the one before left, so the profile's have the last word.
     """
+
+    last_first = True
 
     call: Call
     outcome: Outcome
@@ -109,15 +119,7 @@ class PostExecute(Serial[Revision], name="tools/post-execute", gate="tools"):
 
 @attrs.frozen
 class Finished(Emit, name="tools/result"):
+    """A call has its final result, which nothing can change now."""
+
     call: Call
     result: ToolResult
-
-
-@attrs.frozen
-class Gate(Serial[None], name="tools/gate", gate="tools"):
-    """Dispatched, with no listeners, to wait until every policy is in place."""
-
-
-@attrs.frozen
-class Restricting(Serial[None], name="tools/restrict", gate="tools"):
-    """Never dispatched. A plugin that restricts an agent listens to it, and so counts as a policy."""

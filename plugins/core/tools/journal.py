@@ -116,7 +116,9 @@ class Journal:
                 place.result = self._session.append(call.result(), "tool")
             except BadEvent as error:
                 text = Text(well_formed(f"The call ended, but its result is lost. {error}"))
-                place.result = self._session.append(ToolResult(call.call_id, call.name, True, (text,)), "tool")
+                place.result = self._session.append(
+                    ToolResult(call.call_id, call.name, True, (text,)), "tool"
+                )
         return bool(due)
 
     async def _store(self, sync: bool) -> None:

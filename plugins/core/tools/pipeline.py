@@ -11,11 +11,11 @@ import trio
 
 from snaffle.kernel import Context, PluginError, Unloaded
 from snaffle.plugins.core.tools.journal import Journal
+from snaffle.plugins.core.tools.outcomes import explain, returned, sanitized
+from snaffle.plugins.core.tools.policies import ROUNDS, Policies, Refused, add_timing, warn_of, withheld
 from snaffle.services.content import Text
 from snaffle.services.jobs import Jobs
 from snaffle.services.tools.call import Call, Outcome, Trace
-from snaffle.plugins.core.tools.outcomes import explain, returned, sanitized
-from snaffle.plugins.core.tools.policies import ROUNDS, Policies, Refused, blame, clock, withheld
 from snaffle.services.tools.schemas import Invalid
 from snaffle.services.tools.stages import Ask, Execute, Finished
 
@@ -41,8 +41,8 @@ class _Permit:
 
     parsed: Any
     approved: list[Ask] = attrs.Factory(list)
-    roster: object = None
-    """The policies that allowed it."""
+    stamp: object = None
+    """Stands for the policies that allowed it."""
     produced: Outcome | None = None
     journal: Journal | None = None
     """Where to log that the call waits for approval, until it is logged as started."""
@@ -79,14 +79,14 @@ class Pipeline:
             except Refused as refusal:
                 outcome = Outcome.error(str(refusal))
             except Exception as error:
-                blame(self._ctx, f"A stage of {call.name}", error, self._mask)
+                warn_of(self._ctx, f"A stage of {call.name}", error, self._mask)
                 state = f"The call failed around the tool. {UNKNOWN}" if trace.runs else "It did not run."
                 outcome = Outcome.error(f"{explain(error).removesuffix('.')}. {state}{trace.output.so_far()}")
             except trio.Cancelled:
                 await self._keep_output(call)
                 raise
             if outcome.cause and call.owner:
-                blame(self._ctx, f"The tool {call.name} of {call.owner.name}", outcome.cause, self._mask)
+                warn_of(self._ctx, f"The tool {call.name} of {call.owner.name}", outcome.cause, self._mask)
             if trace.runs and not trace.cancelled:
                 trace.outcome = _UNREVIEWED
             await self._review(call, outcome)
@@ -99,7 +99,7 @@ class Pipeline:
             call.trace.outcome = await self._policies.review(call, outcome)
         except Exception as error:
             call.trace.outcome = withheld(call, f": {self._mask(explain(error))}")
-        clock(call, "post-execute", started)
+        add_timing(call, "post-execute", started)
 
     async def _keep_output(self, call: Call) -> None:
         """Make what a stopped call has reported its result, once the policies have masked and limited it."""
@@ -134,11 +134,11 @@ class Pipeline:
                 await permit.journal.waiting(call)
 
         for _ in range(ROUNDS):
-            roster = await self._policies.roster()
+            stamp = await self._policies.stamp()
             self._still_there(call)
             allowed = await self._policies.authorize(call, permit.approved, asking)
-            if allowed and not (permit.approved and await self._policies.roster() != roster):
-                permit.roster = roster
+            if allowed and not (permit.approved and await self._policies.stamp() != stamp):
+                permit.stamp = stamp
                 return
         raise Refused(_UNSETTLED)
 
@@ -151,7 +151,7 @@ class Pipeline:
             except _Stale:
                 pass
             finally:
-                clock(call, "execute", started)
+                add_timing(call, "execute", started)
             await self._authorize(call, permit)
         else:
             raise Refused(_UNSETTLED)
@@ -171,7 +171,7 @@ class Pipeline:
         assert tool and owner
         # Approval and middleware take time. From this check to the tool's start, nothing else runs.
         await trio.lowlevel.checkpoint_if_cancelled()
-        if await self._policies.roster() != permit.roster:
+        if await self._policies.stamp() != permit.stamp:
             raise _Stale
         self._still_there(call)
         if trace.ended or (trace.runs and not tool.idempotent):

@@ -7,19 +7,19 @@ from typing import Any
 import attrs
 
 from snaffle.kernel import Context, PluginError, SnaffleError, Unloaded
+from snaffle.plugins.core.tools.outcomes import as_card, as_content, explain, returned
 from snaffle.services.approval import Approval
 from snaffle.services.content import Text, well_formed
 from snaffle.services.host import Notice
 from snaffle.services.log import Decision
 from snaffle.services.tools.call import Call, Outcome
-from snaffle.plugins.core.tools.outcomes import as_card, as_content, explain, returned
 from snaffle.services.tools.stages import (
+    POLICY,
     AddContext,
     Allow,
     Ask,
     Block,
     Deny,
-    Gate,
     Guard,
     PostExecute,
     PreExecute,
@@ -32,8 +32,6 @@ from snaffle.support.tracebacks import describe
 ROUNDS = 10
 """How often the policies are asked about one call, if they keep changing meanwhile."""
 
-_GATE = Gate()
-
 
 class Refused(Exception):
     """The call may not run. The message is for the model."""
@@ -42,16 +40,15 @@ class Refused(Exception):
 class Policies:
     """Dispatches the events of the stages, weighs the answers, and notes each decision on the call."""
 
-    def __init__(self, ctx: Context, approval: Approval, patience: float, mask: Callable[[str], str]) -> None:
+    def __init__(self, ctx: Context, approval: Approval, timeout: float, mask: Callable[[str], str]) -> None:
         self._ctx = ctx
         self._approval = approval
-        self._patience = patience
+        self._timeout = timeout
         self._mask = mask
 
-    async def roster(self) -> object:
+    async def stamp(self) -> object:
         """Wait until every policy is in place. What they decide holds for as long as this stays equal."""
-        await self._ctx.serial(_GATE)
-        return self._ctx.roster(PreExecute), self._ctx.roster(Guard)
+        return await self._ctx.pass_gate(POLICY)
 
     async def authorize(self, call: Call, approved: list[Ask], asking: Callable[[], Awaitable[None]]) -> bool:
         """Raise `Refused` unless the call may run. Return False if a policy reloaded and must be asked again.
@@ -61,8 +58,8 @@ class Policies:
         """
         started = time.perf_counter()
         listening = self._ctx.listening(PreExecute)
-        verdicts = await self._ctx.poll(PreExecute(call), self._patience) if listening else []
-        clock(call, "pre-execute", started)
+        verdicts = await self._ctx.collect(PreExecute(call), timeout=self._timeout) if listening else []
+        add_timing(call, "pre-execute", started)
         if verdicts:
             if await self._reloaded(verdicts):
                 return False
@@ -73,8 +70,8 @@ class Policies:
         if not self._ctx.listening(Guard):
             return True
         started = time.perf_counter()
-        objections = await self._ctx.poll(Guard(call), self._patience)
-        clock(call, "guard", started)
+        objections = await self._ctx.collect(Guard(call), timeout=self._timeout)
+        add_timing(call, "guard", started)
         if await self._reloaded(objections):
             return False
         for plugin, reason in objections:
@@ -105,7 +102,7 @@ class Policies:
         except Exception as error:
             raise self._deny(call, "approval", "approval", self._failed("approval", error, "")) from None
         finally:
-            clock(call, "approval", started)
+            add_timing(call, "approval", started)
         if answer.choice not in ("once", "session"):
             raise self._deny(call, "approval", answer.by, answer.reason or "No reason was given.")
         reason = answer.reason or ("for the session" if answer.choice == "session" else "once")
@@ -114,12 +111,12 @@ class Policies:
     async def review(self, call: Call, outcome: Outcome) -> Outcome:
         """Return what is left of `outcome` when every `tools/post-execute` listener has seen it."""
         for _ in range(ROUNDS):
-            revised, failures = await self._fold(call, outcome)
+            revised, failures = await self._review_once(call, outcome)
             if not (failures and await self._reloaded(failures)):
                 break
         return revised
 
-    async def _fold(self, call: Call, outcome: Outcome) -> tuple[Outcome, list[tuple[str, Any]]]:
+    async def _review_once(self, call: Call, outcome: Outcome) -> tuple[Outcome, list[tuple[str, Any]]]:
         failures: list[tuple[str, Any]] = []
 
         def revise(plugin: str, revision: Revision | Exception) -> PostExecute:
@@ -141,7 +138,7 @@ class Policies:
             )
             return PostExecute(call, outcome)
 
-        await self._ctx.fold(PostExecute(call, outcome), revise, self._patience)
+        await self._ctx.collect(PostExecute(call, outcome), timeout=self._timeout, revise=revise)
         return outcome, failures
 
     async def _reloaded(self, answers: list[tuple[str, Any]]) -> bool:
@@ -149,13 +146,13 @@ class Policies:
         lost = {plugin for plugin, answer in answers if isinstance(answer, Unloaded)}
         if not lost:
             return False
-        await self._ctx.serial(_GATE)
+        await self.stamp()
         return lost <= {plugin.name for plugin in self._ctx.kernel.plugins() if plugin.active}
 
     def _failed(self, plugin: str, answer: object, expected: str) -> str:
         if not isinstance(answer, Exception):
             return f"It answered with {type(answer).__name__}, where {expected} or None is expected."
-        blame(self._ctx, plugin, answer, self._mask)
+        warn_of(self._ctx, plugin, answer, self._mask)
         return explain(answer)
 
     def _deny(self, call: Call, stage: str, by: str, reason: str) -> Refused:
@@ -185,12 +182,13 @@ def withheld(call: Call, why: str) -> Outcome:
     return Outcome.error(f"{start} result was withheld{why}")
 
 
-def blame(ctx: Context, who: str, error: Exception, mask: Callable[[str], str]) -> None:
+def warn_of(ctx: Context, who: str, error: Exception, mask: Callable[[str], str]) -> None:
     """Show the user the file and line of an exception that was not raised for the model to read."""
     if isinstance(error, PluginError) or not isinstance(error, SnaffleError):
         ctx.emit(Notice(mask(well_formed(f"{who} raised {describe(error)}")), "warning"))
 
 
-def clock(call: Call, stage: str, started: float) -> None:
+def add_timing(call: Call, stage: str, started: float) -> None:
+    """Add the time since `started`, a reading of `time.perf_counter`, to the call's timing of a stage."""
     timings = call.trace.timings
     timings[stage] = (timings.get(stage, 0) + time.perf_counter() - started) // 1e-6 / 1e6

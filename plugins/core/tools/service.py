@@ -25,7 +25,7 @@ from snaffle.services.log import ToolResult, ToolSchema
 from snaffle.services.tools import Call, Guard, Listing, Tool, ToolEntry, ToolRegistry, map_text
 from snaffle.services.tools.call import BACKGROUND
 from snaffle.services.tools.schemas import Invalid
-from snaffle.services.tools.stages import Restricting
+from snaffle.services.tools.stages import POLICY
 from snaffle.support.nesting import MAX_DEPTH, too_deep
 
 LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
@@ -37,6 +37,8 @@ _BACKGROUND = {"type": "boolean", "description": "Start it as a job, and go on w
 
 class PipelineTools(Service):
     """The default `Tools`. That protocol says what each method does."""
+
+    gate_methods = ("guard", "restrict")
 
     def __init__(
         self,
@@ -104,7 +106,7 @@ class PipelineTools(Service):
             keeper.undo()
 
         handle = self._own(agent, lift, "restriction", agent.id)
-        keeper = self.owner.on(Restricting, lambda _: None)
+        keeper = self.owner.keep(POLICY)
         self._visibility.restrict(restriction)
         return handle
 

@@ -1,0 +1,1 @@
+- {id: tool-registry, name: ./brief_registry.py}
