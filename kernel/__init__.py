@@ -3,6 +3,7 @@
 Read it in this order: `events`, `context`, `plugin`, `lifecycle`, `bus`.
 """
 
+from snaffle.kernel.config import ConfigText, FieldError, Keys
 from snaffle.kernel.context import Context, Failure
 from snaffle.kernel.errors import (
     ConfigError,
@@ -17,7 +18,7 @@ from snaffle.kernel.errors import (
 from snaffle.kernel.events import Collect, Emit, Event, Gate, Next, Parallel, Serial, Waterfall
 from snaffle.kernel.handles import Effect, Handle
 from snaffle.kernel.kernel import Kernel, open_kernel
-from snaffle.kernel.manifest import Target
+from snaffle.kernel.manifest import Key, Manifest, Target, convert, key_name, manifest_of, structure_config
 from snaffle.kernel.plugin import Plugin, State, StateChanged
 from snaffle.kernel.services import Service
 from snaffle.kernel.work import Task
@@ -25,14 +26,19 @@ from snaffle.kernel.work import Task
 __all__ = [
     "Collect",
     "ConfigError",
+    "ConfigText",
     "Context",
     "Effect",
     "Emit",
     "Event",
     "Failure",
+    "FieldError",
     "Gate",
     "Handle",
     "Kernel",
+    "Key",
+    "Keys",
+    "Manifest",
     "Next",
     "NotReady",
     "Parallel",
@@ -48,7 +54,11 @@ __all__ = [
     "Task",
     "Unloaded",
     "Waterfall",
+    "convert",
+    "key_name",
+    "manifest_of",
     "open_kernel",
+    "structure_config",
     "suggest",
     "ungroup",
 ]

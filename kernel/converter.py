@@ -19,7 +19,7 @@ import cattrs
 from cattrs import cols
 from cattrs.gen import make_dict_structure_fn, typeddicts
 
-from snaffle.kernel.config import FieldError, Keys, Text
+from snaffle.kernel.config import ConfigText, FieldError, Keys
 from snaffle.kernel.errors import suggest
 
 Hook = Callable[[Any, Any], Any]
@@ -41,7 +41,7 @@ _SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 class _WrongKind(FieldError):
     def __init__(self, expected: str, raw: object) -> None:
         found = next((name for kind, name in _KINDS.items() if isinstance(raw, kind)), type(raw).__name__)
-        if isinstance(raw, Text) and raw.template:
+        if isinstance(raw, ConfigText) and raw.template:
             found = f"what {raw.template} holds"
         quote = " Put it in quotes." if expected == "text" and isinstance(raw, int | float) else ""
         super().__init__(f"expected {expected}, not {found}.{quote}")
@@ -54,12 +54,12 @@ def convert(raw: object, kind: Any) -> Any:
 
 
 def plain(raw: Any, _: object = None) -> Any:
-    """Return `raw` with each `Text` in it as a `str`."""
+    """Return `raw` with each `ConfigText` in it as a `str`."""
     if type(raw) is dict:
         return {key: plain(value) for key, value in raw.items()}
     if type(raw) is list:
         return [plain(item) for item in raw]
-    return str(raw) if isinstance(raw, Text) else raw
+    return str(raw) if isinstance(raw, ConfigText) else raw
 
 
 @functools.lru_cache(maxsize=32)
@@ -114,7 +114,7 @@ def _first(error: BaseException, raw: Any) -> FieldError:
 
 def _without_values(message: str, raw: object) -> str:
     for text in sorted(_texts(raw), key=len, reverse=True):
-        template = text.template if isinstance(text, Text) else None
+        template = text.template if isinstance(text, ConfigText) else None
         for form in {text, repr(str(text))[1:-1]}:
             pattern = rf"(?<!\w){re.escape(form)}(?!\w)" if len(form) < 8 else re.escape(form)
             message = (template or "...").join(re.split(pattern, message)) if form else message
@@ -133,7 +133,7 @@ def _primitive(raw: Any, kind: Any) -> Any:
     if issubclass(kind, enum.Enum):
         return _choice(raw, kind)
     base = next(base for base in (bool, int, float, str) if issubclass(kind, base))
-    if isinstance(raw, Text) and raw.template and base is not str:
+    if isinstance(raw, ConfigText) and raw.template and base is not str:
         with contextlib.suppress(ValueError, KeyError):
             return _SWITCHES[raw.strip().lower()] if base is bool else kind(raw)
     elif isinstance(raw, int | float if base is float else base) and isinstance(raw, bool) is (base is bool):
@@ -146,7 +146,7 @@ def _path(raw: Any, _: type) -> Path:
         raise _WrongKind("a path", raw)
     if not raw:
         raise FieldError("a path cannot be empty.")
-    return (raw.folder if isinstance(raw, Text) else Path()) / os.path.expanduser(str(raw))
+    return (raw.folder if isinstance(raw, ConfigText) else Path()) / os.path.expanduser(str(raw))
 
 
 def _choice(raw: Any, kind: Any) -> Any:

@@ -20,11 +20,10 @@ from typing import TYPE_CHECKING
 import trio
 
 from snaffle.kernel.bus import Listener, Listeners
-from snaffle.kernel.config import structure_config
 from snaffle.kernel.context import Context, Failure
 from snaffle.kernel.errors import USED_ASYNCIO, PluginError, Stuck, used_asyncio
 from snaffle.kernel.events import Gate
-from snaffle.kernel.manifest import Manifest, Target, entry_point, manifest_of
+from snaffle.kernel.manifest import Manifest, Target, entry_point, manifest_of, structure_config
 from snaffle.kernel.plugin import Plugin, State, StateChanged, Wish
 from snaffle.kernel.readiness import with_dependents
 from snaffle.kernel.services import Provision, Registry
@@ -69,7 +68,7 @@ class Lifecycle:
 
     def prepare(self, target: Target, config: object, name: str | None) -> tuple[Manifest, object]:
         """Check a plugin and its config, without running it."""
-        manifest = manifest_of(target, Context)
+        manifest = manifest_of(target)
         return manifest, structure_config(name or manifest.name, manifest.config_type, config)
 
     def attach(self, plugin: Plugin) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 
+from snaffle.kernel.config import FieldError
 from snaffle.kernel.errors import PluginError
 
 Target = Callable[..., object] | types.ModuleType
@@ -52,19 +53,19 @@ def entry_point(target: Target) -> Callable[..., object]:
     return apply
 
 
-def manifest_of(target: Target, context_type: type) -> Manifest:
+def manifest_of(target: Target) -> Manifest:
     if not inspect.isfunction(target):
-        return _read(target, context_type)
+        return _read(target)
     # Kept on the function. A table, even a weak one, would keep alive every module that was hot-reloaded,
     # as a manifest's types refer to their module. `functools.wraps` copies attributes, hence the owner.
     owner, manifest = target.__dict__.get("_manifest", (None, None))
     if owner is not target:
-        manifest = _read(target, context_type)
+        manifest = _read(target)
         target.__dict__["_manifest"] = target, manifest
     return typing.cast(Manifest, manifest)
 
 
-def _read(target: Target, context_type: type) -> Manifest:
+def _read(target: Target) -> Manifest:
     apply = entry_point(target)
     name = _name(target, apply)
     if inspect.isgeneratorfunction(apply) or inspect.isasyncgenfunction(apply):
@@ -84,7 +85,7 @@ def _read(target: Target, context_type: type) -> Manifest:
             raise PluginError(f'{name}: apply\'s parameter "{parameter}" must be one that takes a keyword.')
         if parameter.name == "config":
             config_type = dict[str, Any] if hint is parameter.empty else hint
-        elif hint is context_type:
+        elif _is_context(hint):
             contexts.append(parameter.name)
         elif hint is not parameter.empty:
             needs.append(_need(name, parameter.name, hint))
@@ -94,6 +95,14 @@ def _read(target: Target, context_type: type) -> Manifest:
                 " given. Write, for example, ctx: Context or tools: Tools."
             )
     return Manifest(name, tuple(needs), tuple(contexts), config_type)
+
+
+def _is_context(hint: object) -> bool:
+    """Know `Context` by its name, as its module is built on this one."""
+    return isinstance(hint, type) and (hint.__module__, hint.__name__) == (
+        "snaffle.kernel.context",
+        "Context",
+    )
 
 
 def may_provide(target: Target, key: Key) -> bool:
@@ -130,3 +139,29 @@ def _need(plugin: str, parameter: str, hint: Any) -> Need:
     if len(keys) != 1:
         raise PluginError(f'{plugin}: "{parameter}" must name one service, as X or X | None, not {hint}.')
     return Need(parameter, keys[0], optional=True)
+
+
+def convert(raw: object, kind: Any) -> Any:
+    """Return plain data as an instance of `kind`, or raise `FieldError` for the first thing that is wrong."""
+    from snaffle.kernel import converter  # It imports cattrs, which is slow to load.
+
+    return converter.convert(raw, kind)
+
+
+def structure_config(plugin: str, config_type: Any, raw: object) -> object:
+    """Return `raw` as a plugin's config type, or raise `FieldError`. What this returns can be passed to it again."""
+    subject = f"{plugin}: config"
+    if config_type is None:
+        if raw:
+            keys = tuple(raw)[:1] if isinstance(raw, dict) else ()
+            raise FieldError('this plugin takes no config, as its apply has no "config".', keys, subject)
+        return None
+    if isinstance(config_type, type) and attrs.has(config_type):
+        if isinstance(raw, config_type):
+            return raw
+        if raw in (None, {}) and all(f.default is not attrs.NOTHING for f in attrs.fields(config_type)):
+            return config_type()  # Most rows of a profile: not worth importing cattrs for.
+    try:
+        return convert({} if raw is None else raw, config_type)
+    except FieldError as error:
+        raise FieldError(error.problem, error.keys, subject) from None

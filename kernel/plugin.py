@@ -142,6 +142,10 @@ class Plugin:
     def missing(self) -> list[Key]:
         return [need.key for need in self.needs if not need.optional and not self.provider(need.key)]
 
+    def explain(self) -> str:
+        """Say why the plugin is not active."""
+        return readiness.explain(self)
+
     def holdings(self) -> list[tuple[str, str]]:
         """Return the kind and label of each registration, task, call and cleanup that it has now."""
         if not (ctx := self._ctx):

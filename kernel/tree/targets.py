@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from snaffle.kernel.config import FieldError, structure_config
+from snaffle.kernel import FieldError, structure_config
 from snaffle.kernel.context import Context
 from snaffle.kernel.errors import PluginError, suggest
 from snaffle.kernel.manifest import Key, Target, key_name, manifest_of
@@ -59,7 +59,7 @@ def isolated(row: Row, members: Iterable[Spec]) -> frozenset[Key]:
     """Find the services that `row.isolate` names, among the types that its members need or import."""
     types: dict[str, set[Key]] = {}
     for spec in members:
-        needs = [need.key for need in manifest_of(spec.target, Context).needs]
+        needs = [need.key for need in manifest_of(spec.target).needs]
         classes: list[Key] = [
             value for value in vars(spec.module or _group).values() if isinstance(value, type)
         ]

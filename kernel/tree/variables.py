@@ -4,14 +4,14 @@ import os
 import re
 from typing import Any
 
-from snaffle.kernel.config import Text
+from snaffle.kernel.config import ConfigText
 from snaffle.kernel.tree.rows import Origin
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}]*))?\})?")
 
 
 def expand(raw: Any, origin: Origin) -> Any:
-    """Return `raw` with each string from a file as a `Text`. Those from Python are left as they are."""
+    """Return `raw` with each string from a file as a `ConfigText`. Those from Python are left as they are."""
     if type(raw) is dict:
         return {key: expand(value, origin.at(key)) for key, value in raw.items()}
     if type(raw) is list:
@@ -39,4 +39,4 @@ def expand(raw: Any, origin: Origin) -> Any:
             raise origin.error(f"the environment variable {name} is not set. {advice}{close}")
         return os.environ[name]
 
-    return Text(_REFERENCE.sub(value, raw), origin.folder, " ".join(names) or None)
+    return ConfigText(_REFERENCE.sub(value, raw), origin.folder, " ".join(names) or None)

@@ -11,7 +11,7 @@ import attrs
 import msgspec
 import pytest
 
-from snaffle.kernel.config import FieldError, Text, structure_config
+from snaffle.kernel import ConfigText, FieldError, structure_config
 
 
 class Colour(enum.StrEnum):
@@ -60,7 +60,7 @@ def record(request):
 
 
 def from_environment(value):
-    return Text(value, template="${VAR}")
+    return ConfigText(value, template="${VAR}")
 
 
 def refusal(kind, raw):
@@ -70,7 +70,11 @@ def refusal(kind, raw):
 
 
 def test_every_kind_of_class_gets_the_same_values(record):
-    raw = {"port": from_environment("80"), "log": Text("a.log", Path("/etc")), "tags": [Text("x")]}
+    raw = {
+        "port": from_environment("80"),
+        "log": ConfigText("a.log", Path("/etc")),
+        "tags": [ConfigText("x")],
+    }
     config = structure_config("p", record, raw)
     values = config if isinstance(config, dict) else {key: getattr(config, key) for key in raw}
     assert values == {"port": 80, "log": Path("/etc/a.log"), "tags": ("x",)}
@@ -105,15 +109,15 @@ def test_every_kind_of_class_refuses_the_same_mistakes(record, raw, message):
         (str | list[str], ["a"], ["a"]),
         (Literal["a", 2], from_environment("2"), 2),
         (Literal["a"] | None, None, None),
-        (Colour, Text("red"), Colour.RED),
+        (Colour, ConfigText("red"), Colour.RED),
         (frozenset[int], [1], frozenset({1})),
         (Sequence[str], ["a"], ["a"]),
         (tuple[int, str], [1, "a"], (1, "a")),
         (Mapping[str, int], {"a": 1}, {"a": 1}),
-        (dict, {"a": [Text("b")]}, {"a": ["b"]}),
-        (Any, {"a": [Text("b")]}, {"a": ["b"]}),
-        (datetime.date, Text("2026-01-02"), datetime.date(2026, 1, 2)),
-        (Path, Text("~/x", Path("/etc")), Path.home() / "x"),
+        (dict, {"a": [ConfigText("b")]}, {"a": ["b"]}),
+        (Any, {"a": [ConfigText("b")]}, {"a": ["b"]}),
+        (datetime.date, ConfigText("2026-01-02"), datetime.date(2026, 1, 2)),
+        (Path, ConfigText("~/x", Path("/etc")), Path.home() / "x"),
         (Node, {"children": [{}]}, Node([Node()])),
         (Attrs | Node, {"children": []}, Node()),
     ],
@@ -121,7 +125,7 @@ def test_every_kind_of_class_refuses_the_same_mistakes(record, raw, message):
 def test_values_that_are_taken(kind, raw, value):
     got = structure_config("p", dict[str, kind], {"v": raw})["v"]
     assert (got, type(got)) == (value, type(value))
-    assert "Text" not in {type(leaf).__name__ for leaf in (got["a"] if kind in (dict, Any) else [])}
+    assert "ConfigText" not in {type(leaf).__name__ for leaf in (got["a"] if kind in (dict, Any) else [])}
 
 
 @pytest.mark.parametrize(
