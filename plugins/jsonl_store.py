@@ -5,9 +5,7 @@ A listing reads only the start of each log. Where that does not give the title, 
 
 import codecs
 import contextlib
-import fcntl
 import os
-import resource
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -22,6 +20,7 @@ from snaffle.services.lines import summarise
 from snaffle.services.store import (
     Lines,
     NoSession,
+    Reach,
     SessionBusy,
     SessionInfo,
     SessionStore,
@@ -29,6 +28,7 @@ from snaffle.services.store import (
     check_id,
     is_id,
 )
+from snaffle.support.file_locks import LockedFile
 from snaffle.support.threads import in_thread
 
 POLL = 0.1
@@ -41,11 +41,12 @@ _LARGE = 256 * 1024
 _OPENING = b'{"type":"'
 
 _sync_data = getattr(os, "fdatasync", os.fsync)
-_writers: set["FileWriter"] = set()
 
 
 @attrs.frozen
 class Config:
+    """Where the sessions are kept."""
+
     folder: Path | None = None
     """By default, `sessions` in the home folder."""
 
@@ -53,27 +54,24 @@ class Config:
 class FileWriter:
     """Holds a log's lock. It writes at an offset, so lines offered again land on their own remains."""
 
-    def __init__(self, store: "JsonlStore", session: str, flags: int) -> None:
+    def __init__(self, store: "JsonlStore", session: str, *, create: bool = False) -> None:
         self._store = store
         self._session = session
         self._path = store.path(session)
-        self._fd = os.open(self._path, os.O_RDWR | flags, 0o600)
+        self._file = LockedFile(self._path, create=create)
+        self._fd = self._file.fd
         self._size = 0
         self._mend: bytes | None = b""
         """What the first write starts with, once any torn line is cut. None after that write."""
         self._folders: Sequence[Path] = (self._path.parent, *store.unsynced)
         self._lost: str | None = None
-        _writers.add(self)
-        try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(self._fd).st_nlink == 0:
-                raise BlockingIOError  # Whoever held the lock a moment ago deleted the log.
-        except OSError:
-            self.close()
-            raise
-        _make_room(self._fd)
+
+    def is_empty(self) -> bool:
+        """Say whether the log has no line yet."""
+        return not _head(self._fd)
 
     def read(self) -> Lines:
+        """Return the lines, and go on from their end."""
         with open(self._fd, "rb", buffering=0, closefd=False) as file:
             data = file.readall()
         lines, self._size = _split(data)
@@ -81,6 +79,9 @@ class FileWriter:
         return lines
 
     async def append(self, lines: Lines, *, sync: bool, title: str | None = None) -> None:
+        """Write the lines to the file. A sync or a large write goes to a thread."""
+        if self._file.closed:
+            raise StoreError(f"Session {self._session} is closed.")
         if self._lost:
             raise StoreError(self._lost)
         try:
@@ -94,15 +95,8 @@ class FileWriter:
             woken.set()
 
     async def aclose(self) -> None:
-        if self in _writers:
-            fcntl.flock(self._fd, fcntl.LOCK_UN)  # A child that is about to exec still has the file open.
-        self.close()
-
-    def close(self) -> None:
-        if self in _writers:
-            _writers.remove(self)
-            self._lost = f"Session {self._session} is closed."
-            os.close(self._fd)
+        """Free the lock."""
+        self._file.close()
 
     def _write(self, lines: Lines, sync: bool, title: str | None) -> None:
         data, end = b"\n".join([*lines, b""]), self._size
@@ -147,6 +141,10 @@ class FileWriter:
 
 
 class JsonlStore:
+    """A `SessionStore` in a folder, which is made when the first session is."""
+
+    reach: Reach = "machine"
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.followed: dict[str, trio.Event] = {}
@@ -154,9 +152,11 @@ class JsonlStore:
         """The folders above this one that have a new entry."""
 
     def path(self, session: str) -> Path:
+        """Return the file of a session's log."""
         return self.folder / f"{check_id(session)}.jsonl"
 
     async def create(self, session: str) -> FileWriter:
+        """Start an empty log."""
         try:
             if not self.folder.is_dir():
                 self.unsynced = [
@@ -164,19 +164,20 @@ class JsonlStore:
                 ]
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)
             # Not O_EXCL: a crash may have left the file with no header, and then the id is still free.
-            writer = FileWriter(self, session, os.O_CREAT)
+            writer = FileWriter(self, session, create=True)
         except BlockingIOError:
             raise SessionBusy(f"There is already a session {session}.") from None
         except OSError as error:
             raise StoreError(f"Cannot make a session in {self.folder}: {error.strerror}.") from None
-        if _head(writer._fd):
+        if not writer.is_empty():
             await writer.aclose()
             raise SessionBusy(f"There is already a session {session}.")
         return writer
 
     async def open(self, session: str) -> tuple[FileWriter, Lines]:
+        """Lock a log, and then read it."""
         with self._explained(session):
-            writer = FileWriter(self, session, 0)
+            writer = FileWriter(self, session)
             try:
                 if lines := await in_thread(writer.read):
                     return writer, lines
@@ -186,12 +187,14 @@ class JsonlStore:
                 raise
 
     async def read(self, session: str) -> Lines:
+        """Return the whole lines so far."""
         with self._explained(session), _opened(self.path(session)) as fd:
             if lines := _split(await _read_from(fd, 0))[0]:
                 return lines
             raise FileNotFoundError
 
     async def follow(self, session: str, after: int, deliver: Callable[[Lines], Awaitable[None]]) -> NoReturn:
+        """Deliver the lines past `after`: ours at once, and other processes' within `POLL`."""
         with contextlib.ExitStack() as stack:
             with self._explained(session):
                 fd, offset = stack.enter_context(_opened(self.path(session))), 0
@@ -212,10 +215,12 @@ class JsonlStore:
         raise NoSession(f"There is no session {session}.")
 
     async def list(self) -> Sequence[SessionInfo]:
+        """List the sessions, newest first."""
         return await in_thread(self._list)
 
     async def delete(self, session: str) -> None:
-        with self._explained(session), contextlib.closing(FileWriter(self, session, 0)):
+        """Delete the log and the files beside it."""
+        with self._explained(session), contextlib.closing(LockedFile(self.path(session))):
             for suffix in (".title", ".draft", ".jsonl"):
                 self.path(session).with_suffix(suffix).unlink(missing_ok=True)
 
@@ -310,22 +315,6 @@ def _opened(path: Path) -> Iterator[int]:
         os.close(fd)
 
 
-def _make_room(fd: int) -> None:
-    """Each open session holds a descriptor, and the usual soft limit on those is 256 or 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < soft < 2 * fd and soft != hard:
-        with contextlib.suppress(OSError, ValueError):  # macOS has a ceiling below its hard limit.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * soft, hard) if hard > 0 else 4 * soft, hard))
-
-
-def _leave_to_parent() -> None:
-    """A forked child shares our locks, and would keep them after we die."""
-    for writer in list(_writers):
-        writer.close()
-
-
-os.register_at_fork(after_in_child=_leave_to_parent)
-
-
 def apply(ctx: Context, host: Host, config: Config) -> None:
+    """Provide the `SessionStore`."""
     ctx.provide(SessionStore, JsonlStore(config.folder or host.home / "sessions"))

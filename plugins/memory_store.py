@@ -9,7 +9,7 @@ import trio
 
 from snaffle.kernel import Context
 from snaffle.services.lines import summarise
-from snaffle.services.store import Lines, NoSession, SessionBusy, SessionInfo, SessionStore, check_id
+from snaffle.services.store import Lines, NoSession, Reach, SessionBusy, SessionInfo, SessionStore, check_id
 
 
 @attrs.define(eq=False)
@@ -34,10 +34,15 @@ class _Log:
 
 
 class MemoryStore:
+    """The smallest whole `SessionStore`, and a good one to start your own from."""
+
+    reach: Reach = "process"
+
     def __init__(self) -> None:
         self._logs: dict[str, _Log] = {}
 
     async def create(self, session: str) -> _Log:
+        """Start an empty log."""
         log = self._logs.setdefault(check_id(session), _Log())
         if log.lines or log.held:
             raise SessionBusy(f"There is already a session {session}.")
@@ -45,6 +50,7 @@ class MemoryStore:
         return log
 
     async def open(self, session: str) -> tuple[_Log, Lines]:
+        """Lock a log, and then read it."""
         log = self._find(session)
         if log.held:
             raise SessionBusy(f"Session {session} is open elsewhere. Close it there, or fork it.")
@@ -52,9 +58,11 @@ class MemoryStore:
         return log, tuple(log.lines)
 
     async def read(self, session: str) -> Lines:
+        """Return the lines so far."""
         return tuple(self._find(session).lines)
 
     async def follow(self, session: str, after: int, deliver: Callable[[Lines], Awaitable[None]]) -> NoReturn:
+        """Deliver the lines past `after`, and then each new one."""
         log = self._find(session)
         while self._logs.get(session) is log:
             if lines := log.lines[after:]:
@@ -65,11 +73,13 @@ class MemoryStore:
         raise NoSession(f"Session {session} was deleted.")
 
     async def list(self) -> Sequence[SessionInfo]:
+        """List the sessions, newest first."""
         logs = [(id, log) for id, log in self._logs.items() if log.lines]
         found = [summarise(id, log.lines[:1], log.updated, log.title) for id, log in logs]
         return sorted(found, key=lambda info: -info.updated)
 
     async def delete(self, session: str) -> None:
+        """Forget a session."""
         log, _ = await self.open(session)
         del self._logs[session]
         log.changed.set()
@@ -81,4 +91,5 @@ class MemoryStore:
 
 
 def apply(ctx: Context) -> None:
+    """Provide the `SessionStore`."""
     ctx.provide(SessionStore, MemoryStore())

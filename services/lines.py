@@ -24,7 +24,8 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder[SessionEvent](SessionEvent).decode
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _TYPES = {kind.__struct_config__.tag for kind in SessionEvent.__args__}
-_UNREADABLE = (msgspec.MsgspecError, UnicodeError, RecursionError)
+UNREADABLE = (msgspec.MsgspecError, UnicodeError, RecursionError)
+"""What `decode` raises for a line that is no event."""
 
 
 class BadEvent(SnaffleError):
@@ -57,23 +58,27 @@ class Log:
     """Why the log cannot be read any further."""
 
     def whole(self) -> "Log":
+        """Return this log, or raise its problem if it has one."""
         if self.problem:
             raise self.problem
         return self
 
 
 def encode(event: SessionEvent) -> bytes:
-    """Nothing checks a struct's fields as it is made, so only reading the line back shows it is sound."""
+    """Return an event's line, or raise `BadEvent`.
+
+    Nothing checks a struct's fields as it is made, so only reading the line back shows that it is sound.
+    """
     try:
         line = _encode(event)
         _decode(line)
-    except (*_UNREADABLE, TypeError, ValueError, OverflowError) as error:
+    except (*UNREADABLE, TypeError, ValueError, OverflowError) as error:
         raise BadEvent(f"This {event.type} event cannot be logged as JSON: {error}") from None
     return line
 
 
 def decode(line: bytes) -> SessionEvent:
-    """An event of a type that this version does not know is kept, as a plugin's."""
+    """Return a line's event. One of a type that this version does not know is kept, as a plugin's."""
     try:
         return _decode(line)
     except msgspec.ValidationError:
@@ -99,7 +104,7 @@ def parse(session: str, lines: Lines, after: int = 0) -> Log:
                 _check_format(event.format)
         except NewerFormat as error:
             return Log(events, kept, NewerFormat(f"Session {session} {error}"))
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             if not line.strip():
                 continue
             cause = str(error)
@@ -121,7 +126,7 @@ def amend(line: bytes, **fields: object) -> bytes:
 
 
 def title_after(title: str, event: SessionEvent) -> str:
-    """A session is called by its first message until it is given a name."""
+    """Return the title after one more event. A session goes by its first message until it is named."""
     if type(event) is SessionTitle:
         return event.title
     if not title and type(event) is UserMessage and event.source == "user":
@@ -130,6 +135,7 @@ def title_after(title: str, event: SessionEvent) -> str:
 
 
 def title_of(events: Iterable[SessionEvent]) -> str:
+    """Return the title of the session that has these events."""
     title = ""
     for event in events:
         if not title or type(event) is SessionTitle:
@@ -138,6 +144,7 @@ def title_of(events: Iterable[SessionEvent]) -> str:
 
 
 def as_title(text: str) -> str:
+    """Make one short line of a text."""
     line = " ".join(text.lstrip()[: TITLE_LENGTH * 8].split())
     return line if len(line) <= TITLE_LENGTH else f"{line[: TITLE_LENGTH - 1]}…"
 

@@ -10,6 +10,8 @@ from snaffle.support.extras import require
 
 @attrs.frozen
 class Config:
+    """Which database to use, and how."""
+
     url: str = attrs.field(repr=False)
     """A libpq URL or connection string."""
     connections: int = attrs.field(default=4, validator=attrs.validators.ge(1))
@@ -21,6 +23,7 @@ class Config:
 
 
 async def apply(ctx: Context, credentials: Credentials, config: Config) -> None:
+    """Provide the `SessionStore`."""
     require("postgres", "psycopg")
     from snaffle.plugins.postgres_store.database import Database
     from snaffle.plugins.postgres_store.store import open_store

@@ -35,6 +35,8 @@ _SETTINGS = """
 
 
 class Database:
+    """A pool of connections, with threads of its own."""
+
     def __init__(self, url: str, connections: int, patience: float) -> None:
         self._parameters = _DEFAULTS | _parse(url)
         self.password = str(self._parameters.get("password", ""))
@@ -45,6 +47,7 @@ class Database:
         self._closed = False
 
     def connect(self) -> Connection:
+        """Open a connection outside the pool. This blocks."""
         connection = psycopg.connect(autocommit=True, **self._parameters)
         try:
             connection.execute(_SETTINGS)
@@ -71,9 +74,11 @@ class Database:
         raise StoreError("The PostgreSQL store has been unloaded.")
 
     def reached(self) -> None:
+        """Note that the server has answered, so that the next outage gets a whole wait."""
         self._down_since = None
 
     def close(self) -> None:
+        """Close the idle connections now, and the others when they are done."""
         self._closed = True
         while connection := self._take():
             connection.close()

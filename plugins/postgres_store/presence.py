@@ -11,6 +11,7 @@ import psycopg
 import trio
 
 from snaffle.plugins.postgres_store.database import RETRY, Connection, Database
+from snaffle.support.threads import in_thread
 
 RELEASE = """
     UPDATE snaffle_sessions SET holder = NULL, fence = NULL
@@ -19,6 +20,8 @@ RELEASE = """
 
 
 class Presence:
+    """The lock that this process holds while it lives. Its sessions' rows name it by `key`."""
+
     def __init__(self, database: Database, lease: float) -> None:
         self.key = secrets.randbits(63)
         self.unreleased: dict[UUID, str] = {}
@@ -26,10 +29,9 @@ class Presence:
         self._database = database
         self._lease = lease
         self._connection: Connection | None = None
-        self._limiter = trio.CapacityLimiter(1)
-        """Its own, so that tools which take up every thread do not cost us the lease."""
 
     def connect(self) -> Connection:
+        """Return the lock's connection, opening it if need be. This blocks."""
         if not self._connection:
             self._connection = self._database.connect()
             self._database.reached()
@@ -46,9 +48,10 @@ class Presence:
         return bool(held)
 
     async def keep(self) -> NoReturn:
+        """Renew the lock four times a lease, and take it again after an outage."""
         while True:
             try:
-                if await trio.to_thread.run_sync(self.renew, limiter=self._limiter):
+                if await in_thread(self.renew):
                     with trio.move_on_after(self._lease / 4):  # Or until the server hangs up.
                         await trio.lowlevel.wait_readable(self.connect().fileno())
                     continue
@@ -57,6 +60,7 @@ class Presence:
             await trio.sleep(RETRY)
 
     def close(self) -> None:
+        """Give up the lock."""
         if connection := self._connection:
             self._connection = None
             connection.close()

@@ -14,6 +14,7 @@ from snaffle.plugins.postgres_store.presence import RELEASE, Presence
 from snaffle.plugins.postgres_store.schema import migrate
 from snaffle.services.lines import summarise
 from snaffle.services.store import Lines, NoSession, SessionBusy, SessionInfo, StoreError, check_id
+from snaffle.support.threads import in_thread
 
 POLL = 0.1
 """Seconds between a follower's queries. NOTIFY would make all writers' commits queue for one lock."""
@@ -61,6 +62,8 @@ _DELETE = "DELETE FROM snaffle_sessions WHERE id = %(id)s AND fence = %(fence)s 
 
 
 class PostgresWriter:
+    """The right to append to one session, once `claim` has won it."""
+
     def __init__(self, database: Database, presence: Presence, session: str) -> None:
         self._database = database
         self._presence = presence
@@ -87,6 +90,7 @@ class PostgresWriter:
         self.count = end
 
     async def aclose(self) -> None:
+        """Let go of the session: now, or as soon as the database is back."""
         with trio.CancelScope(shield=True):
             try:
                 await self.run(RELEASE)
@@ -94,21 +98,26 @@ class PostgresWriter:
                 self._presence.unreleased[self._fence] = self._session
 
     async def run(self, statement: str, **values: object) -> Sequence[tuple[bool]]:
+        """Run a statement that takes this session's id and this writer's fence."""
         return await self._database.run(statement, id=self._session, fence=self._fence, **values)
 
 
 class PostgresStore:
+    """A `SessionStore` that any number of machines can share. `open_store` makes one."""
+
     def __init__(self, database: Database, presence: Presence) -> None:
         self._database = database
         self._presence = presence
 
     async def create(self, session: str) -> PostgresWriter:
+        """Start an empty log."""
         writer = PostgresWriter(self._database, self._presence, session)
         if not await writer.claim(_CREATE):
             raise SessionBusy(f"There is already a session {session}.")
         return writer
 
     async def open(self, session: str) -> tuple[PostgresWriter, Lines]:
+        """Lock a log, and then read it."""
         writer = await self._lock(session)
         try:
             lines = await self.read(session)
@@ -119,9 +128,11 @@ class PostgresStore:
         return writer, lines
 
     async def read(self, session: str) -> Lines:
+        """Return the lines so far."""
         return (await self._read(session, 0))[1]
 
     async def follow(self, session: str, after: int, deliver: Callable[[Lines], Awaitable[None]]) -> NoReturn:
+        """Deliver the lines past `after`, and look for more ten times a second."""
         key, lines = await self._read(session, after)
         first = key
         while key == first:
@@ -133,12 +144,14 @@ class PostgresStore:
         raise NoSession(f"Session {session} was deleted.")
 
     async def list(self) -> Sequence[SessionInfo]:
+        """List the sessions, newest first."""
         rows = await self._database.run(_LIST)
-        return await trio.to_thread.run_sync(
+        return await in_thread(
             lambda: [summarise(id, [header], updated, title.decode()) for id, header, updated, title in rows]
         )
 
     async def delete(self, session: str) -> None:
+        """Delete a session's rows."""
         writer = await self._lock(session)
         try:
             await writer.run(_DELETE)
@@ -165,8 +178,8 @@ async def open_store(database: Database, lease: float) -> AsyncIterator[Postgres
     """Raises at once if the database cannot be used, as a wrong address is likelier than a restart."""
     with closing(database), closing(Presence(database, lease)) as presence:
         try:
-            await trio.to_thread.run_sync(migrate, await trio.to_thread.run_sync(presence.connect))
-            await trio.to_thread.run_sync(presence.renew)
+            await in_thread(migrate, await in_thread(presence.connect))
+            await in_thread(presence.renew)
         except psycopg.Error as error:
             raise explain(error) from None
         try:

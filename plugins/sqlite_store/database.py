@@ -1,0 +1,94 @@
+"""Runs work on the file for trio. sqlite3 blocks, so the work runs in threads."""
+
+import contextlib
+import sqlite3
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar, TypeVarTuple
+
+import trio
+
+from snaffle.plugins.sqlite_store.schema import migrate
+from snaffle.services.store import StoreError
+from snaffle.support.file_locks import locked_folder
+from snaffle.support.threads import in_thread
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+PATIENCE = 60
+"""Seconds for which a write waits for another process's."""
+
+
+class Database:
+    """One connection that writes, and one for each read. Making it blocks, and makes the file if need be."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file.resolve()
+        self.locks = self.file.with_name(f"{self.file.name}-locks")
+        """The folder of the files that sessions' writers hold."""
+        self._writing = trio.Lock()
+        self._reading = trio.CapacityLimiter(16)
+        with self.explained():
+            for folder in (self.file.parent, self.locks):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            # Processes that start together take turns, as SQLite does not wait to turn WAL on.
+            with locked_folder(self.locks), contextlib.ExitStack() as on_failure:
+                if not self.file.exists():
+                    self.file.touch(0o600)
+                elif not self.file.stat().st_size:
+                    self.file.chmod(0o600)  # SQLite gives its other files the same mode.
+                self._writer = self._connect()
+                on_failure.callback(self._writer.close)
+                self._writer.execute("PRAGMA secure_delete = ON").fetchall()
+                self._writer.execute("PRAGMA fullfsync = ON")  # A plain fsync is not enough on macOS.
+                migrate(self._writer, str(self.file))
+                on_failure.pop_all()
+
+    async def read(self, work: Callable[[sqlite3.Connection, *Args], T], *args: *Args) -> T:
+        """Run `work` on a snapshot. It neither waits for writers nor holds them up."""
+
+        def run() -> T:
+            with self.explained(), contextlib.closing(self._connect()) as connection:
+                connection.execute("BEGIN")
+                return work(connection, *args)
+
+        async with self._reading:
+            return await in_thread(run)
+
+    async def write(self, work: Callable[[sqlite3.Connection, *Args], T], *args: *Args, sync: bool) -> T:
+        """Run `work` as a transaction. With `sync`, it and all before it are on the disk afterwards."""
+
+        def run(connection: sqlite3.Connection) -> T:
+            connection.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                return work(connection, *args)
+
+        return await self.maintain(run)
+
+    async def maintain(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Run `work` on the connection that writes, outside any transaction."""
+        async with self._writing:
+            with self.explained():
+                return await in_thread(work, self._writer)
+
+    async def aclose(self) -> None:
+        """Close the file, once any write has ended."""
+        with trio.CancelScope(shield=True):
+            await self.maintain(sqlite3.Connection.close)
+
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn the errors of SQLite and of the system into a `StoreError` that names the file."""
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise StoreError(f"Cannot use {self.file}: {str(error).rstrip('.')}.") from None
+        except OSError as error:
+            raise StoreError(f"Cannot use {error.filename or self.file}: {error.strerror}.") from None
+
+    def _connect(self) -> sqlite3.Connection:
+        # With mode=rw, a file that someone has removed is an error, and not a new and empty store.
+        address = f"{self.file.as_uri()}?mode=rw"
+        return sqlite3.connect(address, PATIENCE, isolation_level=None, check_same_thread=False, uri=True)

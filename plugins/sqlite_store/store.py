@@ -1,0 +1,242 @@
+"""The store and its writers. A writer holds the lock of a file that is named after its session."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from pathlib import Path
+from sqlite3 import Connection
+from typing import NoReturn
+
+import trio
+
+from snaffle.plugins.sqlite_store import erasing, index
+from snaffle.plugins.sqlite_store.database import Database
+from snaffle.services.lines import summarise
+from snaffle.services.search import Hit, find, searched_texts
+from snaffle.services.store import Lines, NoSession, Reach, SessionBusy, SessionInfo, StoreError, check_id
+from snaffle.support.file_locks import LockedFile
+from snaffle.support.threads import in_thread
+
+POLL = 0.1
+"""Seconds between a follower's queries, and between attempts to empty the write-ahead log."""
+
+ERASE_PATIENCE = 30.0
+"""Seconds for which a delete waits for readers that can still see the session."""
+
+_INFO = """
+    SELECT id, CAST(header.text AS BLOB), updated, CAST(coalesce(title.text, '') AS BLOB) FROM sessions
+    CROSS JOIN texts header ON header.session = sessions.key AND header.seq = 1
+    LEFT JOIN texts title ON title.key = sessions.title
+"""
+
+
+class SqliteWriter:
+    """The right to append to one session. Raises `SessionBusy` if someone else has it."""
+
+    def __init__(self, database: Database, session: str) -> None:
+        self.count = 0
+        """How many lines are stored."""
+        self._database = database
+        self._session = check_id(session)
+        self._synced = True
+        with database.explained():
+            try:
+                self._lock = LockedFile(database.locks / session, create=True)
+            except BlockingIOError:
+                raise SessionBusy(
+                    f"Session {session} is open elsewhere. Close it there, or fork it."
+                ) from None
+
+    async def append(self, lines: Lines, *, sync: bool, title: str | None = None) -> None:
+        """Store the lines in one transaction."""
+        if self._lock.closed:
+            raise StoreError(f"Session {self._session} is closed.")
+        if lines or (self.count and (title is not None or (sync and not self._synced))):
+            await self._database.write(_append, self._session, self.count, lines, title, sync=sync)
+            self.count, self._synced = self.count + len(lines), sync
+
+    async def aclose(self) -> None:
+        """Index what is new, which spares each step that work, and let go."""
+        try:
+            # A search reads the sessions that are not indexed, so a failure here costs only time.
+            with trio.CancelScope(shield=True), contextlib.suppress(StoreError):
+                held = self.count and not self._lock.closed
+                if held and (new := await self._database.read(_new_grams, self._session)):
+                    await self._database.write(_index, *new, sync=False)
+        finally:
+            self.unlock()
+
+    def unlock(self) -> None:
+        """Let go at once."""
+        if not self._lock.closed:
+            with contextlib.suppress(OSError):
+                (self._database.locks / self._session).unlink()
+            self._lock.close()
+
+
+class SqliteStore:
+    """A `SessionStore` and a `SearchableStore` in one file. `open_store` makes one."""
+
+    reach: Reach = "machine"
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._searching = trio.CapacityLimiter(2)
+        """Leaves most of the database's readers to the sessions that are running."""
+
+    async def create(self, session: str) -> SqliteWriter:
+        """Start a log. It gets its row with its first line."""
+        with contextlib.suppress(SessionBusy), contextlib.ExitStack() as on_failure:
+            writer = SqliteWriter(self._database, session)
+            on_failure.callback(writer.unlock)
+            if not await self._database.read(_exists, session):
+                on_failure.pop_all()
+                return writer
+        raise SessionBusy(f"There is already a session {session}.")
+
+    async def open(self, session: str) -> tuple[SqliteWriter, Lines]:
+        """Lock a log, and then read it."""
+        writer = SqliteWriter(self._database, session)
+        try:
+            lines = await self.read(session)
+        except BaseException:
+            writer.unlock()
+            raise
+        writer.count = len(lines)
+        return writer, lines
+
+    async def read(self, session: str) -> Lines:
+        """Return the lines so far."""
+        return (await self._database.read(_read, check_id(session), 0))[1]
+
+    async def follow(self, session: str, after: int, deliver: Callable[[Lines], Awaitable[None]]) -> NoReturn:
+        """Deliver the lines past `after`, and look for more ten times a second."""
+        key, lines = await self._database.read(_read, check_id(session), after)
+        first = key
+        while key == first:
+            if lines:
+                after += len(lines)
+                await deliver(lines)
+            await trio.sleep(POLL)
+            key, lines = await self._database.read(_read, session, after)
+        raise NoSession(f"Session {session} was deleted.")
+
+    async def list(self) -> Sequence[SessionInfo]:
+        """List the sessions, newest first."""
+        return await self._database.read(_infos, "ORDER BY updated DESC")
+
+    async def search_text(self, query: str, limit: int | None) -> Sequence[Hit]:
+        """Search only the logs that the index cannot rule out."""
+        async with self._searching:
+            return await self._database.read(_search, query, limit)
+
+    async def delete(self, session: str) -> None:
+        """Delete a session, and leave none of its text in any of the store's files."""
+        writer = SqliteWriter(self._database, session)
+        try:
+            await trio.lowlevel.checkpoint()
+            with trio.CancelScope(shield=True):
+                count = await self._database.write(_delete, session, sync=True)
+                await self._database.maintain(erasing.reclaim)
+                await self._empty_wal(session, wait=count > 1)  # A header alone is not worth waiting for.
+        finally:
+            writer.unlock()
+
+    async def _empty_wal(self, session: str, *, wait: bool) -> None:
+        deadline = trio.current_time() + ERASE_PATIENCE
+        while not await self._database.maintain(erasing.empty_wal) and wait:
+            if trio.current_time() > deadline:
+                raise StoreError(
+                    f"Session {session} is deleted, but its text is still on the disk, as another program is"
+                    f" reading {self._database.file}. It goes once all programs have closed that file."
+                )
+            await trio.sleep(POLL)
+
+
+@contextlib.asynccontextmanager
+async def open_store(file: Path) -> AsyncIterator[SqliteStore]:
+    """Open the store in `file`, which is made if it is missing.
+
+    async with open_store(Path("sessions.db")) as store:
+        await harness.sessions.copy(session, store)
+    """
+    async with contextlib.aclosing(await in_thread(Database, file)) as database:
+        yield SqliteStore(database)
+
+
+def _exists(connection: Connection, session: str) -> bool:
+    return bool(connection.execute("SELECT 1 FROM sessions WHERE id = ?", [session]).fetchall())
+
+
+def _row(connection: Connection, session: str) -> tuple[int, int, int]:
+    """Return a session's key, its number of lines, and how many of those are indexed."""
+    rows = connection.execute("SELECT key, lines, indexed FROM sessions WHERE id = ?", [session]).fetchall()
+    if not rows:
+        raise NoSession(f"There is no session {session}.")
+    [(key, lines, indexed)] = rows
+    return key, lines, indexed
+
+
+def _lines(connection: Connection, key: int, after: int) -> Lines:
+    query = "SELECT CAST(text AS BLOB) FROM texts WHERE session = ? AND seq > ? ORDER BY seq"
+    return [line for (line,) in connection.execute(query, [key, after])]
+
+
+def _read(connection: Connection, session: str, after: int) -> tuple[int, Lines]:
+    """Also return the key, which tells a session from a later one under the same id."""
+    key, count, _ = _row(connection, session)
+    return key, _lines(connection, key, min(after, count))
+
+
+def _append(connection: Connection, session: str, start: int, lines: Lines, title: str | None) -> None:
+    """A commit that failed may have been stored all the same, so lines that are there are passed over."""
+    if not start:
+        connection.execute("INSERT OR IGNORE INTO sessions (id) VALUES (?)", [session])
+    key, _, _ = _row(connection, session)
+    insert = "INSERT OR IGNORE INTO texts (session, seq, text) VALUES (?, ?, ?)"
+    connection.executemany(insert, ((key, seq, line) for seq, line in enumerate(lines, start + 1)))
+    named = None if title is None else connection.execute(insert, [key, None, title.encode()]).lastrowid
+    connection.execute(
+        "UPDATE sessions SET lines = ?, updated = ?, title = coalesce(?, title) WHERE key = ?",
+        [start + len(lines), time.time(), named, key],
+    )
+
+
+def _new_grams(connection: Connection, session: str) -> tuple[int, int, list[int]] | None:
+    key, count, indexed = _row(connection, session)
+    if indexed >= count:
+        return None
+    return key, count, index.grams_of({text for _, text in searched_texts(_lines(connection, key, indexed))})
+
+
+def _index(connection: Connection, key: int, count: int, grams: list[int]) -> None:
+    index.add(connection, key, grams)
+    connection.execute("UPDATE sessions SET indexed = ? WHERE key = ?", [count, key])
+
+
+def _infos(connection: Connection, clause: str, *values: object) -> list[SessionInfo]:
+    rows = connection.execute(f"{_INFO} {clause}", values)
+    return [
+        summarise(id, [line], updated, title.decode(errors="replace")) for id, line, updated, title in rows
+    ]
+
+
+def _search(connection: Connection, query: str, limit: int | None) -> list[Hit]:
+    hits: list[Hit] = []
+    left = index.candidates(connection, query)
+    for (key,) in connection.execute("SELECT key FROM sessions ORDER BY updated DESC"):
+        if not left or (limit is not None and len(hits) >= limit):
+            break
+        if key in left:
+            left.remove(key)
+            trio.from_thread.check_cancelled()
+            if found := find(_lines(connection, key, 0), query):
+                hits += [Hit(info, *found) for info in _infos(connection, "WHERE sessions.key = ?", key)]
+    return hits
+
+
+def _delete(connection: Connection, session: str) -> int:
+    """Return how many lines the session had."""
+    key, count, _ = _row(connection, session)
+    erasing.erase(connection, key)
+    return count

@@ -1,0 +1,2 @@
+def check_options(request):
+    yield {"replaces": "session-store"}
