@@ -1,65 +1,60 @@
 """The `commands` service: slash commands, shared by the web UI and the terminal chat."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
 
 import attrs
 
-from snaffle.kernel import Context, Handle, PluginError, Service, SnaffleError, suggest
+from snaffle.kernel import Handle
 from snaffle.services.agents import Agent
 
-_NAME = r"[a-z][a-z0-9_-]*"
-_LINE = re.compile(rf"/({_NAME})(?:\s+(.*))?", re.DOTALL)
+_LINE = re.compile(r"/([a-z][a-z0-9_-]*)(?:\s+(.*))?", re.DOTALL)
 
-Run = Callable[[Agent, str], Awaitable[str]]
+RunCommand = Callable[[Agent, str], Awaitable[str]]
 """Gets the agent and the rest of the line. What it returns is shown to the user as plain text."""
 
 
 @attrs.frozen
 class SlashCommand:
+    """A command as `/help` and completion show it. Its name has no slash."""
+
     name: str
     help: str
-    run: Run
-    owner: Context
+
+
+class Commands(Protocol):
+    """The commands that a user can type in place of a message.
+
+    For example:
+
+        def apply(commands: Commands) -> None:
+            commands.register("where", "Show the workspace.", where)
+    """
+
+    def register(self, name: str, help: str, run: RunCommand) -> Handle:
+        """Add `/name` until the handle is undone or the calling plugin unloads.
+
+        Raises `PluginError` if the name is taken, or is not one that `parse_command` would find.
+        """
+
+    def list(self) -> Sequence[SlashCommand]:
+        """Return the commands, sorted by name."""
+
+    async def run(self, agent: Agent, line: str) -> str:
+        """Run a line such as `/model local`, and return its answer. Neither goes to the model.
+
+        Raises `SnaffleError` if there is no such command, `Unloaded` if its plugin goes meanwhile, or
+        whatever the command raises.
+        """
+
+
+def parse_command(line: str) -> tuple[str, str] | None:
+    """Return a command's name and argument, or None if the line is a message."""
+    match = _LINE.fullmatch(line)
+    return (match[1], (match[2] or "").strip()) if match else None
 
 
 def is_command(line: str) -> bool:
     """`/model x` is one. `/etc/hosts is wrong` is a message, and so is any line that starts with a space."""
-    return _LINE.fullmatch(line) is not None
-
-
-class Commands(Service):
-    def __init__(self, ctx: Context) -> None:
-        super().__init__(ctx)
-        self._commands: dict[str, SlashCommand] = {}
-
-    def register(self, name: str, help: str, run: Run) -> Handle:
-        if not re.fullmatch(_NAME, name):
-            raise PluginError(
-                f'{self.owner.name}: name a command in lower case, with no slash, not "{name}".'
-            )
-        if taken := self._commands.get(name):
-            raise PluginError(f"{self.owner.name} and {taken.owner.name} both register /{name}.")
-        handle = self.owner.register(lambda: self._commands.pop(name), "command", f"/{name}")
-        self._commands[name] = SlashCommand(name, help, run, self.owner)
-        return handle
-
-    def list(self) -> list[SlashCommand]:
-        return [self._commands[name] for name in sorted(self._commands)]
-
-    async def run(self, agent: Agent, line: str) -> str:
-        """Run a line such as `/model local`. Neither it nor its answer goes to the model."""
-        match = _LINE.fullmatch(line)
-        if not match or match[1] not in self._commands:
-            word = line.partition(" ")[0]
-            raise SnaffleError(
-                f"There is no command {word}.{suggest(word, [f'/{name}' for name in self._commands])}"
-                " To send it as a message, start it with a space."
-            )
-        command = self._commands[match[1]]
-        with command.owner.call(f"command /{command.name}"):
-            return await command.run(agent, (match[2] or "").strip())
-
-
-def apply(ctx: Context) -> None:
-    ctx.provide(Commands, Commands(ctx))
+    return parse_command(line) is not None

@@ -1,9 +1,11 @@
-"""The config tree: a profile's rows, changed by patches, and kept mounted as plugins.
+"""The config tree: rows, changed by YAML patches, and kept mounted as plugins. It needs only the kernel.
 
-Read it in this order: `rows`, `merge`, `tree`, `change`.
+Read it in this order: `rows`, `merge`, `tree`, `change`, `watching`.
 """
 
+from snaffle.kernel.tree.events import Changed, ChangeFailed
 from snaffle.kernel.tree.rows import Origin, Row
-from snaffle.kernel.tree.tree import Changed, ChangeFailed, Tree
+from snaffle.kernel.tree.tree import Tree
+from snaffle.kernel.tree.watching import watch
 
-__all__ = ["ChangeFailed", "Changed", "Origin", "Row", "Tree"]
+__all__ = ["ChangeFailed", "Changed", "Origin", "Row", "Tree", "watch"]

@@ -10,12 +10,14 @@ from snaffle.kernel.errors import NotReady, Stuck
 from snaffle.kernel.kernel import Kernel
 from snaffle.kernel.plugin import Plugin, State
 from snaffle.kernel.readiness import explain
-from snaffle.kernel.tree.targets import Spec, blamed
+from snaffle.kernel.tree.targets import PreparedRow, note_row
 
 
 @attrs.frozen
 class Mount:
-    spec: Spec
+    """A row that is running: what it was made from, and its plugin."""
+
+    spec: PreparedRow
     plugin: Plugin
 
 
@@ -25,27 +27,41 @@ class Change:
     The old one remembers which gates it kept. So if it is put back and its setup now fails, they stay shut.
     """
 
-    def __init__(self, kernel: Kernel, old: Mapping[str, Mount], specs: Sequence[Spec], timeout: float):
+    def __init__(
+        self,
+        kernel: Kernel,
+        old: Mapping[str, Mount],
+        specs: Sequence[PreparedRow],
+        restart: str | None,
+        timeout: float,
+    ) -> None:
         self._kernel, self._old, self._specs, self._timeout = kernel, old, specs, timeout
         self._were_active = {mount.plugin for mount in old.values() if mount.plugin.active}
         self._had_failed = {plugin for plugin in kernel.plugins() if plugin.error}
         self._started: list[Plugin] = []
-        self._outgoing: list[Mount] = []
+        self._kept: dict[str | None, Plugin] = {}
+        for spec in specs:
+            row, mount = spec.row, old.get(spec.row.id)
+            same = mount and mount.spec == spec and mount.spec.row.group == row.group and row.id != restart
+            if mount and same and (row.group is None or row.group in self._kept):
+                self._kept[row.id] = mount.plugin
+        self._outgoing = [mount for id, mount in old.items() if id not in self._kept]
         self.mounts: dict[str, Mount] = {}
+        """The rows after the change, by id."""
 
-    async def make(self, restart: str | None) -> None:
+    def withdraws_anything(self) -> bool:
+        """Say whether a plugin that this change will stop has registered something that others may use."""
+        going = [each for mount in self._outgoing for each in (mount.plugin, *mount.plugin.descendants())]
+        return any(kind not in ("running", "cleanup") for plugin in going for kind, _ in plugin.holdings())
+
+    async def make(self) -> None:
         """Stop the rows that differ, then start their successors, so that two never provide one service."""
-        kept: dict[str | None, Plugin] = {}
-        for spec in self._specs:
-            row, old = spec.row, self._old.get(spec.row.id)
-            same = old and old.spec == spec and old.spec.row.group == row.group and row.id != restart
-            if old and same and (row.group is None or row.group in kept):
-                kept[row.id] = old.plugin
-        self._outgoing = [mount for id, mount in self._old.items() if id not in kept]
         # An old group stays until the end, empty, as the place to put its rows back in.
         await self._stop(mount.plugin for mount in self._outgoing if mount.spec.row.name)
-        for spec in self._specs:
-            self.mounts[spec.row.id] = Mount(spec, kept.get(spec.row.id) or await self._start(spec))
+        with self._kernel.hold():  # Until a new row is mounted, the kernel cannot know that it is a policy.
+            for spec in self._specs:
+                plugin = self._kept.get(spec.row.id) or await self._start(spec)
+                self.mounts[spec.row.id] = Mount(spec, plugin)
 
     async def verify(self, *, may_wait: bool) -> None:
         """Raise unless each new row, and each that was active, is active. At boot they may still wait."""
@@ -57,7 +73,7 @@ class Change:
             row = mount.spec.row
             for plugin in [mount.plugin, *mount.plugin.descendants()] if row.name else ():
                 if plugin.error and plugin not in self._had_failed:
-                    raise blamed(row, plugin.error)
+                    raise note_row(row, plugin.error)
                 if plugin.state is State.STARTING:
                     slow = f"the setup of {plugin.name} did not end within {self._timeout:g} s."
                     raise Stuck(f"{row.origin.at('name')}: {slow} Give work that goes on to ctx.spawn().")
@@ -68,9 +84,11 @@ class Change:
                 raise NotReady(f"{late.spec.row.origin.at('name')}: {explain(late.plugin)}")
 
     async def commit(self) -> None:
+        """Remove what was kept for a rollback."""
         await self._stop(mount.plugin for mount in self._outgoing)
 
     async def stop_new(self) -> None:
+        """Unload the rows that this change started, as the first half of a rollback."""
         await self._stop(self._started)
 
     async def restore_old(self) -> None:
@@ -84,7 +102,7 @@ class Change:
         with trio.move_on_after(self._timeout):
             await self._kernel.settle()
 
-    async def _start(self, spec: Spec) -> Plugin:
+    async def _start(self, spec: PreparedRow) -> Plugin:
         parent = self.mounts[spec.row.group].plugin.ctx if spec.row.group else self._kernel
         if parent is None:
             raise NotReady(f'The group "{spec.row.group}" has been unloaded. Reload it.')
@@ -104,10 +122,11 @@ class Change:
 
 
 async def wait_ready(mounts: Iterable[Mount]) -> None:
+    """Wait until each row is active, or raise an error that names the first which cannot be."""
     for mount in mounts:
         try:
             await mount.plugin.ready()
         except Exception as error:
             if error is mount.plugin.error:
-                raise blamed(mount.spec.row, error) from error.__cause__
+                raise note_row(mount.spec.row, error) from error.__cause__
             raise NotReady(f"{mount.spec.row.origin.at('name')}: {error}") from None

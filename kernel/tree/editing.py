@@ -24,6 +24,8 @@ from snaffle.kernel.tree.rows import Row
 
 @attrs.frozen
 class Edit:
+    """What `Tree.edit` was asked to change in one row."""
+
     id: str
     disabled: bool | None
     config: Mapping[str, Any]

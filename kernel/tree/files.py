@@ -7,6 +7,7 @@ Stamp = tuple[int, int, int, int] | None
 
 
 def stamp(path: Path) -> Stamp:
+    """Return the state of a file now, without reading it."""
     try:
         status = path.stat()
     except OSError:
@@ -15,9 +16,12 @@ def stamp(path: Path) -> Stamp:
 
 
 class Files(dict[Path, Stamp]):
+    """The stamp that each file had when it was last read."""
+
     def note(self, path: Path) -> None:
         """Start to track a file. Call this before reading, so that a write during the read is a change."""
         self.setdefault(path.absolute(), stamp(path))
 
     def changed(self) -> dict[Path, Stamp]:
+        """Return the files that differ from their stamps, each with its new stamp."""
         return {path: now for path, then in self.items() if (now := stamp(path)) != then}

@@ -25,6 +25,7 @@ _TOO_DEEP = f"this is nested more than {MAX_DEPTH} deep, or an alias is inside i
 
 
 def parse(path: Path, content: bytes) -> Patch:
+    """Return the patch that `content` holds, or raise `ConfigError` with the line of its mistake."""
     if len(content) > MAX_BYTES:
         raise Origin(path).error(f"a patch can be at most {MAX_BYTES // 1024} KiB.")
     yaml = YAML(typ="safe", pure=True)

@@ -13,6 +13,8 @@ from snaffle.kernel.errors import ConfigError
 
 @attrs.frozen
 class Origin:
+    """Where a value was written, for messages and for relative paths. It prints as `FILE:LINE`."""
+
     source: Path | str
     """A patch file's absolute path, or "profile" or "options"."""
     line: int | None = None
@@ -37,6 +39,7 @@ class Origin:
         return origin
 
     def error(self, message: str) -> ConfigError:
+        """Return an error to raise, whose message starts with this place."""
         return ConfigError(f"{self}: {message}")
 
 

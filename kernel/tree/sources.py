@@ -39,6 +39,8 @@ class _Loaded:
 
 
 class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """The modules that one tree has imported from files, and the import hook that finds them."""
+
     def __init__(self, files: Files) -> None:
         self._files = files
         self._prefix = f"_snaffle_{id(self):x}_"
@@ -89,6 +91,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._keep({name: loaded for name, loaded in self._loaded.items() if _unit(name) in used})
 
     def close(self) -> None:
+        """Drop every module, and remove the import hook."""
         self._keep({})
         if self in sys.meta_path:
             sys.meta_path.remove(self)
@@ -96,6 +99,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
+        """Find a module for `import`, if its name is one of our private ones."""
         if not fullname.startswith(self._prefix):
             return None
         package, *parts = fullname.split(".")
@@ -115,6 +119,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
+        """Run a module for `import`, and remember its source."""
         file = getattr(module, "__file__", None)
         self._loaded[module.__name__] = loaded = _Loaded(module, Path(file) if file else None)
         if loaded.path:

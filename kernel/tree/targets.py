@@ -24,7 +24,7 @@ ENTRY_POINTS = "snaffle.plugins"
 
 
 @attrs.frozen
-class Spec:
+class PreparedRow:
     """A row that is ready to mount. Two are equal if there is no need to replace one with the other."""
 
     row: Row = attrs.field(eq=False)
@@ -35,15 +35,15 @@ class Spec:
     isolate: frozenset[Key] = frozenset()
 
 
-def prepare(row: Row, sources: Sources, files: Files, known: Spec | None) -> Spec:
-    """`known` is what the row came to last time, which saves checking it again."""
+def prepare(row: Row, sources: Sources, files: Files, known: PreparedRow | None) -> PreparedRow:
+    """Import and check a row. `known` is what it came to last time, which saves checking it again."""
     if not row.name:
-        return Spec(row, None, _group, None, None)
+        return PreparedRow(row, None, _group, None, None)
     module, target = _find(row, sources, files)
     raw = expand(dict(row.config), row.origin.at("config"))
     fingerprint = _fingerprint(raw)
     if known and (known.module, known.target, known.fingerprint) == (module, target, fingerprint):
-        return Spec(row, module, target, fingerprint, known.config)
+        return PreparedRow(row, module, target, fingerprint, known.config)
     try:
         config = structure_config(row.id, manifest_of(target, Context).config_type, raw or None)
     except FieldError as error:
@@ -51,11 +51,11 @@ def prepare(row: Row, sources: Sources, files: Files, known: Spec | None) -> Spe
     except PluginError as error:
         raise PluginError(f"{row.origin.at('name')}: {error}") from None
     except Exception as error:
-        raise blamed(row, error) from error.__cause__
-    return Spec(row, module, target, fingerprint, config)
+        raise note_row(row, error) from error.__cause__
+    return PreparedRow(row, module, target, fingerprint, config)
 
 
-def isolated(row: Row, members: Iterable[Spec]) -> frozenset[Key]:
+def isolated_keys(row: Row, members: Iterable[PreparedRow]) -> frozenset[Key]:
     """Find the services that `row.isolate` names, among the types that its members need or import."""
     types: dict[str, set[Key]] = {}
     for spec in members:
@@ -72,7 +72,7 @@ def isolated(row: Row, members: Iterable[Spec]) -> frozenset[Key]:
     return frozenset(key for name in row.isolate for key in types.get(name, ()))
 
 
-def blamed(row: Row, error: BaseException) -> BaseException:
+def note_row(row: Row, error: BaseException) -> BaseException:
     """Return a plugin's own exception, with a note that says which row it came from."""
     note = f'In the row "{row.id}" ({row.origin.at("name")}).'
     if note not in getattr(error, "__notes__", ()):
@@ -117,7 +117,7 @@ def _find(row: Row, sources: Sources, files: Files) -> tuple[ModuleType, Target]
         if isinstance(error, ModuleNotFoundError) and f"{argument}.".startswith(f"{error.name}."):
             problem = f"{shown} is neither an installed module nor an entry point."
             raise origin.error(problem + _advice(place, folder)) from None
-        raise blamed(row, error) from error.__cause__
+        raise note_row(row, error) from error.__cause__
     target: Any = module
     for part in attribute.split(".") if attribute else ():
         if not hasattr(target, part):

@@ -10,40 +10,33 @@ import attrs
 import trio
 
 from snaffle.kernel.errors import ConfigError, suggest
-from snaffle.kernel.events import Emit
 from snaffle.kernel.kernel import Kernel
 from snaffle.kernel.plugin import Plugin
 from snaffle.kernel.tree.change import Change, Mount, wait_ready
+from snaffle.kernel.tree.events import Changed, ChangeFailed
 from snaffle.kernel.tree.files import Files, Stamp, stamp
 from snaffle.kernel.tree.merge import enabled, merge
 from snaffle.kernel.tree.rows import Origin, Patch, Row
 from snaffle.kernel.tree.sources import Sources
-from snaffle.kernel.tree.targets import Spec, isolated, prepare
-
-
-@attrs.frozen
-class Changed(Emit, name="config/changed"):
-    """A change after boot has been applied. These are ids of rows: none if it only undid a broken edit."""
-
-    added: tuple[str, ...] = ()
-    reloaded: tuple[str, ...] = ()
-    removed: tuple[str, ...] = ()
-
-
-@attrs.frozen
-class ChangeFailed(Emit, name="config/failed"):
-    """A change was refused or rolled back."""
-
-    error: Exception
+from snaffle.kernel.tree.targets import PreparedRow, isolated_keys, prepare
 
 
 class Tree:
-    """`overrides` are patch operations as Python data, applied last. `home_patch` need not exist."""
+    """Loads the plugins that config names, and changes them all or not at all when the config changes.
+
+        async with open_kernel() as kernel:
+            tree = Tree(kernel, patches=["app.yml"])
+            await tree.apply()
+
+    The rows start as `profile`. Then come `home_patch`, which need not exist and is where `edit` saves, the
+    `patches` files, and `overrides`, which is a patch as Python data. A setup that takes longer than
+    `setup_timeout` seconds fails its change.
+    """
 
     def __init__(
         self,
         kernel: Kernel,
-        profile: Iterable[Row],
+        profile: Iterable[Row] = (),
         patches: Iterable[Path | str] = (),
         overrides: Iterable[Mapping[str, Any]] = (),
         home_patch: Path | None = None,
@@ -53,6 +46,8 @@ class Tree:
         self.home_patch = home_patch.absolute() if home_patch else None
         self.rows: tuple[Row, ...] = ()
         """What is in force, disabled rows too. Each group is followed by the rows in it."""
+        self.proposed: tuple[Row, ...] = ()
+        """The rows of the latest change or `check`, whether it is under way, was applied or failed."""
         self.failure: ChangeFailed | None = None
         """Set while the files say something other than what is in force."""
         self._kernel, self._profile, self._timeout = kernel, tuple(profile), setup_timeout
@@ -66,6 +61,8 @@ class Tree:
         self._mounts: dict[str, Mount] = {}
         self._earlier: list[Plugin] | None = None
         """The host's plugins that were there before the rows. None until the first `apply` succeeds."""
+        self._replacing: trio.Event | None = None
+        """Set when the change that is under way ends, if that change has withdrawn anything."""
         self._lock = trio.StrictFIFOLock()
         kernel.defer(self._sources.close)
 
@@ -113,6 +110,14 @@ class Tree:
             async with self._lock:
                 pass
 
+    async def wait_for_replacements(self) -> None:
+        """Like `settled`, but only while a change has withdrawn a listener, service or other registration.
+
+        A change that only adds rows is not waited for, however slow their setups are.
+        """
+        while self._replacing is not None:
+            await self._replacing.wait()
+
     async def reload(self, id: str) -> None:
         """Like `apply`, but also restart this row. A plugin that is a file is imported again."""
         await self._submit(partial(self._apply, restart=id))
@@ -137,7 +142,12 @@ class Tree:
 
         async def in_turn() -> None:
             async with self._lock:
-                await change()
+                try:
+                    await change()
+                finally:
+                    if self._replacing is not None:
+                        self._replacing.set()
+                        self._replacing = None
 
         await self._kernel.submit("config change", in_turn).result()
 
@@ -178,13 +188,15 @@ class Tree:
         rows, old, booting = self._merge(contents), self._mounts, self._earlier is None
         earlier = self._kernel.plugins() if self._earlier is None else self._earlier
         forced = [module] if restart in old and (module := old[restart].spec.module) else []
-        with self._kernel.hold():
+        with self._kernel.hold(only_lost=not booting):
             change = None
             try:
                 with self._sources.refreshed(forced, held):
-                    change = Change(self._kernel, old, self._prepare(rows), self._timeout)
+                    change = Change(self._kernel, old, self._prepare(rows), restart, self._timeout)
+                    if change.withdraws_anything():
+                        self._replacing = trio.Event()
                     try:
-                        await change.make(restart)
+                        await change.make()
                         self._reorder(earlier, change.mounts)
                         await change.verify(may_wait=booting)
                         if save:
@@ -206,9 +218,10 @@ class Tree:
         if not booting and ((changed := _difference(old, self._mounts)) != Changed() or mended):
             self._kernel.emit(changed)
 
-    def _prepare(self, rows: Sequence[Row]) -> list[Spec]:
-        specs: dict[str, Spec] = {}
-        members: dict[str | None, list[Spec]] = {}
+    def _prepare(self, rows: Sequence[Row]) -> list[PreparedRow]:
+        self.proposed = tuple(rows)
+        specs: dict[str, PreparedRow] = {}
+        members: dict[str | None, list[PreparedRow]] = {}
         for row in enabled(rows):
             known = self._mounts.get(row.id)
             specs[row.id] = spec = prepare(row, self._sources, self._files, known.spec if known else None)
@@ -217,7 +230,7 @@ class Tree:
                 members.setdefault(place, []).append(spec)
                 place = specs[place].row.group
         return [
-            attrs.evolve(spec, isolate=isolated(spec.row, members[id])) if spec.row.isolate else spec
+            attrs.evolve(spec, isolate=isolated_keys(spec.row, members[id])) if spec.row.isolate else spec
             for id, spec in specs.items()
         ]
 

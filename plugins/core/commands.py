@@ -1,3 +1,57 @@
 """The default `commands` service."""
 
-from snaffle.services.commands import apply as apply
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from snaffle.kernel import Context, Handle, PluginError, Service, SnaffleError, suggest
+from snaffle.services.agents import Agent
+from snaffle.services.commands import Commands, RunCommand, SlashCommand, parse_command
+
+
+class _Entry(NamedTuple):
+    help: str
+    run: RunCommand
+    owner: Context
+
+
+class CommandRegistry(Service):
+    """Implements `Commands`. Each command belongs to the plugin that registered it."""
+
+    gate_methods = ()
+
+    def __init__(self, ctx: Context) -> None:
+        super().__init__(ctx)
+        self._entries: dict[str, _Entry] = {}
+
+    def register(self, name: str, help: str, run: RunCommand) -> Handle:
+        """Add `/name` for as long as the calling plugin is loaded."""
+        if parse_command(f"/{name}") != (name, ""):
+            raise PluginError(
+                f'{self.owner.name}: name a command in lower case, with no slash, not "{name}".'
+            )
+        if taken := self._entries.get(name):
+            raise PluginError(f"{self.owner.name} and {taken.owner.name} both register /{name}.")
+        handle = self.owner.register(lambda: self._entries.pop(name), "command", f"/{name}")
+        self._entries[name] = _Entry(help, run, self.owner)
+        return handle
+
+    def list(self) -> Sequence[SlashCommand]:
+        """Return the commands, sorted by name."""
+        return [SlashCommand(name, self._entries[name].help) for name in sorted(self._entries)]
+
+    async def run(self, agent: Agent, line: str) -> str:
+        """Run the line as a call into the command's plugin, so that unloading the plugin cancels it."""
+        name, argument = parse_command(line) or ("", "")
+        if not (entry := self._entries.get(name)):
+            word = line.partition(" ")[0]
+            raise SnaffleError(
+                f"There is no command {word}.{suggest(word, [f'/{name}' for name in self._entries])}"
+                " To send it as a message, start it with a space."
+            )
+        with entry.owner.call(f"command /{name}"):
+            return await entry.run(agent, argument)
+
+
+def apply(ctx: Context) -> None:
+    """Provide `Commands`."""
+    ctx.provide(Commands, CommandRegistry(ctx))

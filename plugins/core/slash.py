@@ -8,6 +8,8 @@ from snaffle.services.llm import Llm
 
 
 def apply(ctx: Context, commands: Commands, llm: Llm, tree: Tree) -> None:
+    """Register `/help`, `/model` and `/plugins`."""
+
     async def help(agent: Agent, argument: str) -> str:
         return _columns([(f"/{command.name}", command.help) for command in commands.list()])
 

@@ -41,10 +41,17 @@ class _Object(click.ParamType[dict[str, Any]]):
 )
 @click.option("--replaces", metavar="ROW", help="The row that it takes the place of, such as session-store.")
 @click.option("--patch", "patches", multiple=True, metavar="FILE", help="Add other plugins that it needs.")
-@click.option("--profile", default="minimal", metavar="NAME", help="minimal (the default) or default.")
+@click.option(
+    "--profile",
+    default="minimal",
+    metavar="NAME",
+    help="minimal (the default), default, or none: a bare kernel.",
+)
 @click.option("--sequences", default=20, type=click.IntRange(0), help="How many random sequences to add.")
 def command(plugin: str, calls: list[tuple[str, dict[str, Any]]], **options: Any) -> None:
     """Load, use and unload PLUGIN (a path or a module) in many orders, and report what it leaks."""
+    if options["profile"] == "none":
+        options["profile"] = None
     # Or Hypothesis would leave its cache in the current folder.
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(find_home() / "hypothesis"))
     try:

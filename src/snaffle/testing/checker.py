@@ -1,23 +1,25 @@
 """`check_plugin`: chooses the sequences to put a plugin through, and shrinks one that goes wrong."""
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import hypothesis
 from hypothesis import strategies as st
 
-from snaffle.harness import Harness, StrPath
-from snaffle.kernel import SnaffleError, Target
-from snaffle.profiles import PROFILES
-from snaffle.services.content import ToolCall, text_of
-from snaffle.services.log import ToolResult
-from snaffle.testing.model import ScriptedModel
+from snaffle.kernel import ConfigError, Target
+from snaffle.kernel.tree import Row
+from snaffle.testing.stage import Setting, open_kernel_stage
 from snaffle.testing.steps import Load, Step, Swap, Unload, Use
-from snaffle.testing.trial import Action, Findings, Subject, run_trial
+from snaffle.testing.trial import Findings, Subject, run_trial
+
+if TYPE_CHECKING:
+    from snaffle.services.content import ToolCall
 
 MOST_WAITS = 50
 """In one setup or call. Where there are more, that many are picked at even intervals."""
@@ -35,6 +37,8 @@ class CheckFailed(AssertionError):
 
 @attrs.frozen
 class Report:
+    """How much was tried on a plugin that passed."""
+
     sequences: int
     waits: int
     """The points in its setup and calls at which it was unloaded."""
@@ -43,44 +47,50 @@ class Report:
 
 
 def check_plugin(
-    plugin: Target | StrPath,
+    plugin: Target | str | os.PathLike[str],
     config: Any = None,
     *,
     calls: Iterable[ToolCall] = (),
-    exercise: Callable[[Harness], Awaitable[object]] | None = None,
+    exercise: Callable[[Any], Awaitable[object]] | None = None,
     replaces: str | None = None,
     plugins: Iterable[Target] = (),
-    profile: str = "minimal",
-    patches: Iterable[StrPath] = (),
+    profile: str | None = "minimal",
+    patches: Iterable[str | os.PathLike[str]] = (),
     overrides: Iterable[Mapping[str, Any]] = (),
     sequences: int = 20,
     grace: float = 3.0,
 ) -> Report:
     """Property-test a plugin's lifecycle, and raise `CheckFailed` with the shortest sequence that fails.
 
+        check_plugin(apply, calls=[call("greet", name="Ada")])
+
     `plugin` is a module, a function, or a row's name such as a path. It runs for real, in a harness with a
     scratch home and workspace. It is used by a turn, by each of `calls`, and by `exercise`. `sequences`
     random ones follow the systematic ones, and a leak is what is still there after `grace` seconds.
+
+    With `profile=None` it runs in a bare kernel, and no agent module is imported. `exercise` then gets the
+    kernel in place of the harness.
     """
     calls = list(calls)
-    actions: dict[str, Action] = {"run a turn": functools.partial(_turn, None)}
-    actions |= {f"call {call.name} {call.arguments}": functools.partial(_turn, call) for call in calls}
-    if exercise:
-        actions["run the exercise"] = lambda harness, model: exercise(harness)
-    if isinstance(plugin, ModuleType) and any(
-        row.name == plugin.__name__ for row in PROFILES.get(profile, ())
-    ):
+    rows: Sequence[Row] = ()
+    open_stage = open_kernel_stage
+    if profile is not None:
+        from snaffle.profiles import PROFILES
+        from snaffle.testing.harness_stage import open_harness_stage
+
+        rows, open_stage = PROFILES.get(profile, ()), functools.partial(open_harness_stage, profile, calls)
+    elif calls:
+        raise ConfigError("A bare kernel has no tools to call. Give a profile, or use `exercise`.")
+    if isinstance(plugin, os.PathLike):
+        plugin = os.path.abspath(plugin)
+    elif isinstance(plugin, ModuleType) and any(row.name == plugin.__name__ for row in rows):
         plugin = plugin.__name__
+    row, changes = _place(plugin, config, replaces, rows) if isinstance(plugin, str) else (replaces, [])
+    setting = Setting(
+        plugins=list(plugins), patches=list(patches), overrides=[*overrides, *changes], exercise=exercise
+    )
     subject = Subject(
-        plugin=os.path.abspath(plugin) if isinstance(plugin, os.PathLike) else plugin,
-        config=config,
-        actions=actions,
-        replaces=replaces,
-        plugins=list(plugins),
-        profile=profile,
-        patches=list(patches),
-        overrides=list(overrides),
-        grace=grace,
+        plugin=plugin, config=config, row=row, open_stage=functools.partial(open_stage, setting), grace=grace
     )
     # Cached, so that Hypothesis sees one verdict for one sequence even where real time plays a part.
     trial = functools.cache(functools.partial(run_trial, subject))
@@ -91,6 +101,7 @@ def check_plugin(
         return findings
 
     loaded = expect_clean(Load())
+    actions = loaded.actions
     swaps: list[Step] = [Swap(name) for name in loaded.providers]
     loads = [Load(at) for at in _spread(loaded.waits)]
     uses = [Use(what, at) for what in actions for at in _spread(expect_clean(Load(), Use(what)).waits)]
@@ -107,6 +118,19 @@ def check_plugin(
         raise CheckFailed(failing[0], trial(*failing).problems)
     uncalled = tuple(name for name in loaded.tools if all(call.name != name for call in calls))
     return Report(trial.cache_info().currsize, len(loads) + len(uses), uncalled)
+
+
+def _place(
+    name: str, config: Any, replaces: str | None, rows: Sequence[Row]
+) -> tuple[str, list[dict[str, Any]]]:
+    """Return the id of the row for a plugin that is given by name, and the patch that puts it there."""
+    change = {"config": config} if config else {}
+    if replaces:
+        return replaces, [{"id": replaces, "name": name, **change}]
+    for row in rows:
+        if row.name == name:
+            return row.id, [{"id": row.id, "disabled": False, **change}]
+    return "plugin", [{"insert": [{"id": "plugin", "name": name, **change}]}]
 
 
 def _search(
@@ -133,12 +157,3 @@ def _search(
 def _spread(waits: int) -> list[int]:
     picked = min(waits, MOST_WAITS)
     return [1 + index * waits // picked for index in range(picked)]
-
-
-async def _turn(call: ToolCall | None, harness: Harness, model: ScriptedModel) -> None:
-    events: list[object] = []
-    model.script[:] = [call or "Done.", *["Done."] * 100]  # The tool may ask the model too.
-    await (await harness.agent()).run("Hello.", on_event=events.append)
-    for event in events:
-        if isinstance(event, ToolResult) and event.is_error:  # Or a mistyped call would check nothing.
-            raise SnaffleError(f"an error result: {text_of(event.content)}")

@@ -30,6 +30,8 @@ class Use:
 
 @attrs.frozen
 class Swap:
+    """Restart a plugin that provides one of its services."""
+
     provider: str
 
     def __str__(self) -> str:
@@ -38,6 +40,8 @@ class Swap:
 
 @attrs.frozen
 class Unload:
+    """Unload the plugin, and wait until it has gone."""
+
     def __str__(self) -> str:
         return "unload it"
 

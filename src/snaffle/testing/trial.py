@@ -1,11 +1,11 @@
-"""Runs one sequence of steps on a plugin, in a harness of its own, and says what went wrong."""
+"""Runs one sequence of steps on a plugin, in a kernel of its own, and says what went wrong."""
 
 import contextlib
 import queue
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,16 @@ import attrs
 import outcome
 import trio
 
-from snaffle.harness import Harness, StrPath, open_harness
 from snaffle.kernel import ConfigError, Failure, Plugin, State, Stuck, Target, suggest
 from snaffle.kernel.work import lineage
-from snaffle.profiles import PROFILES
-from snaffle.services.agents import Agent, AgentOpened
-from snaffle.services.approval import Answer, ApprovalRequest
 from snaffle.support.tracebacks import describe
 from snaffle.testing import leaks
-from snaffle.testing.model import ScriptedModel
 from snaffle.testing.scheduling import seeded_scheduler
+from snaffle.testing.stage import Stage
 from snaffle.testing.steps import Load, Step, Swap, Unload, Use
 
 LIMIT = 60.0
 """Seconds for a setup, or a call that nothing upsets."""
-
-Action = Callable[[Harness, ScriptedModel], Awaitable[object]]
 
 
 @attrs.frozen(kw_only=True)
@@ -38,20 +32,21 @@ class Subject:
 
     plugin: Target | str
     config: Any
-    actions: Mapping[str, Action]
-    replaces: str | None
-    plugins: Sequence[Target]
-    profile: str
-    patches: Sequence[StrPath]
-    overrides: Sequence[Mapping[str, Any]]
+    row: str | None
+    """The row that it is in, or takes over."""
+    open_stage: Callable[[Path], contextlib.AbstractAsyncContextManager[Stage]]
+    """Gets a scratch folder."""
     grace: float
 
 
 @attrs.define
 class Findings:
+    """What one sequence showed: its problems, and what else there is to try."""
+
     problems: list[str] = attrs.Factory(list)
     waits: int = 0
     """How often the last `Load` or `Use` waited."""
+    actions: list[str] = attrs.Factory(list)
     providers: list[str] = attrs.Factory(list)
     tools: list[str] = attrs.Factory(list)
 
@@ -94,34 +89,20 @@ class _Waits(trio.abc.Instrument):
 
 
 class _Trial:
-    harness: Harness
+    stage: Stage
     plugin: Plugin
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.found = Findings()
-        self.model = ScriptedModel()
-        self.agents: list[Agent] = []
         self.first_load: Counter[tuple[str, str]] = Counter()
 
     async def run(self, steps: Sequence[Step], folder: Path) -> Findings:
-        subject, (row, changes) = self.subject, self._row()
-        (workspace := folder / "workspace").mkdir()
-        at_start = leaks.in_process()
-        async with open_harness(
-            profile=subject.profile,
-            plugins=[self.model, *subject.plugins],
-            patches=subject.patches,
-            overrides=[*subject.overrides, *changes],
-            model=self.model.name,
-            home=folder / "home",
-            workspace=workspace,
-            on_notice=lambda notice: None,
-        ) as self.harness:
-            kernel = self.harness.kernel
+        row, at_start = self.subject.row, leaks.in_process()
+        async with self.subject.open_stage(folder) as self.stage:
+            kernel = self.stage.kernel
             kernel.on(Failure, self._note)
-            kernel.on(AgentOpened, lambda event: self.agents.append(event.agent))
-            kernel.on(ApprovalRequest, lambda event: Answer("once"))
+            self.found.actions = list(self.stage.actions)
             if row:
                 await self._take_row(row)
             without_it = leaks.in_kernel(kernel)
@@ -138,21 +119,8 @@ class _Trial:
         await self._look_for_leaks(leaks.in_process, at_start)
         return self.found
 
-    def _row(self) -> tuple[str | None, list[dict[str, Any]]]:
-        """Return the row that the plugin is in or takes over, if any, and the patch that puts it there."""
-        subject = self.subject
-        if not isinstance(name := subject.plugin, str):
-            return subject.replaces, []
-        change = {"config": subject.config} if subject.config else {}
-        if subject.replaces:
-            return subject.replaces, [{"id": subject.replaces, "name": name, **change}]
-        for row in PROFILES.get(subject.profile, ()):
-            if row.name == name:
-                return row.id, [{"id": row.id, "disabled": False, **change}]
-        return "plugin", [{"insert": [{"id": "plugin", "name": name, **change}]}]
-
     async def _take_row(self, row: str) -> None:
-        if row not in (rows := self.harness.tree.plugins):
+        if row not in (rows := self.stage.tree.plugins):
             raise ConfigError(f'No enabled row has the id "{row}".{suggest(row, rows)}')
         self.plugin = rows[row]
         await self._unload()
@@ -165,7 +133,7 @@ class _Trial:
             elif row:
                 await self.plugin.reload(target, config)
             else:
-                self.plugin = await self.harness.kernel.load(target, config)
+                self.plugin = await self.stage.kernel.load(target, config)
             await self.plugin.ready()
         if waiting.cancelled_caught:
             raise Stuck(f"The setup did not end within {LIMIT:g} s. Give work that goes on to ctx.spawn().")
@@ -185,7 +153,7 @@ class _Trial:
             case Unload():
                 await self._unload()
         with trio.fail_after(LIMIT):
-            await self.harness.kernel.settle()
+            await self.stage.kernel.settle()
 
     async def _load(self, step: Load) -> None:
         with trio.fail_after(LIMIT), self._counting(self._is_its_own, step.at, self.plugin.undo):
@@ -210,24 +178,24 @@ class _Trial:
                 self.plugin.undo()
             else:
                 for provider in self._providers().values():
-                    self.harness.kernel.submit("swap", provider.reload)
+                    self.stage.kernel.submit("swap", provider.reload)
 
         try:
             with self._counting(counts, step.at, act), scope:
-                await self.subject.actions[step.what](self.harness, self.model)
+                await self.stage.actions[step.what]()
         except Exception:
             if not upset.is_set():
                 raise
         finally:
-            while self.agents:
-                await self.agents.pop().aclose()
+            if self.stage.after_action:
+                await self.stage.after_action()
         if scope.cancelled_caught and not (upset.is_set() and step.upset == "cancel the caller"):
             raise Stuck(f"It did not end within {LIMIT:g} s.")
 
     async def _unload(self) -> None:
         with contextlib.suppress(Stuck):  # It has been reported.
             await self.plugin.unload()
-        await self.harness.kernel.settle()
+        await self.stage.kernel.settle()
 
     @contextlib.contextmanager
     def _counting(
@@ -244,7 +212,7 @@ class _Trial:
         return [self.plugin, *self.plugin.descendants()] if self.plugin.state is not State.REMOVED else []
 
     def _is_its_own(self, task: trio.lowlevel.Task) -> bool:
-        return not {*map(self.harness.kernel.plugin_of, lineage(task))}.isdisjoint(self._family())
+        return not {*map(self.stage.kernel.plugin_of, lineage(task))}.isdisjoint(self._family())
 
     def _is_entered(self, task: trio.lowlevel.Task) -> bool:
         tasks = lineage(task)

@@ -142,3 +142,13 @@ async def test_saving_a_crashed_plugin_unchanged_restarts_it(bench, autojump_clo
         bench.save("one")
         assert await bench.news() == "Reloaded word."
         assert names(harness.tools.schemas()) == ["one"]
+
+
+async def test_a_new_row_with_a_slow_setup_does_not_hold_up_a_step(bench, autojump_clock, tmp_path):
+    (tmp_path / "slow.py").write_text("import trio\nasync def apply(): await trio.sleep(50)")
+    model = ScriptedModel(["Done."])
+    async with bench.open(plugins=[model], model=model.name, overrides=[MEMORY]) as harness:
+        bench.patch.write_text("- insert: [{id: word, name: ./word.py}, {id: slow, name: ./slow.py}]")
+        assert await bench.news() == ""
+        assert (await (await harness.agent()).run("Go.")).text == "Done."
+        assert [plugin.name for plugin in harness.kernel.plugins() if not plugin.active] == ["slow"]

@@ -1,0 +1,4 @@
+- insert:
+    - id: greeter
+      name: ./greeter.py
+      config: {name: Ada}
