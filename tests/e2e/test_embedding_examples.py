@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from tests.model_server import Hold, ModelServer, Reply, call
+from tests.model_server import Hold, ModelServer, Reply, call, failure
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "embedding"
 
@@ -70,15 +70,22 @@ def test_fastapi_streams_a_turn_and_a_disconnect_cancels_it(server, app_url, hom
     server.script += [call("order_status", number=7), Reply(["It has ", "shipped."])]
     response = httpx2.post(f"{app_url}/ask", json={"prompt": "Where is order 7?"}, timeout=60)
     events = [json.loads(frame.removeprefix("data: ")) for frame in response.text.split("\n\n") if frame]
-    assert [event["text"] for event in events if event["type"] == "chunk/text"] == ["It has ", "shipped."]
+    assert events == [
+        {"type": "chunk/text", "text": "It has "},
+        {"type": "chunk/text", "text": "shipped."},
+        {"type": "turn/end", "reason": "completed"},
+    ]
     assert server.requests[1].tool_results == ["Order 7 has shipped."]
+
+    server.script.append(failure(400, "Account 42 has no credit."))
+    response = httpx2.post(f"{app_url}/ask", json={"prompt": "And order 8?"}, timeout=60)
+    assert response.text == 'data: {"type": "turn/end", "reason": "error"}\n\n'
 
     server.script.append(Reply(["Let me think", Hold(), " some more."]))
     with httpx2.stream("POST", f"{app_url}/ask", json={"prompt": "Think."}, timeout=60) as response:
         frames = (json.loads(line.removeprefix("data: ")) for line in response.iter_lines() if line)
-        session = next(frames)["session"]
         next(frame for frame in frames if frame["type"] == "chunk/text")
-    (log,) = home.rglob(f"{session}.jsonl")
+    (log,) = (path for path in home.rglob("*.jsonl") if "Think." in path.read_text())
     while '"turn/end"' not in log.read_text():
         time.sleep(0.05)
     *_, said, end = map(json.loads, log.read_text().splitlines())

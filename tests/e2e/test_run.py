@@ -1,6 +1,7 @@
 """`snaffle run`, as a process that talks HTTP to a scripted model."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -45,6 +46,38 @@ def test_the_prompt_can_come_from_stdin(snaffle, arguments):
     with ModelServer(["Done."]) as server:
         snaffle("run", *arguments, input="\ufeff你好\r\nthere\r\n", server=server)
     assert server.requests[0].user_texts == ["你好\nthere"]
+
+
+@pytest.mark.parametrize(("piped", "sent"), [("-old\n+new\n", "Review.\n\n-old\n+new"), (" \n", "Review.")])
+def test_what_is_piped_follows_the_prompt(snaffle, piped, sent):
+    with ModelServer(["Done."]) as server:
+        snaffle("run", "Review.", input=piped, server=server)
+    assert server.requests[0].user_texts == [sent]
+
+
+def test_a_patch_on_stdin_is_no_part_of_the_prompt(snaffle):
+    with ModelServer(["Done."]) as server:
+        patch = json.dumps([{"insert": [{"id": "greet", "name": str(GREET.with_name("greet.py"))}]}])
+        done = snaffle("run", "Go.", "--patch", "/dev/stdin", input=patch, server=server)
+    assert (server.requests[0].user_texts, "plugins: greet" in done.stderr) == (["Go."], True)
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_silent_pipe_is_waited_for_aloud_unless_it_is_declined(blocking):
+    theirs, ours = os.pipe()
+    os.set_blocking(theirs, blocking)
+    with ModelServer(["Done.", "Done."]) as server, open(ours, "wb", 0) as pipe, open(theirs) as stdin:
+        command = [sys.executable, "-m", "snaffle", "run", "Review.", "--profile", "minimal"]
+        command += ["--model", "compatible/x", "--base-url", server.url]
+        pipe.write(b"early, ")
+        subprocess.run([*command, "--no-stdin"], stdin=stdin, capture_output=True, timeout=120, check=True)
+        with subprocess.Popen(command, stdin=stdin, stderr=subprocess.PIPE, text=True) as process:
+            said = process.stderr.readline()
+            pipe.write(b"late")
+            pipe.close()
+            process.communicate()
+    assert said == "Waiting for input on stdin. To send the prompt alone, add --no-stdin.\n"
+    assert [request.user_texts for request in server.requests] == [["Review."], ["Review.\n\nearly, late"]]
 
 
 def test_continue_takes_this_workspaces_latest_session(snaffle, tmp_path):
@@ -258,7 +291,8 @@ def test_a_signal_while_the_prompt_is_read_gives_130(number):
         process.stdin.flush()
         process.send_signal(number)
         process.stdin.close()
-        assert (process.wait(60), process.stderr.read()) == (130, b"")
+        assert process.wait(60) == 130
+        assert process.stderr.read() in (b"", b"Waiting for input on stdin.\n")
 
 
 def test_closing_the_terminal_runs_the_cleanups(snaffle, tmp_path):

@@ -1,11 +1,10 @@
-"""Reads a file of tasks: JSON objects, one a line or pretty-printed, alone or in an array."""
+"""Reads a file of tasks: JSON objects in any layout, alone or in arrays."""
 
 import hashlib
 import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -17,12 +16,16 @@ from snaffle.services.content import well_formed
 LARGEST = 512 * 2**20
 
 _FIELDS: dict[str, Any] = {"prompt": str, "id": str | int, "model": str, "max_steps": int}
-_ENTRY = re.compile(r"^([ \t]*)\{[ \t]*\n(?:\1[ \t].*\n)*+\1\}.*|^.+", re.MULTILINE)
-"""An object whose braces have lines of their own, or else one line."""
+_BETWEEN = re.compile(r"(?:[\s,\ufeff]+|(?:#|//|```).*)*+")
+"""What may come between tasks. Files that were joined have a byte order mark at each join."""
+_BROKEN = re.compile(r"([ \t]*+).*\{[ \t]*\n(?:\1[ \t].*\n|\n)*+\1\}|.*")
+"""From the start of its line, the extent of a task that is not JSON: an indented block, or that line."""
 
 
 @attrs.frozen
 class Task:
+    """One prompt of a batch, and the line on which it starts."""
+
     line: int
     name: str
     """The same wherever the task is in the file, and whatever else is there."""
@@ -34,6 +37,8 @@ class Task:
 
 @attrs.define
 class TaskFile:
+    """What a task file holds. A bad task is a problem, and does not keep the others from running."""
+
     tasks: list[Task] = attrs.Factory(list)
     problems: list[tuple[int, str]] = attrs.Factory(list)
     """By line."""
@@ -43,6 +48,7 @@ class TaskFile:
     _seen: Counter[str] = attrs.Factory(Counter)
 
     def add(self, line: int, entry: object) -> None:
+        """Add a decoded entry as a task, or as a problem."""
         try:
             self.tasks.append(self._task(line, entry))
         except ValueError as error:
@@ -81,6 +87,7 @@ class TaskFile:
 
 
 def read_tasks(path: str) -> TaskFile:
+    """Read a task file. Raises `ConfigError` if it cannot be read at all."""
     try:
         with open(path, "rb") as file:
             data = file.read(LARGEST + 1)
@@ -89,38 +96,75 @@ def read_tasks(path: str) -> TaskFile:
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape").read()
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
-    found = TaskFile()
-    for line, source in _entries(text):
-        try:
-            source.encode()
-            value = _decode(source)
-        except UnicodeError:
-            found.problems.append((line, "it is not UTF-8. Save the file as UTF-8."))
-        except json.JSONDecodeError as error:
-            found.problems.append(
-                (line + error.lineno - 1, f"it is not JSON: {error.msg}: column {error.colno}.")
-            )
-        except (RecursionError, ValueError):
-            found.problems.append((line, "it is nested too deeply, or has too long a number."))
-        else:
-            for entry in value if isinstance(value, list) else [value]:
-                found.add(line, entry)
-    return found
+    return _Reader(text).read()
+
+
+class _Text(str):
+    """Text in which `JSONDecodeError` finds no lines. It would count them from the top for each bad task."""
+
+    def count(self, *_: Any) -> int:
+        return 0
 
 
 _decode = json.JSONDecoder(
     object_pairs_hook=tuple,
     parse_constant=lambda word: None if word == "NaN" else float(word),  # A data frame's missing value.
     strict=False,
-).decode
+).raw_decode
 
 
-def _entries(text: str) -> Iterator[tuple[int, str]]:
-    line, counted = 1, 0
-    for match in _ENTRY.finditer(text):
-        line, counted = line + text.count("\n", counted, match.start()), match.start()
-        source = (
-            match[0].lstrip("\ufeff").rstrip().removesuffix(",")
-        )  # Joined files have a mark at each join.
-        if source.strip() not in ("", "[", "]") and not source.lstrip().startswith(("#", "//", "```")):
-            yield line, source
+class _Reader:
+    """Decodes one task at a time, so that each has its line and a bad one costs only itself."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self._found = _Text(text), TaskFile()
+        self._line = 1
+        self._array: int | None = None
+        """The line of the `[` that is open."""
+
+    def read(self) -> TaskFile:
+        text, start, end = self._text, 0, 0
+        while True:
+            previous, start = start, _end_of(_BETWEEN, text, end)
+            if start == len(text):
+                break
+            self._line += str.count(text, "\n", previous, start)
+            if text[start] == "]" or (text[start] == "[" and self._array is None):
+                self._array, end = self._line if text[start] == "[" else None, start + 1
+            else:
+                end = self._read_task(start)
+        if self._array and not self._found.problems:
+            self._found.problems.append((self._array, 'this "[" has no "]". The file may be cut short.'))
+        return self._found
+
+    def _read_task(self, start: int) -> int:
+        """Add the task or the problem that starts here, and return where it ends."""
+        text, line = self._text, self._line
+        try:
+            entry, end = _decode(text, start)
+        except json.JSONDecodeError as error:
+            end = self._skip_broken(start)
+            if error.pos <= end:
+                line += str.count(text, "\n", start, error.pos)
+                problem = f"it is not JSON: {error.msg}: column {error.colno}."
+            else:
+                problem = "it is not JSON: a quote, a comma or a closing brace is missing."
+        except (RecursionError, ValueError):
+            end, problem = self._skip_broken(start), "it is nested too deeply, or has too long a number."
+        else:
+            if well_formed(source := text[start:end]) == source:
+                self._found.add(line, entry)
+                return end
+            problem = "it is not UTF-8. Save the file as UTF-8."
+        self._found.problems.append((line, problem))
+        return end
+
+    def _skip_broken(self, start: int) -> int:
+        if self._array == self._line:
+            self._array = None
+        return _end_of(_BROKEN, self._text, self._text.rfind("\n", 0, start) + 1)
+
+
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import click
 
 from snaffle.cli import approve
-from snaffle.cli.progress import Progress, show_output
+from snaffle.cli.progress import TurnPrinter, show_output
 from snaffle.cli.start import MAX_PROMPT, decode_prompt
 from snaffle.kernel import Context
 from snaffle.services.credentials import Credentials
@@ -16,7 +16,7 @@ from snaffle.support.threads import in_thread
 
 class Plain:
     def __init__(self) -> None:
-        self.show = Progress(live=True)
+        self.show = TurnPrinter(live=True)
         # Not sys.stdin, whose lock a blocked thread would hold while Python shuts down.
         self._input = open(0, "rb", closefd=False)  # noqa: SIM115
 
