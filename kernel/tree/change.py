@@ -6,10 +6,7 @@ from contextlib import suppress
 import attrs
 import trio
 
-from snaffle.kernel.errors import NotReady, Stuck
-from snaffle.kernel.kernel import Kernel
-from snaffle.kernel.plugin import Plugin, State
-from snaffle.kernel.readiness import explain
+from snaffle.kernel import Kernel, NotReady, Plugin, State, Stuck
 from snaffle.kernel.tree.targets import PreparedRow, note_row
 
 
@@ -81,7 +78,7 @@ class Change:
             with trio.move_on_after(self._timeout):  # Some other plugin's setup may never end.
                 return await wait_ready(mounts)
             if late := next((mount for mount in mounts if not mount.plugin.active), None):
-                raise NotReady(f"{late.spec.row.origin.at('name')}: {explain(late.plugin)}")
+                raise NotReady(f"{late.spec.row.origin.at('name')}: {late.plugin.explain()}")
 
     async def commit(self) -> None:
         """Remove what was kept for a rollback."""

@@ -16,9 +16,8 @@ from ruamel.yaml.error import CommentMark
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, FoldedScalarString, LiteralScalarString
 from ruamel.yaml.tokens import CommentToken
 
+from snaffle.kernel import ConfigError, Keys, suggest
 from snaffle.kernel.atomic import write_atomically
-from snaffle.kernel.config import Keys
-from snaffle.kernel.errors import ConfigError, suggest
 from snaffle.kernel.tree.rows import Row
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import attrs
 
-from snaffle.kernel.config import FieldError
-from snaffle.kernel.errors import suggest
+from snaffle.kernel import FieldError, suggest
 from snaffle.kernel.tree.rows import Origin, Patch, Row
 from snaffle.kernel.tree.variables import expand
 
@@ -155,7 +154,7 @@ def _checked(raw: Any, origin: Origin, kinds: Mapping[str, Any]) -> dict[str, An
         if value is None and kind in (Mapping, list):  # Everything under it is commented out.
             value = [] if kind is list else {}
         if kind == list[str] or not isinstance(value, kind):
-            from snaffle.kernel.converter import convert
+            from snaffle.kernel import convert
 
             try:
                 value = convert(expand(value, origin.at(key)), kind)

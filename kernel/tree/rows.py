@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from snaffle.kernel.errors import ConfigError
+from snaffle.kernel import ConfigError
 
 
 @attrs.frozen

@@ -11,10 +11,16 @@ from typing import Any
 
 import attrs
 
-from snaffle.kernel import FieldError, structure_config
-from snaffle.kernel.context import Context
-from snaffle.kernel.errors import PluginError, suggest
-from snaffle.kernel.manifest import Key, Target, key_name, manifest_of
+from snaffle.kernel import (
+    FieldError,
+    Key,
+    PluginError,
+    Target,
+    key_name,
+    manifest_of,
+    structure_config,
+    suggest,
+)
 from snaffle.kernel.tree.files import Files
 from snaffle.kernel.tree.rows import Row
 from snaffle.kernel.tree.sources import Sources
@@ -45,7 +51,7 @@ def prepare(row: Row, sources: Sources, files: Files, known: PreparedRow | None)
     if known and (known.module, known.target, known.fingerprint) == (module, target, fingerprint):
         return PreparedRow(row, module, target, fingerprint, known.config)
     try:
-        config = structure_config(row.id, manifest_of(target, Context).config_type, raw or None)
+        config = structure_config(row.id, manifest_of(target).config_type, raw or None)
     except FieldError as error:
         raise row.origin.at("config", *error.keys).error(str(error)) from None
     except PluginError as error:

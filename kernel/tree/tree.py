@@ -9,9 +9,7 @@ from typing import Any
 import attrs
 import trio
 
-from snaffle.kernel.errors import ConfigError, suggest
-from snaffle.kernel.kernel import Kernel
-from snaffle.kernel.plugin import Plugin
+from snaffle.kernel import ConfigError, Kernel, Plugin, suggest
 from snaffle.kernel.tree.change import Change, Mount, wait_ready
 from snaffle.kernel.tree.events import Changed, ChangeFailed
 from snaffle.kernel.tree.files import Files, Stamp, stamp

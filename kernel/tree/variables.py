@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from snaffle.kernel.config import ConfigText
+from snaffle.kernel import ConfigText
 from snaffle.kernel.tree.rows import Origin
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}]*))?\})?")
