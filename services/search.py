@@ -19,6 +19,7 @@ class Hit:
 
     info: SessionInfo
     seq: int
+    """The first event that matches."""
     excerpt: str
     matches: int
     """How many of its events match."""
@@ -65,7 +66,7 @@ def searched_texts(lines: Lines) -> Iterator[tuple[int, str]]:
 
 def _text(event: log.SessionEvent) -> str:
     match event:
-        case log.UserMessage() | log.AssistantMessage() | log.ToolResult():
+        case log.UserMessage() | log.UserQueued() | log.AssistantMessage() | log.ToolResult():
             return text_of(event.content)
         case log.ToolCalled():
             return " ".join([event.name, *map(_as_text, event.arguments.values())])

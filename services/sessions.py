@@ -12,6 +12,7 @@ from snaffle.services.history import History
 from snaffle.services.lines import Log
 from snaffle.services.llm import Request
 from snaffle.services.log import SessionEvent, SessionStart
+from snaffle.services.search import Hit
 from snaffle.services.store import SessionInfo, SessionStore
 
 E = TypeVar("E", bound=SessionEvent)
@@ -25,14 +26,10 @@ class Logged(Emit, name="session/event"):
 
 
 @attrs.frozen
-class Hit:
-    """A session's first match for a search."""
+class Deleted(Emit, name="session/deleted"):
+    """This process has deleted a session. A plugin that keeps anything of it should drop that now."""
 
-    info: SessionInfo
-    seq: int
-    excerpt: str
-    matches: int
-    """How many of its events match."""
+    session: str
 
 
 class Session(Protocol):
@@ -137,8 +134,11 @@ class Sessions(Protocol):
     async def resolve(self, prefix: str | None) -> str:
         """Return the id that is `prefix` or alone starts with it. None stands for the latest session."""
 
-    async def search(self, query: str, *, limit: int = 50) -> Sequence[Hit]:
-        """Find a phrase, in any case, in what was said and in tools' arguments and results. Newest first."""
+    async def search(self, query: str, *, limit: int | None = None) -> Sequence[Hit]:
+        """Find a phrase, in any case, in what was said and in tools' arguments and results.
+
+        Returns a hit for every session that holds it, or for the newest `limit`. Newest first.
+        """
 
     async def rename(self, id: str, title: str) -> None:
         """Set the title. This works in mid-turn too, if this process is the session's writer."""
@@ -149,8 +149,12 @@ class Sessions(Protocol):
     async def copy(self, id: str, target: SessionStore) -> None:
         """Copy a session to another store, byte for byte. Copying it again adds what is new."""
 
-    async def delete(self, id: str) -> None:
-        """Delete a session for good. Raises `SessionBusy` while it is open, here or anywhere."""
+    async def delete(self, id: str, *more: str) -> Sequence[str]:
+        """Delete sessions for good, with their subagents' and their lines in chat's history. Forks stay.
+
+        Returns the ids of all that it deleted, and emits `Deleted` for each. Raises `NoSession`, or
+        `SessionBusy` if one is open, here or anywhere, and then deletes none.
+        """
 
 
 def new_id() -> str:

@@ -4,7 +4,8 @@ A store keeps lines of JSON and never changes them, so whatever they hold surviv
 """
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Literal, NoReturn, Protocol
 
 import attrs
@@ -122,6 +123,17 @@ def reach_of(store: SessionStore) -> Reach:
     """Say who can share a store's sessions. That is its attribute `reach`, or else `"network"`."""
     reach: Reach = getattr(store, "reach", "network")
     return reach
+
+
+def with_subagents(ids: Iterable[str], listing: Sequence[SessionInfo]) -> list[str]:
+    """Return the ids with those of their subagents' sessions, at any depth. Each comes before its parent."""
+    children = defaultdict[str | None, list[str]](list)
+    for info in listing:
+        children[info.parent].append(info.id)
+    found = list(ids)
+    for id in found:
+        found += children.pop(id, ())
+    return list(dict.fromkeys(reversed(found)))
 
 
 def is_id(session: str) -> bool:

@@ -8,9 +8,10 @@ import attrs
 import trio
 
 from snaffle.kernel import Context, SnaffleError
+from snaffle.services.host import Notice
 from snaffle.services.lines import title_after
 from snaffle.services.log import SessionEvent, SessionStart, SessionTitle, TurnEnd, UserMessage
-from snaffle.services.sessions import Logged, Sessions
+from snaffle.services.sessions import Deleted, Logged, Sessions
 from snaffle.services.store import SessionInfo
 
 PAGE = 100
@@ -20,12 +21,17 @@ RELIST_SECONDS = 10
 
 @attrs.frozen
 class Listed:
+    """A row of the sidebar. A search gives it an excerpt."""
+
     info: SessionInfo
     excerpt: str = ""
 
 
 class Sidebar:
+    """The list of sessions that all of the web UI's pages share."""
+
     def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
         self._kernel = ctx.kernel
         self._infos: dict[str, SessionInfo] = {}
         """Oldest first."""
@@ -34,9 +40,10 @@ class Sidebar:
         self._listing = trio.Lock()
         self._meanwhile: list[SessionEvent] = []
         ctx.on(Logged, self._logged)
+        ctx.on(Deleted, lambda deleted: self.remove(deleted.session))
 
     def newest(self, count: int = PAGE) -> Sequence[Listed]:
-        """As far as they are known. A page shows these at once, and its stream brings them up to date."""
+        """Return the newest that are known. A page shows these at once, and its stream updates them."""
         infos = (info for info in reversed(self._infos.values()) if not info.parent)
         return [Listed(info) for info in itertools.islice(infos, count)]
 
@@ -58,17 +65,23 @@ class Sidebar:
                 self._note(event)
 
     def relist(self) -> None:
+        """Make the next `refresh` list the store."""
         self._due = 0
 
     def remove(self, session: str) -> None:
+        """Drop a session that has been deleted."""
         self._infos.pop(session, None)
         if self._listing.locked():
             self.relist()
 
-    async def search(self, query: str) -> Sequence[Listed]:
-        with contextlib.suppress(SnaffleError):
-            return [Listed(hit.info, hit.excerpt) for hit in await self._kernel.get(Sessions).search(query)]
-        return ()
+    async def search(self, query: str, count: int = PAGE + 1) -> Sequence[Listed]:
+        """Return the newest `count` sessions that hold the text. A failure is shown as a notice."""
+        try:
+            hits = await self._kernel.get(Sessions).search(query, limit=count)
+        except SnaffleError as error:
+            self._ctx.emit(Notice(f"The search failed. {error}", "error"))
+            return ()
+        return [Listed(hit.info, hit.excerpt) for hit in hits]
 
     def _logged(self, logged: Logged) -> None:
         if isinstance(event := logged.event, SessionStart | SessionTitle | UserMessage | TurnEnd):

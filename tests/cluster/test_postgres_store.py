@@ -16,6 +16,7 @@ from snaffle.testing import ScriptedModel, call
 from snaffle.testing.stores import StoreContract
 from tests.cluster.servers import PASSWORD, free_port, sql, store_row
 from tests.model_server import ModelServer
+from tests.plugins.test_busy_threads import assert_a_bystander_goes_on
 
 pytestmark = pytest.mark.cluster
 
@@ -236,3 +237,7 @@ def test_a_copy_to_the_same_store_is_refused(snaffle, tmp_path):
     done = snaffle("sessions", "copy", "--all", "--to", "other.yml")
     assert done.returncode == 2
     assert "does not change the row session-store" in done.stderr
+
+
+async def test_forty_blocked_threads_stall_no_other_session(url):
+    await assert_a_bystander_goes_on("threads", store_row(url))

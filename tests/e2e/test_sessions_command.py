@@ -166,3 +166,13 @@ def test_a_full_disk_fails_the_run_in_one_line_and_the_session_goes_on(snaffle):
     assert "Traceback" not in failed.stderr
     assert resumed.stdout == "Fine.\n"
     assert server.requests[1].tool_results == ["The process ended before this call ran."]
+
+
+def test_an_export_that_does_not_fit_leaves_no_file(snaffle, plant, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    plant()
+    failed = snaffle("sessions", "export", "-o", tmp_path / "out.jsonl", preexec_fn=limit)
+    assert failed.returncode == 2 and "Cannot write" in failed.stderr
+    assert not (tmp_path / "out.jsonl").exists()

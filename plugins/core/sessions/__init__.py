@@ -8,8 +8,10 @@ from typing import NoReturn, TypeVar
 import trio
 
 from snaffle.kernel import Context, SnaffleError
+from snaffle.plugins.core.sessions import deleting
 from snaffle.plugins.core.sessions.live import LiveSession
 from snaffle.services.content import well_formed
+from snaffle.services.host import Host, Notice
 from snaffle.services.lines import Log, amend, as_title, parse, title_of
 from snaffle.services.log import (
     FORMAT,
@@ -17,7 +19,8 @@ from snaffle.services.log import (
     SessionStart,
     SessionTitle,
 )
-from snaffle.services.sessions import Hit, Session, Sessions, new_id
+from snaffle.services.search import Hit, SearchableStore, find
+from snaffle.services.sessions import Deleted, Session, Sessions, new_id
 from snaffle.services.store import (
     Lines,
     NewerFormat,
@@ -28,7 +31,9 @@ from snaffle.services.store import (
     StoreError,
     Writer,
     check_id,
+    with_subagents,
 )
+from snaffle.support.chat_history import ChatHistory
 from snaffle.support.threads import in_thread
 
 T = TypeVar("T")
@@ -40,10 +45,13 @@ _LARGE = 256 * 1024
 class StoredSessions:
     """The default `Sessions`."""
 
-    def __init__(self, ctx: Context, store: SessionStore) -> None:
+    def __init__(self, ctx: Context, store: SessionStore, history: ChatHistory | None) -> None:
         self._ctx = ctx
+        self._history = history
         self.store = store
         self._open: dict[str, LiveSession] = {}
+        self._gone_with_parent: set[str] = set()
+        """A loop that deletes each session of a listing comes to these later, and that is no error."""
 
     async def create(self, workspace: Path, *, id: str | None = None, parent: str | None = None) -> Session:
         """Start a session. The caller closes it."""
@@ -100,7 +108,7 @@ class StoredSessions:
         await self.store.follow(check_id(id), after, on_lines)
 
     async def list(self) -> Sequence[SessionInfo]:
-        """Newest first."""
+        """Return every session, newest first."""
         return await self.store.list()
 
     async def latest(self, workspace: Path | None = None) -> str | None:
@@ -126,26 +134,31 @@ class StoredSessions:
             raise NoSession(f"{len(found)} sessions start with {prefix}: {some}. Give more of the id.")
         return prefix if prefix in found else found[0]
 
-    async def search(self, query: str, *, limit: int = 50) -> Sequence[Hit]:
+    async def search(self, query: str, *, limit: int | None = None) -> Sequence[Hit]:
         """Find a phrase, in any case, in what was said and in tools' arguments and results. Newest first."""
-        from snaffle.services.trajectory import find
-
         if not query.strip():
             raise SnaffleError("Give some text to search for.")
+        if isinstance(self.store, SearchableStore):
+            return await self.store.search_text(query, limit)
         hits: list[Hit] = []
         for info in await self.list():
-            if len(hits) >= limit:
+            if limit is not None and len(hits) >= limit:
                 break
             try:
-                log = await self.load(info.id)
-            except StoreError:
-                continue  # It was deleted meanwhile, or the listing says what is wrong with it.
-            if found := await _sized(log.lines, find, log.events, query):
+                lines = await self.store.read(info.id)
+            except NoSession:
+                continue  # It was deleted meanwhile.
+            except StoreError as error:
+                if not info.problem:
+                    raise  # The store has failed, and "no match" would not be true.
+                self._ctx.emit(Notice(f"Session {info.id} was not searched. {error}", "warning"))
+                continue
+            if found := await _sized(lines, find, lines, query):
                 hits.append(Hit(info, *found))
         return hits
 
     async def rename(self, id: str, title: str) -> None:
-        """Works in mid-turn too, if this process is the session's writer."""
+        """Set the title. This works in mid-turn too, if this process is the session's writer."""
         if not (title := as_title(well_formed(title))):
             raise SnaffleError("The title is empty.")
         session = (live := self._open.get(id)) or await self.open(id)
@@ -171,6 +184,9 @@ class StoredSessions:
 
         await _fill(self.store, fork, await _sized(log.lines, relabel), title_of(log.events[:at]))
         await (await self._take_over(fork, forked=True)).aclose()  # Ends the turn that was cut, if any.
+        if at is None and log.problem:
+            cut = f"Session {id} is damaged, so the fork has only its first {len(log.events)} events."
+            self._ctx.emit(Notice(cut, "warning"))
         return fork
 
     async def copy(self, id: str, target: SessionStore) -> None:
@@ -189,9 +205,20 @@ class StoredSessions:
         finally:
             await _close(writer)
 
-    async def delete(self, id: str) -> None:
-        """Raises `SessionBusy` while the session is open, here or anywhere."""
-        await self.store.delete(check_id(id))
+    async def delete(self, id: str, *more: str) -> Sequence[str]:
+        """Delete sessions with their subagents'. Those go first, so that a second try can find the rest."""
+        named, listing = {check_id(each) for each in (id, *more)}, await self.list()
+        gone = (named & self._gone_with_parent).difference(info.id for info in listing)
+        ids = with_subagents(sorted(named - gone), listing)
+        await deleting.prepare(self.store, ids, self._history)
+        self._gone_with_parent -= named
+        with trio.CancelScope(shield=True):
+            for each in ids:
+                await self.store.delete(each)
+                if each not in named:
+                    self._gone_with_parent.add(each)
+                self._ctx.emit(Deleted(each))
+        return ids
 
     @asynccontextmanager
     async def _starting(self, session: LiveSession) -> AsyncIterator[None]:
@@ -254,8 +281,8 @@ async def _discard(store: SessionStore, id: str) -> None:
         return  # It is only litter, and no reason to fail.
 
 
-def apply(ctx: Context, store: SessionStore) -> None:
+def apply(ctx: Context, store: SessionStore, host: Host | None) -> None:
     """Provide `Sessions`."""
-    sessions = StoredSessions(ctx, store)
+    sessions = StoredSessions(ctx, store, ChatHistory(host.home) if host else None)
     ctx.defer(sessions.close_all)
     ctx.provide(Sessions, sessions)

@@ -148,8 +148,8 @@ async def show_session(
 @_on_harness
 async def search(harness: Harness, words: Sequence[str], limit: int, as_json: bool) -> None:
     """Find the sessions whose messages, calls or results hold TEXT, in any case."""
-    hits = await harness.sessions.search(" ".join(words), limit=limit)
-    for hit in hits:
+    hits = await harness.sessions.search(" ".join(words), limit=limit + 1)
+    for hit in hits[:limit]:
         if as_json:
             print_json(hit)
         else:
@@ -158,7 +158,7 @@ async def search(harness: Harness, words: Sequence[str], limit: int, as_json: bo
             show(clean(f"  event {hit.seq}{more}: {hit.excerpt}"))
     if not hits:
         say("No session holds that text.")
-    elif len(hits) == limit:
+    elif len(hits) > limit:
         say(f"These are the newest {limit}. Raise --limit for more.", dim=True)
 
 
@@ -170,10 +170,7 @@ async def search(harness: Harness, words: Sequence[str], limit: int, as_json: bo
 @_on_harness
 async def fork(harness: Harness, session: str | None, at: int | None) -> None:
     """Copy a session, up to any damage, and print the new id."""
-    id = await harness.sessions.resolve(session)
-    show(await harness.sessions.fork(id, at=at))
-    if at is None and (log := await harness.sessions.load(id)).problem:
-        say(f"Session {id} is damaged, so the fork has only its first {len(log.events)} events.", fg="yellow")
+    show(await harness.sessions.fork(await harness.sessions.resolve(session), at=at))
 
 
 @command.command()
@@ -205,8 +202,7 @@ async def export(harness: Harness, session: str | None, format: str | None, outp
     data = trajectory.export(log, "jsonl" if jsonl else "markdown")
     if output:
         try:
-            with open(output, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(data)
+            _write_new(output, data)
         except OSError as error:
             raise SnaffleError(f"Cannot write {output}: {error.strerror}.") from None
     else:
@@ -219,14 +215,13 @@ async def export(harness: Harness, session: str | None, format: str | None, outp
 @click.argument("sessions", nargs=-1, required=True, metavar="SESSION...")
 @_on_harness
 async def delete(harness: Harness, sessions: Sequence[str]) -> None:
-    """Delete sessions for good. It takes whole ids."""
+    """Delete sessions for good, with their subagents' and their chat history. It takes whole ids."""
     known = {info.id for info in await harness.sessions.list()}
     for id in sessions:
         if id not in known:  # The start of an id could name another session, once the one meant is gone.
             raise SnaffleError(f"To delete {await harness.sessions.resolve(id)}, give its whole id.")
-    for id in dict.fromkeys(sessions):
-        await harness.sessions.delete(id)
-        say(f"Deleted {id}.")
+    for id in await harness.sessions.delete(*sessions):
+        say(f"Deleted {id}." if id in sessions else f"Deleted {id}, a subagent's.")
 
 
 @command.command()
@@ -286,6 +281,16 @@ def replay(options: Options, session: str | None) -> None:
 
     keep_stdout()
     run_command(body)
+
+
+def _write_new(path: Path, data: bytes) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with open(fd, "wb") as file:
+            file.write(data)
+    except OSError:
+        path.unlink()  # A part of a log would pass for a shorter one.
+        raise
 
 
 def _format(event: SessionEvent, full: bool) -> str:

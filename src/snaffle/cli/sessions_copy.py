@@ -10,7 +10,7 @@ from snaffle.cli.runner import DONE, FAILED, complain, run_command
 from snaffle.cli.terminal import say
 from snaffle.harness import Harness
 from snaffle.kernel import ConfigError
-from snaffle.services.store import Damaged, NewerFormat, NoSession, SessionBusy
+from snaffle.services.store import Damaged, NewerFormat, NoSession, SessionBusy, with_subagents
 
 
 @click.command()
@@ -33,8 +33,7 @@ def copy(options: Options, sessions: Sequence[str], everything: bool, to: str) -
             named = {await source.sessions.resolve(session) for session in sessions}
             # Oldest first, so that the newest is still the one that --continue picks.
             found = list(reversed(await source.sessions.list()))
-            while children := {info.id for info in found if info.parent in named} - named:
-                named |= children
+            named = set(with_subagents(named, found))
             wanted, copied = [info.id for info in found if everything or info.id in named], 0
             for id in wanted:
                 try:

@@ -182,6 +182,26 @@ class StoreContract:
             await sessions.fork(session.id, at=4)
             assert {info.title for info in await replica.list()} == {"First question", "北京"}
 
+    async def test_search_finds_any_phrase_until_it_is_deleted(
+        self, store: SessionStore, replica: SessionStore
+    ) -> None:
+        """A store with an index must find what one without finds, also while the session is open."""
+        async with open_sessions(store) as sessions, open_sessions(replica) as others:
+
+            async def found(*queries: str) -> list[int]:
+                return [len(await others.search(query)) for query in queries]
+
+            session = await sessions.create(Path("/work"))
+            session.append(UserMessage((Text('The "Élan"\n  of 我在北京工作, 100%'),)), "user")
+            await session.flush()
+            for _ in ("open", "closed"):
+                assert await found('HE "éLAN" O', "北京", "京", "0%", "of the", "work") == [1, 1, 1, 1, 0, 0]
+                await session.aclose()
+            await sessions.rename(session.id, "Later words")
+            assert await found("later", "北京") == [1, 1]
+            await sessions.delete(session.id)
+            assert await found("later", "北京") == [0, 0]
+
     @pytest.mark.parametrize("after", [0, 2, 5])
     @pytest.mark.parametrize("beside_the_writer", [False, True])
     async def test_a_follower_gets_each_line_once(

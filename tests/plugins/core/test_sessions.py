@@ -2,12 +2,16 @@ from pathlib import Path
 
 import pytest
 
+from snaffle import tool
 from snaffle.plugins.jsonl_store import JsonlStore
 from snaffle.plugins.memory_store import MemoryStore
 from snaffle.services.content import Text
+from snaffle.services.host import Notice
 from snaffle.services.log import UserMessage
-from snaffle.services.store import NoSession, SessionBusy
+from snaffle.services.store import NoSession, SessionBusy, StoreError
+from snaffle.testing import call
 from snaffle.testing.stores import open_sessions
+from tests.agent_rig import scripted, texts
 
 
 async def said(sessions, id, text, workspace="/a", parent=None):
@@ -58,3 +62,45 @@ async def test_a_copy_catches_up_and_never_overwrites(tmp_path):
         with pytest.raises(SessionBusy, match="events that this one lacks"):
             await here.copy("s", there.store)
         assert [info.title for info in await there.list()] == ["Two"]
+
+
+async def test_search_gives_every_match_unless_it_is_given_a_limit():
+    async with open_sessions(MemoryStore()) as sessions:
+        for number in range(60):
+            await said(sessions, f"s{number}", "Hi")
+        assert [len(await sessions.search("hi")), len(await sessions.search("hi", limit=7))] == [60, 7]
+
+
+async def test_search_reads_past_damage_and_names_a_log_that_it_cannot_read(home):
+    notices = []
+    async with scripted([], on={Notice: notices.append}) as (harness, _):
+        await said(harness.sessions, "s", "A needle")
+        log = home / "sessions/s.jsonl"
+        log.write_bytes(log.read_bytes().replace(b"\n", b"\ngarbage\n", 1))
+        (home / "sessions/folder.jsonl").mkdir()
+        assert [hit.excerpt for hit in await harness.sessions.search("needle")] == ["A needle"]
+    assert "Session folder was not searched" in notices[-1].text
+
+
+async def test_search_fails_with_its_store_rather_than_find_nothing():
+    class Failing(MemoryStore):
+        async def read(self, session):
+            raise StoreError("The database has gone.")
+
+    async with open_sessions(Failing()) as sessions:
+        await said(sessions, "s", "Hi")
+        with pytest.raises(StoreError, match="has gone"):
+            await sessions.search("hi")
+
+
+async def test_search_covers_what_was_cut_from_a_long_result():
+    @tool
+    async def long() -> str:
+        """Say a lot."""
+        return "hay " * 20_000 + "needle" + " hay" * 20_000
+
+    rows = [{"id": "result-limits", "name": "snaffle.plugins.policies.result_limits"}]
+    async with scripted([call("long"), "Done."], long, overrides=rows) as (harness, model):
+        await (await harness.agent()).run("Go.")
+        assert "needle" not in texts(model.requests[1].messages)[-1]
+        assert len(await harness.sessions.search("hay needle")) == 1

@@ -33,7 +33,7 @@ def command(options: Options, session: str | None, resume: bool, max_steps: int 
             if isinstance(view, Plain):
                 read = view.read
             else:
-                read = Editor(harness.kernel.get(Host).home / "chat-history", chat.commands).read
+                read = Editor(harness.kernel.get(Host).home, lambda: chat.agent.id, chat.commands).read
                 chat.recall()
             while not chat.over:
                 if typed:

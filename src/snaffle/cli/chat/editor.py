@@ -22,6 +22,7 @@ from prompt_toolkit.patch_stdout import patch_stdout
 from snaffle.services.commands import SlashCommand
 from snaffle.services.content import well_formed
 from snaffle.services.control import clean
+from snaffle.support.chat_history import ChatHistory
 from snaffle.support.threads import in_thread
 
 MAX_REMEMBERED = 20_000
@@ -60,11 +61,15 @@ def _suspend(event: KeyPressEvent) -> None:
 
 
 class _History(FileHistory):
+    def __init__(self, history: ChatHistory, session: Callable[[], str]) -> None:
+        super().__init__(history.file)
+        self._history = history
+        self._session = session
+
     def store_string(self, string: str) -> None:
         if len(string) <= MAX_REMEMBERED:
             with contextlib.suppress(OSError):  # No reason to lose the message.
-                Path(str(self.filename)).touch(0o600)
-                super().store_string(well_formed(string))
+                self._history.add(self._session(), well_formed(string))
 
 
 class _Slash(Completer):
@@ -79,13 +84,17 @@ class _Slash(Completer):
 
 
 class Editor:
-    def __init__(self, history: Path, commands: Callable[[], Sequence[SlashCommand]]) -> None:
+    """Reads messages from the terminal, and remembers each under the id that `session` then gives."""
+
+    def __init__(
+        self, home: Path, session: Callable[[], str], commands: Callable[[], Sequence[SlashCommand]]
+    ) -> None:
         self._session: PromptSession[str] = PromptSession(
             [("bold ansicyan", "> ")],
             multiline=True,
             prompt_continuation="  ",
             placeholder=[("ansibrightblack", "Alt-Enter adds a line, / lists commands, Ctrl-D quits")],
-            history=_History(history),
+            history=_History(ChatHistory(home), session),
             completer=_Slash(commands),
             complete_while_typing=Condition(lambda: self._session.default_buffer.text.startswith("/")),
             key_bindings=_keys,
@@ -94,7 +103,7 @@ class Editor:
         )
 
     async def read(self) -> str | None:
-        """Return None at Ctrl-D. What is printed meanwhile appears above the prompt."""
+        """Return the next message, or None at Ctrl-D. What is printed meanwhile appears above the prompt."""
         cancelled: Future[None] = Future()
 
         async def pass_on_cancellation() -> None:
