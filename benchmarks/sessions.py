@@ -1,12 +1,14 @@
 """Long sessions, many sessions and endless replies: `python -m benchmarks.sessions`.
 
 The logs are copies of a turn that the real loop wrote. Each figure is the best of a few fresh processes,
-with the files in the page cache. It needs Linux, and a few minutes.
+with the files in the page cache. It needs Linux, and ten minutes. With the argument `sqlite`, it measures
+only the SQLite store.
 """
 
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -18,8 +20,10 @@ import msgspec
 import trio
 
 from snaffle import open_harness, tool
+from snaffle.plugins.sqlite_store.store import open_store
+from snaffle.services.content import Text
 from snaffle.services.llm import ModelError
-from snaffle.services.log import SessionEvent
+from snaffle.services.log import SessionEvent, UserMessage
 from snaffle.testing import ScriptedModel, call
 from tests.model_server import ModelServer, Raw, chunk, sse
 
@@ -28,6 +32,13 @@ RUNS = 3
 PER_TURN = 14
 EVENTS, SESSIONS = 100_000, 10_000
 ENDLESS = {"two characters": "ab", "1,000 characters": "x" * 1000}
+SQLITE = {"id": "session-store", "name": "snaffle.plugins.sqlite_store"}
+SEARCHES = {
+    "a phrase that is in none": ("nowhere to be found", 0),
+    "a phrase that is in one": ("TICKET 31415:", 1),
+    "two Chinese characters that are in one": ("北京", 1),
+    "a phrase that is in all, for the newest 50": ("ten lines", 50),
+}
 
 
 @tool
@@ -56,11 +67,16 @@ def write_log(home: str, id: str, events: Iterator[SessionEvent]) -> None:
 async def measure(what: str, argument: str) -> None:
     """In a process of its own: print the seconds, the count to check, and the memory that it took."""
     url = argument if what == "endless" else "http://127.0.0.1:9"
-    async with open_harness(profile="minimal", model="compatible/x", base_url=url) as harness:
+    rows = [SQLITE] if what.startswith("sqlite") else []
+    async with open_harness(profile="minimal", model="compatible/x", base_url=url, overrides=rows) as harness:
         before, started = peak(), time.perf_counter()
         if what == "open":
             found: object = len((await harness.agent(session=argument)).session.events)
-        elif what == "list":
+        elif what == "sqlite search":
+            found = len(await harness.sessions.search(argument, limit=50))
+        elif what == "sqlite delete":
+            found = len(await harness.sessions.delete(argument))
+        elif what in ("list", "sqlite list"):
             found = sum(bool(info.title) for info in await harness.sessions.list())
         else:
             try:
@@ -122,6 +138,41 @@ def many_sessions(count: int) -> None:
             row(f"`snaffle sessions {verb[0]}` on them, with start-up", seconds, count)
 
 
+async def fill_sqlite(home: str, count: int) -> None:
+    """Each session gets a prompt of its own: a number, and thirty words of the project's manual."""
+    events, rng = await record(home), random.Random(0)
+    words = [
+        word for page in sorted(ROOT.glob("docs/*.md")) for word in page.read_text().split() if word.isascii()
+    ]
+    async with open_store(Path(home, "sessions.db")) as store:
+        for number in range(count):
+            id, place = f"{number:016x}", "我在北京工作" if number == 1000 else "我在上海工作"
+            prompt = f"Ticket {number}: {' '.join(rng.choices(words, k=30))} {place}"
+            changes = {UserMessage: {"content": (Text(prompt),)}}
+            own = [
+                msgspec.structs.replace(each, session=id, **changes.get(type(each), {})) for each in events
+            ]
+            writer = await store.create(id)
+            await writer.append([*map(msgspec.json.encode, own)], sync=False, title=prompt[:120])
+            await writer.aclose()
+
+
+def sqlite_sessions(count: int) -> None:
+    with tempfile.TemporaryDirectory() as home:
+        trio.run(fill_sqlite, home, count)
+        size = os.path.getsize(f"{home}/sessions.db") / 2**20
+        seconds, found, megabytes = best(home, "sqlite list", "")
+        assert found == count
+        row(f"SQLite: list {count:,} sessions ({size:.0f} MB)", seconds, count, megabytes)
+        for name, (query, hits) in SEARCHES.items():
+            seconds, found, megabytes = best(home, "sqlite search", query)
+            assert found == hits
+            row(f"SQLite: search them for {name}", seconds, 0, megabytes, "under 0.2 s")
+        seconds, found, megabytes = best(home, "sqlite delete", f"{1000:016x}", runs=1)
+        assert found == 1
+        row("SQLite: delete one of them", seconds, 0, megabytes)
+
+
 def endless_reply(name: str, piece: str) -> None:
     body = itertools.repeat(sse(chunk(content=piece)) * 100)
     with tempfile.TemporaryDirectory() as home, ModelServer([Raw(body)]) as server:
@@ -130,8 +181,11 @@ def endless_reply(name: str, piece: str) -> None:
     row(f"Refuse an endless reply, {name} at a time", seconds, 0, megabytes, f"stops at {limit}")
 
 
-def main() -> None:
+def main(only_sqlite: bool) -> None:
     print("| Work | Time | Each | Added memory | Goal |\n|---|--:|--:|--:|---|")
+    sqlite_sessions(SESSIONS * 10)
+    if only_sqlite:
+        return
     for scale in (1, 10):
         long_session(EVENTS * scale)
     for scale in (1, 10):
@@ -141,4 +195,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    trio.run(measure, *sys.argv[1:]) if sys.argv[1:] else main()
+    trio.run(measure, *sys.argv[1:]) if sys.argv[2:] else main(sys.argv[1:] == ["sqlite"])

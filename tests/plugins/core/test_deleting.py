@@ -32,7 +32,7 @@ async def test_no_file_holds_the_text_of_a_deleted_session(home, store):
     ]
     rows = [
         {"id": "session-store", "name": f"snaffle.plugins.{store}"},
-        {"id": "subagent", "name": "snaffle.plugins.context.subagent"},
+        {"insert": [{"id": "subagent", "name": "snaffle.plugins.context.subagent"}]},
     ]
     events = []
     async with scripted(script, overrides=rows, on={Deleted: events.append}) as (harness, _):

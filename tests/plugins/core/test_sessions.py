@@ -99,8 +99,7 @@ async def test_search_covers_what_was_cut_from_a_long_result():
         """Say a lot."""
         return "hay " * 20_000 + "needle" + " hay" * 20_000
 
-    rows = [{"id": "result-limits", "name": "snaffle.plugins.policies.result_limits"}]
-    async with scripted([call("long"), "Done."], long, overrides=rows) as (harness, model):
+    async with scripted([call("long"), "Done."], long) as (harness, model):
         await (await harness.agent()).run("Go.")
         assert "needle" not in texts(model.requests[1].messages)[-1]
         assert len(await harness.sessions.search("hay needle")) == 1
