@@ -16,7 +16,8 @@ from snaffle.services.log import AssistantMessage, ToolResult
 from snaffle.services.prompt import Prompt
 from snaffle.services.sandbox import Sandbox
 
-FILE = "AGENTS.md"
+FILES = ("AGENTS.md", "CLAUDE.md")
+"""Of these, the first that a folder has is read."""
 
 
 def apply(
@@ -27,13 +28,17 @@ def apply(
     """Each with the turn that it was read in."""
 
     async def read(agent: Agent, folder: Path, within: Path | None) -> str | None:
-        try:
-            text = await reader.read(folder / FILE, within)
-        except Unreadable as error:
-            reader.warn(agent, error)
-            return None
-        about = f"Instructions for work in {folder}, from its {FILE}" if within else "The user's instructions"
-        return text and f"{about}:\n\n{text}"
+        for name in FILES:
+            try:
+                text = await reader.read(folder / name, within)
+            except Unreadable as error:
+                reader.warn(agent, error)
+                break
+            if text is not None:
+                theirs = f"Instructions for work in {folder}, from its {name}"
+                about = theirs if within else "The user's instructions"
+                return text and f"{about}:\n\n{text}"
+        return None
 
     async def before_step(event: PreStep) -> None:
         agent, history = event.agent, event.agent.session.history

@@ -1,6 +1,7 @@
 """Reads files that go to the model unasked, and so must not lead it to what the user would be asked about."""
 
 import io
+import json
 import weakref
 from pathlib import Path
 
@@ -22,6 +23,8 @@ class Unreadable(SnaffleError):
 
 @attrs.frozen
 class Reader:
+    """Reads instructions and skills, and tells the user of those that it has to leave out."""
+
     _ctx: Context
     _fs: Fs
     _sandbox: Sandbox | None
@@ -42,11 +45,11 @@ class Reader:
         if len(data) > MAX_BYTES:
             raise Unreadable(f"{path} is over the limit of {MAX_BYTES >> 10} KiB.")
         try:
-            text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-        except UnicodeDecodeError:
+            text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        except UnicodeError:
             text = None
         if text is None or "\0" in text:
-            raise Unreadable(f"{path} is not UTF-8 text. Save it as UTF-8.")
+            raise Unreadable(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
         return (self._credentials.mask(text) if self._credentials else text).strip()
 
     def resolve(self, path: Path, within: Path | None) -> Path:

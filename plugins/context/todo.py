@@ -9,6 +9,8 @@ _MARKS = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
 
 
 class Todo(TypedDict):
+    """One step of the plan."""
+
     content: str
     status: Literal["pending", "in_progress", "completed"]
 

@@ -26,7 +26,11 @@ _PART = 500_000
 
 @attrs.frozen
 class Config:
+    """How much of a result the model is given at once."""
+
     max_chars: int = attrs.field(default=30_000, validator=attrs.validators.ge(2 * _NOTE_ROOM))
+    whole: tuple[str, ...] = ("skill",)
+    """Tools that bound their own results, and whose text is of no use with its middle left out."""
 
 
 def apply(ctx: Context, tools: Tools, config: Config) -> None:
@@ -46,7 +50,7 @@ def apply(ctx: Context, tools: Tools, config: Config) -> None:
         if not call.agent or call.background:  # There is no model, or it reads through job_output.
             return None
         content = tuple([_bounded(block) for block in outcome.content])
-        if len(text := text_of(content)) > limit:
+        if len(text := text_of(content)) > limit and call.name not in config.whole:
             return cut(call.agent, event, text, [block for block in content if type(block) is Image])
         return rewrite(outcome, content)
 

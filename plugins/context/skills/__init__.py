@@ -28,6 +28,8 @@ def _absolute(_: object, __: object, folders: tuple[str, ...]) -> None:
 
 @attrs.frozen
 class Config:
+    """Where else to look for skills."""
+
     folders: tuple[str, ...] = attrs.field(default=(), validator=_absolute)
     """More folders of the user's skills, such as ~/.agents/skills."""
 

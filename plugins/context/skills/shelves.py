@@ -17,6 +17,8 @@ MAX_SKILLS = 300
 
 @attrs.frozen
 class Shelves:
+    """The folders that hold skills: the user's, and those in each agent's workspace."""
+
     _fs: Fs
     _reader: Reader
     _own: Sequence[Path]

@@ -23,6 +23,8 @@ _NAME = re.compile(r"\w[\w .:-]{0,63}")
 
 @attrs.frozen
 class Skill:
+    """Instructions for one kind of task."""
+
     name: str
     description: str
     instructions: str
@@ -35,6 +37,7 @@ class Skill:
 
 @functools.lru_cache(512)
 def parse(path: Path, text: str, own: bool) -> Skill:
+    """Read the text of a SKILL.md. Raises `Unreadable`."""
     parts = _FENCE.split(text, 2)
     if len(parts) < 3 or parts[0]:
         raise Unreadable(f"{path} must start with its name and description, between two lines of ---.")

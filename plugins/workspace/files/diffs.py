@@ -12,6 +12,7 @@ Change = tuple[Any, int, int, int, int]
 
 
 def changes(old: Sequence[str], new: Sequence[str]) -> list[Change]:
+    """Return the runs of lines that are equal, replaced, deleted or inserted."""
     shorter = min(len(old), len(new))
     head = next((i for i in range(shorter) if old[i] != new[i]), shorter)
     tail = next((i for i in range(shorter - head) if old[-1 - i] != new[-1 - i]), shorter - head)

@@ -59,6 +59,7 @@ def moved(unseen: int, changes: Iterable[Change]) -> int:
 
 
 def digest(data: bytes) -> bytes:
+    """Return what tells one state of a file from another."""
     return hashlib.sha256(data).digest()
 
 

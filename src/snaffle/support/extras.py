@@ -6,6 +6,7 @@ from snaffle.kernel import ConfigError
 
 
 def install_step(extra: str) -> str:
+    """Return the words that tell a user how to get an extra."""
     return f'install the "{extra}" extra, with: pip install ".[{extra}]" in your clone of Snaffle'
 
 

@@ -114,8 +114,8 @@ async def test_files_as_editors_save_them(work, resave):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda path: save(path, "SECRET".encode("utf-16")), "Save it as UTF-8"),
-        (lambda path: save(path, "SECRET".encode("utf-16-le")), "Save it as UTF-8"),
+        (lambda path: save(path, "SECRET\xe9!".encode("latin-1")), "Save it as UTF-8"),
+        (lambda path: save(path, "SECRET\0"), "Save it as UTF-8"),
         (lambda path: save(path, "SECRET" + "x" * MAX_BYTES), "over the limit of 128 KiB"),
         (os.mkfifo, "not a regular file"),
         (lambda path: link(path, path), "cannot be read"),
@@ -250,3 +250,27 @@ async def test_a_subagent_gets_the_instructions_but_no_skills_that_are_withheld(
         ["read"],
     )
     assert "release" in full.system and "skill" in offered(full)
+
+
+async def test_claude_md_is_read_only_where_there_is_no_agents_md(work):
+    save(work / "CLAUDE.md", "SECOND")
+    assert "from its CLAUDE.md:\n\nSECOND" in (await last_request(work))[0].system
+    save(work / "AGENTS.md", "FIRST")
+    request, _ = await last_request(work)
+    assert "FIRST" in request.system and "SECOND" not in request.system
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+async def test_instructions_and_skills_may_be_utf16(work, encoding):
+    save(work / "AGENTS.md", "# 规则\r\nBe brief.".encode(encoding))
+    save(work / ".agents/skills/release/SKILL.md", SKILL.replace("\n", "\r\n").encode(encoding))
+    request, notices = await last_request(work)
+    assert "# 规则\nBe brief." in request.system and "- release: Cut a release." in request.system
+    assert notices == []
+
+
+async def test_a_long_skill_reaches_the_model_whole(work):
+    steps = "".join(f"Do step {n} with care.\n" for n in range(4000))
+    save(work / ".agents/skills/release/SKILL.md", SKILL + steps)
+    request, _ = await last_request(work, call("skill", name="release"))
+    assert said(request, "tool")[0].endswith(steps.strip())
