@@ -1,8 +1,9 @@
-"""The contract for agents, and the `agent/*` events. `loop` is the default implementation."""
+"""The contract for agents, and the `agent/*` events. The steps of a turn are the `Loop`'s."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
@@ -13,7 +14,7 @@ import trio
 from snaffle.kernel import Context, Emit, Serial
 from snaffle.services.content import Content
 from snaffle.services.llm import Chunk, ModelError
-from snaffle.services.log import EndReason, SessionEvent, Usage
+from snaffle.services.log import EndReason, SessionEvent, Usage, UserQueued
 from snaffle.services.sessions import Session
 
 Input = str | Sequence[Content]
@@ -22,16 +23,34 @@ OnEvent = Callable[[SessionEvent | Chunk], object]
 
 @attrs.frozen
 class Reply:
+    """How a turn ended. Only with the reason `completed` is `text` a whole answer."""
+
     text: str
     """The model's last message."""
     reason: EndReason = "completed"
     detail: str = ""
     usage: Usage = Usage()
+    """The turn's tokens, with those of its subagents and of compaction."""
     steps: int = 0
 
 
+class TurnStream(trio.abc.ReceiveChannel[SessionEvent | Chunk]):
+    """A turn's stored events and live chunks, in order. Read them with `async for`."""
+
+    reply: Reply | None = None
+    """Set by the time that the events end, unless the turn raised."""
+
+    @abstractmethod
+    async def receive_all(self) -> list[SessionEvent | Chunk]:
+        """Wait for an event, and return all that have come. An empty list is the end."""
+
+
 class Agent(Protocol):
-    """One conversation. It holds its session's write lock until it is closed."""
+    """One conversation. It holds its session's write lock until it is closed.
+
+    agent = await harness.agent()
+    print((await agent.run("Name a prime.")).text)
+    """
 
     session: Session
     ctx: Context
@@ -40,15 +59,24 @@ class Agent(Protocol):
     parent: Agent | None
     model: str
     """As `provider/name`. A change takes effect at the next step."""
+    last_reply: Reply | None
+    """How the latest turn ended, even if `run` raised or was cancelled. None before the first."""
 
     @property
     def id(self) -> str:
         """The session's id."""
 
     @property
-    def busy(self) -> bool: ...
+    def busy(self) -> bool:
+        """Whether a turn or a compaction is running or waiting."""
 
-    async def run(self, prompt: Input, *, on_event: OnEvent | None = None, key: str | None = None) -> Reply:
+    @property
+    def usage(self) -> Usage:
+        """The tokens of the whole session so far, with those of its subagents and of compaction."""
+
+    async def run(
+        self, prompt: Input | UserQueued, *, on_event: OnEvent | None = None, key: str | None = None
+    ) -> Reply:
         """Run one turn, after any that are ahead of it. Raises if the model or the log fails.
 
         `on_event` gets each session event once it is stored, and the reply's chunks as they come.
@@ -57,15 +85,27 @@ class Agent(Protocol):
         """
 
     def stream(
-        self, prompt: Input, *, key: str | None = None
-    ) -> AbstractAsyncContextManager[trio.abc.ReceiveChannel[SessionEvent | Chunk]]:
+        self, prompt: Input | UserQueued, *, key: str | None = None
+    ) -> AbstractAsyncContextManager[TurnStream]:
         """`async with agent.stream(prompt) as events`. Leaving the block early stops the turn.
 
         A reader that falls behind holds up the turn's next step, so events never pile up.
         """
 
-    def steer(self, message: Input) -> None:
-        """Add a user's message before the next step. A running turn does not end until it has seen it."""
+    def steer(self, message: Input) -> Awaitable[None]:
+        """Add a user's message before the next step. A running turn does not end until it has seen it.
+
+        The plain call starts storing the message. Await what it returns to know that it is on disk.
+        """
+
+    async def queue(self, prompt: Input) -> UserQueued:
+        """Store a prompt that waits its turn, and return it, for `run` or `stream` to take.
+
+        If the agent ends first, the model is given it at the start of the session's next turn.
+        """
+
+    async def unqueue(self, seq: int) -> bool:
+        """Take back the message with this seq in `session.history.queued`. Says whether it was there."""
 
     def inject(self, context: Input, source: str) -> None:
         """Add context from the plugin `source` before the next step, whenever that comes."""
@@ -76,10 +116,13 @@ class Agent(Protocol):
     async def compact(self, focus: str = "") -> bool:
         """Summarise the history now, after any turns that are ahead. Says whether it did."""
 
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """Stop any turn, end what is registered on `ctx`, and let go of the session."""
 
 
 class Agents(Protocol):
+    """Opens agents, as in `agent = await agents.open(model="provider/name")`."""
+
     async def open(
         self,
         *,
@@ -101,11 +144,15 @@ class Agents(Protocol):
 
 @attrs.frozen
 class AgentOpened(Emit, name="agent/opened"):
+    """An agent is ready for its first turn."""
+
     agent: Agent
 
 
 @attrs.frozen
 class AgentClosed(Emit, name="agent/closed"):
+    """An agent has ended, and has let go of its session."""
+
     agent: Agent
 
 
@@ -118,6 +165,8 @@ class TurnStarted(Emit, name="agent/turn-start"):
 
 @attrs.frozen
 class TurnEnded(Emit, name="agent/turn-end"):
+    """A turn has ended, in whatever way."""
+
     agent: Agent
     reply: Reply
 
@@ -131,6 +180,8 @@ class PreStep(Serial[str], name="agent/pre-step"):
 
 @attrs.frozen
 class Streamed(Emit, name="agent/chunk"):
+    """More of the model's reply has come."""
+
     agent: Agent
     chunk: Chunk
 

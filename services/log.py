@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from snaffle.services.cards import Card
-from snaffle.services.content import Content, ReplyBlock
+from snaffle.services.content import Content, ReplyBlock, ToolCall
 
 FORMAT = 1
 
@@ -152,6 +152,11 @@ class AssistantMessage(_Event, frozen=True, tag="assistant/message"):
     finish: FinishReason = "stop"
     usage: Usage = Usage()
     seconds: float = 0.0
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """The tool calls in `content`."""
+        return [block for block in self.content if type(block) is ToolCall]
 
 
 class ToolCalled(_Event, frozen=True, tag="tool/call"):

@@ -15,7 +15,7 @@ from rich.theme import Theme
 
 from snaffle.cli import approve
 from snaffle.cli.chat.markdown import MarkdownStream
-from snaffle.cli.progress import Progress, latest_line
+from snaffle.cli.progress import TurnPrinter, latest_line
 from snaffle.cli.terminal import one_line
 from snaffle.kernel import Context, ungroup
 from snaffle.services import tools
@@ -39,7 +39,7 @@ class Screen:
     def __init__(self) -> None:
         self._console = Console(theme=_THEME, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._reply = MarkdownStream(self._console)
-        self._progress = Progress(live=True)
+        self._progress = TurnPrinter(live=True)
         self._spinner = Spinner("dots", style="cyan")
         self._modes = termios.tcgetattr(0)
         self._live: Live | None = None

@@ -1,6 +1,6 @@
 """How far a prompt has got towards its reply, going by the log alone. Resuming under a key rests on this."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import attrs
 
@@ -13,6 +13,11 @@ from snaffle.services.log import (
     Compaction,
     FinishReason,
     SessionEvent,
+    StepStart,
+    SubagentUsage,
+    ToolCalled,
+    ToolResult,
+    ToolStarted,
     TurnEnd,
     TurnStart,
     Usage,
@@ -27,12 +32,14 @@ ENDINGS: dict[FinishReason, TurnEnd] = {
     "stopped": TurnEnd("stopped"),
 }
 
-_CUT = Text("Your reply was cut short. Give it again in full, without repeating work that is done.")
+CUT = Text("Your reply was cut short. Give it again in full, without repeating work that is done.")
 _OVERTAKEN = Text("This earlier request was cut short. Finish it, without repeating work that is done:")
 
 
 @attrs.define
-class Progress:
+class Tally:
+    """What the turns that were run for one prompt add up to."""
+
     prompt: tuple[Content, ...]
     asked: bool = False
     """The prompt is in the log."""
@@ -43,9 +50,12 @@ class Progress:
     _steps: int = 0
     _turn: int = 0
     _end: TurnEnd = TurnEnd("interrupted")
+    _unfinished: dict[str, ToolCall] = attrs.Factory(dict)
+    """The calls of the last reply that had no result when the process ended."""
+    _started: set[str] = attrs.Factory(set)
 
     @classmethod
-    def under(cls, key: str | None, prompt: tuple[Content, ...], session: Session) -> "Progress":
+    def under(cls, key: str | None, prompt: tuple[Content, ...], session: Session) -> "Tally":
         """Go through the turns that were run under `key`, if any."""
         self, events = cls(prompt), session.events
         for start in session.history.keyed.get(key, ()) if key is not None else ():
@@ -59,32 +69,58 @@ class Progress:
 
     @property
     def finished(self) -> bool:
+        """Whether running the prompt again would only repeat its reply."""
         return self._end.reason not in ("interrupted", "error", "stopped")
 
     def reminder(self, history: History) -> UserMessage | None:
-        """Say what a resumed turn is about, if the history does not. No request may end in a reply."""
+        """Say what a resumed turn is about, if the history does not."""
         if self.answered:
             return None
         if history.turn > self._turn + 1:
             return UserMessage((_OVERTAKEN, *self.prompt))
-        return UserMessage((_CUT,)) if type(history.messages[-1]) is AssistantMessage else None
+        last = history.messages[-1]
+        return UserMessage((CUT,)) if type(last) is AssistantMessage and last.finish == "stopped" else None
+
+    def never_started(self, history: History) -> Sequence[ToolCall]:
+        """Return the calls that a crash kept from starting, which a resumed turn makes again.
+
+        The model decides instead if anything has been said since, if another call's outcome is unknown,
+        or in a fork, whose original may have gone on to run them.
+        """
+        last = history.messages[-1]
+        crashed = self._end.reason == "interrupted" and not self._end.detail
+        if crashed and type(last) is ToolResult and last.call_id in self._unfinished:
+            return [] if self._started & self._unfinished.keys() else list(self._unfinished.values())
+        return []
 
     def add(self, events: Iterable[SessionEvent]) -> None:
+        """Count more of the prompt's events."""
         for event in events:
             if type(event) is AssistantMessage:
-                self._text, self._usage = text_of(event.content), self._usage + event.usage
-                self._steps += 1
-                whole = event.finish != "stopped" and ToolCall not in map(type, event.content)
+                if event.source != "agent":  # The agent's own only repeats calls.
+                    self._text, self._usage = text_of(event.content), self._usage + event.usage
+                    self._steps += 1
+                self._unfinished, self._started = {call.call_id: call for call in event.calls}, set()
+                whole = event.finish == "refusal" or (event.finish != "stopped" and not self._unfinished)
                 self.answered = ENDINGS[event.finish] if whole else None
+            elif (type(event) is ToolCalled and not event.waiting) or type(event) is ToolStarted:
+                self._started.add(event.call_id)
+            elif type(event) is ToolResult and (event.source != "session" or self.answered):
+                self._unfinished.pop(event.call_id, None)
             elif type(event) is UserMessage and event.source == "user":
                 self.asked = self.asked or event.content == self.prompt
                 self.answered = None
-            elif type(event) is Compaction:
+            elif type(event) is Compaction or type(event) is SubagentUsage:
                 self._usage += event.usage
+            elif type(event) is StepStart:
+                self.answered = None  # The loop had more to ask.
             elif type(event) is TurnStart:
                 self._turn = event.turn
             elif type(event) is TurnEnd:
                 self._end = event
+                if event.reason in ("error", "stopped"):
+                    self.answered = None
 
     def reply(self) -> Reply:
+        """Return the reply as it stands."""
         return Reply(self._text, self._end.reason, self._end.detail, self._usage, self._steps)

@@ -1,9 +1,10 @@
-"""The channel behind `agent.stream`."""
+"""The channel behind `agent.stream`, for trio and for asyncio: the one place where a turn's events wait."""
 
 from collections import deque
 
 import trio
 
+from snaffle.services.agents import TurnStream
 from snaffle.services.llm import Chunk, ReasoningDelta, TextDelta
 from snaffle.services.log import SessionEvent
 
@@ -13,7 +14,7 @@ _JOINED = 1024
 """Characters up to which unread deltas are joined, so that they take little more memory than their text."""
 
 
-class Feed(trio.abc.ReceiveChannel[SessionEvent | Chunk]):
+class Feed(TurnStream):
     """Chunks come by a callback that cannot wait, so it holds at most `BACKLOG` events and one step's."""
 
     def __init__(self) -> None:
@@ -23,6 +24,7 @@ class Feed(trio.abc.ReceiveChannel[SessionEvent | Chunk]):
         self._ended = False
 
     def put(self, event: SessionEvent | Chunk) -> None:
+        """Add an event, without waiting."""
         if self._ended:
             return
         if len(self._events) >= BACKLOG and isinstance(event, TextDelta | ReasoningDelta):
@@ -35,15 +37,18 @@ class Feed(trio.abc.ReceiveChannel[SessionEvent | Chunk]):
             self._readers.unpark()
 
     def end(self) -> None:
+        """Say that no more will come."""
         self._ended = True
         self._readers.unpark_all()
         self._turn.unpark_all()
 
     async def pace(self) -> None:
+        """Wait while the reader is `BACKLOG` events behind."""
         if len(self._events) >= BACKLOG:
             await self._turn.park()
 
     async def receive(self) -> SessionEvent | Chunk:
+        """Return the next event."""
         await trio.lowlevel.checkpoint()
         while not self._events:
             if self._ended:
@@ -53,7 +58,18 @@ class Feed(trio.abc.ReceiveChannel[SessionEvent | Chunk]):
             self._turn.unpark()
         return self._events.popleft()
 
+    async def receive_all(self) -> list[SessionEvent | Chunk]:
+        """Return all that has come, and an empty list at the end."""
+        try:
+            events = [await self.receive(), *self._events]
+        except trio.EndOfChannel:
+            return []
+        self._events.clear()
+        self._turn.unpark()
+        return events
+
     async def aclose(self) -> None:
+        """Drop what is unread, and whatever comes later."""
         self._events.clear()
         self.end()
         await trio.lowlevel.checkpoint()

@@ -1,39 +1,41 @@
-"""The default agent loop. `agent` is a conversation's life, and `turn` is the loop itself."""
+"""The default `agents` service. It keeps the log of every turn, and leaves the steps to the `Loop`.
+
+`agent` is a conversation's life, `run` a turn's start and end, and `steps` what a loop can do in between.
+"""
 
 from functools import partial
 from pathlib import Path
 
-import attrs
 import trio
 
 from snaffle.kernel import ConfigError, Context, Service
-from snaffle.plugins.core.loop.agent import LoopAgent
-from snaffle.plugins.core.loop.turn import Spine
+from snaffle.plugins.core.agents.agent import LiveAgent
+from snaffle.plugins.core.agents.steps import Spine
 from snaffle.services.agents import Agent, AgentClosed, AgentOpened, Agents
+from snaffle.services.credentials import Credentials
 from snaffle.services.host import Host
 from snaffle.services.llm import Llm
+from snaffle.services.loop import Loop
 from snaffle.services.prompt import Prompt
 from snaffle.services.sessions import Session, Sessions
 from snaffle.services.store import NoSession
 from snaffle.services.tools import Tools
 
 
-@attrs.frozen
-class Config:
-    max_steps: int = attrs.field(default=250, validator=attrs.validators.ge(1))
-    """Requests to the model in one turn."""
+class LiveAgents(Service):
+    """The default `Agents`."""
 
+    gate_methods = ()
 
-class Loop(Service):
-    def __init__(self, ctx: Context, spine: Spine, sessions: Sessions, host: Host, max_steps: int) -> None:
+    def __init__(self, ctx: Context, spine: Spine, sessions: Sessions, host: Host) -> None:
         super().__init__(ctx)
         self._spine = spine
         self._sessions = sessions
         self._host = host
-        self._max_steps = max_steps
         self._open: dict[str, Agent] = {}
 
     def find(self, session: str) -> Agent | None:
+        """Return the agent that has this session open here."""
         return self._open.get(session)
 
     async def open(
@@ -46,6 +48,7 @@ class Loop(Service):
         workspace: Path | None = None,
         parent: Agent | None = None,
     ) -> Agent:
+        """Start or resume a session, with an agent that ends with its parent or with the caller."""
         if max_steps is not None and max_steps < 1:
             raise ConfigError(f"max_steps must be at least 1, not {max_steps}.")
         model = model or (parent.model if parent else None)
@@ -58,7 +61,8 @@ class Loop(Service):
                 log = await self._sessions.create(
                     folder.resolve(), id=session, parent=parent.id if parent else None
                 )
-            return await self._mount(LoopAgent(self._spine, log, model, max_steps or self._max_steps, parent))
+            limit = max_steps or self._spine.loop.max_steps
+            return await self._mount(LiveAgent(self._spine, log, model, limit, parent))
         except BaseException:
             if log:
                 await log.aclose()
@@ -72,11 +76,11 @@ class Loop(Service):
                 raise
         return None
 
-    async def _mount(self, agent: LoopAgent) -> Agent:
+    async def _mount(self, agent: LiveAgent) -> Agent:
         unclaimed = [agent]  # The plugin must not keep it, or a closed log would wait for the collector.
 
         def scope(ctx: Context, agents: Agents) -> None:
-            """It needs `Agents` so that it ends before the loop does, whoever opened it."""
+            """It needs `Agents` so that it ends before this service does, whoever opened it."""
             agent = unclaimed.pop()
             agent.ctx = ctx
             ctx.defer(partial(self._close, agent))
@@ -94,7 +98,7 @@ class Loop(Service):
         self.ctx.emit(AgentOpened(agent))
         return agent
 
-    async def _close(self, agent: LoopAgent) -> None:
+    async def _close(self, agent: LiveAgent) -> None:
         agent.scope.undo()
         del self._open[agent.id]
         try:
@@ -105,6 +109,11 @@ class Loop(Service):
 
 
 def apply(
-    ctx: Context, llm: Llm, tools: Tools, prompt: Prompt, sessions: Sessions, host: Host, config: Config
+    ctx: Context, llm: Llm, tools: Tools, prompt: Prompt, loop: Loop, sessions: Sessions, host: Host
 ) -> None:
-    ctx.provide(Agents, Loop(ctx, Spine(llm, tools, prompt), sessions, host, config.max_steps))
+    """Provide `Agents`."""
+
+    def mask(text: str) -> str:
+        return credentials.mask(text) if (credentials := ctx.find(Credentials)) else text
+
+    ctx.provide(Agents, LiveAgents(ctx, Spine(llm, tools, prompt, loop, mask), sessions, host))

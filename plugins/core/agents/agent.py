@@ -1,0 +1,212 @@
+"""A conversation: its turns, one at a time, and what users and plugins send between their steps."""
+
+import contextlib
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import attrs
+import trio
+
+from snaffle.kernel import Context, Plugin, SnaffleError, Unloaded, ungroup
+from snaffle.plugins.core.agents.feed import Feed
+from snaffle.plugins.core.agents.inbox import Inbox, content_of
+from snaffle.plugins.core.agents.run import Run
+from snaffle.plugins.core.agents.steps import Spine, Steps
+from snaffle.services.agents import Agent, Compact, Input, OnEvent, Reply, TurnStream
+from snaffle.services.content import well_formed
+from snaffle.services.log import SubagentUsage, Usage, UserQueued
+from snaffle.services.sessions import Session
+from snaffle.services.store import StoreError
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class _Receipt:
+    """Awaiting it waits until the log is on disk. Unlike a coroutine, it need not be awaited."""
+
+    _session: Session
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._session.flush(sync=True).__await__()
+
+
+class LiveAgent:
+    """The default `Agent`."""
+
+    ctx: Context
+    scope: Plugin
+
+    def __init__(
+        self, spine: Spine, session: Session, model: str, max_steps: int, parent: Agent | None
+    ) -> None:
+        self.session = session
+        self.workspace = Path(session.header.workspace)
+        self.parent = parent
+        self.model = model
+        self.last_reply: Reply | None = None
+        self.inbox = Inbox(session)
+        self._spine = spine
+        self._max_steps = max_steps
+        self._reported = session.history.usage
+        self._order = trio.StrictFIFOLock()
+        self._stops: list[Callable[[], None]] = []
+        """One for each piece of work in the queue. The first is running, or is about to."""
+
+    @property
+    def id(self) -> str:
+        """The session's id."""
+        return self.session.id
+
+    @property
+    def busy(self) -> bool:
+        """Whether a turn or a compaction is running or waiting."""
+        return bool(self._stops)
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens of the whole session, with its subagents'."""
+        return self.session.history.usage + self.session.history.subagent_usage
+
+    async def run(
+        self, prompt: Input | UserQueued, *, on_event: OnEvent | None = None, key: str | None = None
+    ) -> Reply:
+        """Run one turn, after any that are ahead of it."""
+        if inspect.iscoroutinefunction(on_event):
+            raise SnaffleError("on_event must be a plain def. To await between events, use agent.stream().")
+        return await self._take(self._prepare(prompt, key, on_event))
+
+    @asynccontextmanager
+    async def stream(
+        self, prompt: Input | UserQueued, *, key: str | None = None
+    ) -> AsyncIterator[TurnStream]:
+        """Run one turn in a task of its own, and yield its events."""
+        feed = Feed()
+        run = self._prepare(prompt, key, feed.put, feed.pace)
+        failures: list[Exception] = []
+
+        async def take() -> None:
+            try:
+                feed.reply = await self._take(run)
+            except Exception as error:
+                failures.append(error)  # Raised later, so that the events before it are not lost.
+            finally:
+                feed.end()
+
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(take)
+                yield feed
+                nursery.cancel_scope.cancel()
+        except BaseExceptionGroup as group:
+            raise ungroup(group) from None
+        if failures:
+            raise failures[0]
+
+    def steer(self, message: Input) -> Awaitable[None]:
+        """Log a user's message for the next step, and start storing it."""
+        self.inbox.steer(message)
+        self._store_soon()
+        return _Receipt(self.session)
+
+    def inject(self, context: Input, source: str) -> None:
+        """Hold a plugin's context for the next step."""
+        self.inbox.inject(context, source)
+
+    async def queue(self, prompt: Input) -> UserQueued:
+        """Store a prompt for a later `run`."""
+        queued = self.inbox.queue(content_of(prompt))
+        try:
+            await self.session.flush(sync=True)
+        except StoreError:
+            self.inbox.unqueue(queued.seq)  # Its sender is told that it was not accepted.
+            raise
+        return queued
+
+    async def unqueue(self, seq: int) -> bool:
+        """Take back a message that is still waiting."""
+        if taken := self.inbox.unqueue(seq):
+            await self.session.flush(sync=True)
+        return taken
+
+    def stop(self) -> None:
+        """End the running turn or compaction."""
+        if self._stops:
+            self._stops[0]()
+
+    async def compact(self, focus: str = "") -> bool:
+        """Ask the `Compact` listeners for a summary, between turns."""
+        scope = trio.CancelScope()
+
+        async def ask() -> bool:
+            with scope:
+                if (done := await self.ctx.serial(Compact(self, focus))) is None:
+                    raise SnaffleError("No plugin compacts histories. Enable the row `compaction`.")
+                return done
+            return False
+
+        return await self._in_order("compaction", ask, scope.cancel)
+
+    async def aclose(self) -> None:
+        """End the agent's scope, which closes its session."""
+        await self.scope.unload()
+
+    def _prepare(
+        self,
+        prompt: Input | UserQueued,
+        key: str | None,
+        on_event: OnEvent | None,
+        pace: Callable[[], Awaitable[None]] | None = None,
+    ) -> Run:
+        if key is not None and not (isinstance(key, str) and key == well_formed(key)):
+            raise SnaffleError(f"A key is a string, not {key!r}.")
+        queued, content = (prompt.seq, prompt.content) if isinstance(prompt, UserQueued) else (None, prompt)
+        steps = partial(Steps, self, self._spine, self.inbox, self._max_steps, self._report_usage)
+        return Run(
+            self, self.inbox, steps, self._spine.mask, content_of(content), key, queued, on_event, pace
+        )
+
+    async def _take(self, run: Run) -> Reply:
+        if not (self.busy and run.queued is None):
+            return await self._in_order("turn", run.take, run.stop)
+        run.queued = self.inbox.queue(run.prompt, run.key).seq
+        self._store_soon()
+        try:
+            return await self._in_order("turn", run.take, run.stop)
+        finally:
+            if self.inbox.unqueue(run.queued):  # Its caller gave up waiting, or its key had been run.
+                self._store_soon()
+
+    async def _in_order(self, label: str, work: Callable[[], Awaitable[T]], stop: Callable[[], None]) -> T:
+        self._stops.append(stop)
+        try:
+            with self.ctx.call(label):
+                async with self._order:
+                    return await work()
+        finally:
+            self._stops.remove(stop)
+            self._report_usage()
+
+    def _store_soon(self) -> None:
+        """Store the log without making the caller wait. What fails here is tried again by the next flush."""
+
+        async def store() -> None:
+            with contextlib.suppress(StoreError):
+                await self.session.flush()
+
+        with contextlib.suppress(Unloaded):  # Closing the session stores it.
+            self.ctx.spawn(store)
+
+    def _report_usage(self) -> None:
+        """Log what this agent has used since the last time in each of its ancestors' sessions."""
+        if self.parent and (total := self.session.history.usage) != self._reported:
+            event, self._reported = SubagentUsage(self.id, total - self._reported), total
+            ancestor: Agent | None = self.parent
+            while ancestor:
+                with contextlib.suppress(StoreError):  # It has been closed.
+                    ancestor.session.append(event, "agent")
+                ancestor = ancestor.parent

@@ -1,0 +1,104 @@
+"""One call of `agent.run`: the start and the end of its turn, and resuming it under a key."""
+
+from collections.abc import Awaitable, Callable
+
+import attrs
+import trio
+
+from snaffle.plugins.core.agents.inbox import Inbox
+from snaffle.plugins.core.agents.steps import Steps
+from snaffle.plugins.core.agents.tally import Tally
+from snaffle.plugins.core.agents.watcher import Watcher
+from snaffle.services.agents import Agent, OnEvent, Reply, TurnEnded, TurnStarted
+from snaffle.services.content import Content, well_formed
+from snaffle.services.log import TurnEnd, TurnStart, UserMessage
+
+
+@attrs.define(eq=False)
+class Run:
+    """A prompt on its way to a reply."""
+
+    _agent: Agent
+    _inbox: Inbox
+    _steps: Callable[[Watcher], Steps]
+    _mask: Callable[[str], str]
+    prompt: tuple[Content, ...]
+    key: str | None
+    queued: int | None
+    """The seq of the `user/queued` event under which the prompt waits."""
+    _on_event: OnEvent | None
+    _pace: Callable[[], Awaitable[None]] | None
+    _scope: trio.CancelScope = attrs.field(init=False, factory=trio.CancelScope)
+    _stopped: bool = attrs.field(init=False, default=False)
+
+    def stop(self) -> None:
+        """End the turn in good order."""
+        self._stopped = True
+        self._scope.cancel()
+
+    async def take(self) -> Reply:
+        """Run the turn, or repeat the reply if its key has been run to the end."""
+        session = self._agent.session
+        if self.queued is not None and self.queued not in session.history.queued:
+            return Reply("", "stopped", "The message is no longer in the queue.")
+        tally = Tally.under(self.key, self.prompt, session)
+        if tally.finished:
+            self._inbox.forget(self.key, self.queued)
+            await session.flush(sync=True)  # The last attempt may have failed at just this.
+            self._agent.last_reply = tally.reply()
+            return self._agent.last_reply
+        watcher = Watcher(self._on_event, self.stop, self._pace)
+        session.on_stored = watcher.show
+        try:
+            reply = await self._turn(tally, watcher)
+            # Steering that came while the turn's end was being stored is owed an answer too.
+            while self._inbox.steered and reply.reason == "completed" and not self._stopped:
+                self._scope = trio.CancelScope()
+                reply = await self._turn(tally, watcher)
+        finally:
+            session.on_stored = None
+        if watcher.error:
+            raise watcher.error
+        return reply
+
+    async def _turn(self, tally: Tally, watcher: Watcher) -> Reply:
+        """However the steps end, every call gets its result and the turn gets its end, on disk."""
+        agent, session = self._agent, self._agent.session
+        counted = len(session.events)
+        session.append(TurnStart(session.history.turn + 1, self.key), "agent")
+        end = TurnEnd("stopped")
+        try:
+            self._inbox.inherit(self.queued)
+            self._inbox.read()
+            if not tally.asked:
+                session.append(UserMessage(self.prompt, self.queued), "user")
+            elif reminder := tally.reminder(session.history):
+                session.append(reminder, "agent")
+            self._inbox.forget(self.key, self.queued)
+            never_started = tally.never_started(session.history)
+            agent.ctx.emit(TurnStarted(agent))
+            tally.add(session.events[counted:])
+            counted = len(session.events)
+            with self._scope:
+                end = tally.answered or await self._steps(watcher).take_all(never_started)
+        except Exception as error:
+            end = TurnEnd("error", self._mask(_text_of(error)))
+            raise
+        finally:
+            session.answer_open_calls("The turn ended")
+            self._inbox.read()
+            session.append(end, "agent")
+            tally.add(session.events[counted:])
+            agent.last_reply = reply = tally.reply()
+            try:
+                await session.flush(sync=True)
+            finally:
+                agent.ctx.emit(TurnEnded(agent, reply))
+        return reply
+
+
+def _text_of(error: Exception) -> str:
+    try:
+        return well_formed(str(error) or repr(error))
+    except Exception:
+        return type(error).__name__
