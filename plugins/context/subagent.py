@@ -17,6 +17,8 @@ BRIEFING = "Another agent gave you this task. It sees only your last message, so
 
 @attrs.frozen
 class Config:
+    """The settings of the row `subagent`."""
+
     max_depth: int = attrs.field(default=2, validator=attrs.validators.ge(1))
     """With 2, a subagent can start subagents, and those cannot."""
     max_steps: int = attrs.field(default=100, validator=attrs.validators.ge(1))
@@ -25,11 +27,15 @@ class Config:
 
 
 class Report(TypedDict):
+    """What a subagent hands back: its session's id and its last message."""
+
     session: str
     text: str
 
 
 def apply(registry: Tools, agents: Agents, config: Config) -> None:
+    """Offer the `subagent` tool."""
+
     @tool(
         timeout=math.inf,  # The step limit bounds it, as each of its own calls' timeouts do.
         parallel=True,

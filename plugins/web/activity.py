@@ -33,16 +33,20 @@ class Draft:
 
 
 @attrs.define
-class Turn:
+class RunningTurn:
+    """What a turn has produced that is not in its log yet."""
+
     draft: Draft | None = None
     progress: dict[str, str] = attrs.Factory(dict)
     """The end of each running call's output."""
 
 
 class Activity:
+    """Keeps the running turns' drafts and progress, and wakes the streams when anything changes."""
+
     def __init__(self, ctx: Context, mask: Callable[[str], str]) -> None:
-        self._mask = mask
-        self.turns: dict[str, Turn] = {}
+        self.mask = mask
+        self.turns: dict[str, RunningTurn] = {}
         """The running ones, by session."""
         self.notices: collections.deque[tuple[int, Notice]] = collections.deque(maxlen=20)
         self.raised: dict[tuple[str, str], str] = {}
@@ -72,12 +76,13 @@ class Activity:
         return self._changed
 
     def touch(self) -> None:
+        """Say that something has changed."""
         if self._changed_is_taken:
             self._changed.set()
             self._changed, self._changed_is_taken = trio.Event(), False
 
     def _turn_started(self, event: TurnStarted) -> None:
-        self.turns[event.agent.id] = Turn()
+        self.turns[event.agent.id] = RunningTurn()
         self.touch()
 
     def _turn_ended(self, event: TurnEnded) -> None:
@@ -105,7 +110,7 @@ class Activity:
         call = event.call
         if (cause := call.trace.outcome.cause) and not isinstance(cause, ToolError):
             key = call.agent.id if call.agent else "", call.call_id
-            self.raised[key] = self._mask(well_formed(describe(cause)))[-20_000:]
+            self.raised[key] = self.mask(well_formed(describe(cause)))[-20_000:]
             if len(self.raised) > RAISED_KEPT:
                 del self.raised[next(iter(self.raised))]
 

@@ -21,19 +21,27 @@ from snaffle.services.sessions import Sessions
 
 
 class NewSession(Body, frozen=True):
+    """The body that starts a session."""
+
     workspace: str | None = None
     model: str | None = None
 
 
 class Title(Body, frozen=True):
+    """The body that renames a session."""
+
     title: str
 
 
 class ForkPoint(Body, frozen=True):
+    """The body that forks a session, with the last seq to keep."""
+
     at: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
 class NewTurn(Body, frozen=True):
+    """The body that sends a message."""
+
     text: str
     model: str | None = None
     steer: bool = False
@@ -41,15 +49,20 @@ class NewTurn(Body, frozen=True):
 
 
 class Choice(Body, frozen=True):
+    """The body that answers an approval."""
+
     choice: Literal["once", "session", "reject"]
     reason: str = ""
 
 
 class Words(Body, frozen=True):
+    """The body that answers a question."""
+
     text: str
 
 
 async def list_sessions(site: Site, request: Request) -> Response:
+    """List or search the sessions."""
     sessions, query = site.kernel.get(Sessions), request.query_params.get("q", "").strip()
     limit = number(request.query_params.get("limit"), "limit", 100)
     found = (
@@ -59,6 +72,7 @@ async def list_sessions(site: Site, request: Request) -> Response:
 
 
 async def create(site: Site, request: Request) -> Response:
+    """Start a session."""
     wanted = await read(request, NewSession)
     workspace = _folder(site.kernel.get(Host).workspace, wanted.workspace or "")
     agent = await site.conversations.start(workspace, wanted.model)
@@ -75,6 +89,7 @@ def _folder(default: Path, typed: str) -> Path:
 
 
 async def describe(site: Site, request: Request) -> Response:
+    """Give one session's facts and state."""
     log = await site.log(request)
     facts = {"id": log.id, "title": log.title, "workspace": log.header.workspace, "model": log.model or None}
     now = {"state": site.state(log.id), "seq": len(log.events), "problem": log.problem or None}
@@ -82,11 +97,13 @@ async def describe(site: Site, request: Request) -> Response:
 
 
 async def rename(site: Site, request: Request) -> Response:
+    """Set a session's title."""
     await site.kernel.get(Sessions).rename(request.path_params["session"], (await read(request, Title)).title)
     return json({})
 
 
 async def delete(site: Site, request: Request) -> Response:
+    """Delete a session for good."""
     session = request.path_params["session"]
     await site.conversations.delete(session)
     site.logs.forget(session)
@@ -96,6 +113,7 @@ async def delete(site: Site, request: Request) -> Response:
 
 
 async def fork(site: Site, request: Request) -> Response:
+    """Copy a session, up to an event, into a new one."""
     at = (await read(request, ForkPoint)).at
     id = await site.kernel.get(Sessions).fork(request.path_params["session"], at=at)
     site.sidebar.relist()
@@ -104,6 +122,7 @@ async def fork(site: Site, request: Request) -> Response:
 
 
 async def export(site: Site, request: Request) -> Response:
+    """Give a session as a file."""
     session, format = request.path_params["session"], request.query_params.get("format", "jsonl")
     if format not in ("jsonl", "markdown"):
         raise HTTPException(400, "The format is jsonl or markdown.")
@@ -116,51 +135,61 @@ async def export(site: Site, request: Request) -> Response:
 
 
 async def turn(site: Site, request: Request) -> Response:
+    """Store a message, and then acknowledge it or wait for its reply."""
     wanted = await read(request, NewTurn)
     if wanted.steer and wanted.wait:
         raise HTTPException(400, "Give steer or wait, not both: a steering message has no reply of its own.")
     session = request.path_params["session"]
     queued = await site.conversations.send(session, wanted.text, wanted.model, steer=wanted.steer)
     if not (queued and wanted.wait):
-        return json({"queued": queued and queued.id}, 202)
+        return json({"queued": queued and str(queued.event.seq)}, 202)
     async with while_connected(request.receive):
         await queued.done.wait()
     return json(attrs.asdict(queued.reply) | {"usage": msgspec.structs.asdict(queued.reply.usage)})
 
 
 async def unqueue(site: Site, request: Request) -> Response:
-    if unsent := site.conversations.unqueue(request.path_params["session"], request.path_params["id"]):
-        return json({"unsent": unsent})
+    """Take back a message that is still waiting."""
+    log, id = await site.log(request), request.path_params["id"]
+    for seq in [seq for seq in log.queued if str(seq) == id]:
+        if (unsent := await site.conversations.unqueue(log.id, seq)) is not None:
+            return json({"unsent": [unsent]})
     raise HTTPException(404, "This message is no longer in the queue.")
 
 
 async def stop(site: Site, request: Request) -> Response:
+    """Stop the running turn, and hand back the queue."""
     if (session := request.path_params["session"]) not in site.conversations.open:
         await site.log(request)  # A mistyped id must not pass for a turn that has been stopped.
-    return json({"unsent": site.conversations.stop(session)})
+    return json({"unsent": await site.conversations.stop(session)})
 
 
 async def events(site: Site, request: Request) -> Response:
+    """Give a session's events."""
     return json((await site.log(request)).events[number(request.query_params.get("after"), "after") :])
 
 
 async def sent(site: Site, request: Request) -> Response:
+    """Give the body that the model was sent at a step."""
     rebuilt = request_at((await site.log(request)).events, number(request.path_params["step"], "The step"))
     body = site.kernel.get(Llm).provider(rebuilt.model).adapter.body(rebuilt)
     return Response(body, media_type="application/json")
 
 
 async def approvals(site: Site, request: Request) -> Response:
+    """List the approvals and questions that wait for an answer."""
     return json([pending.as_json() for pending in site.approvals.pending.values()])
 
 
 async def answer(site: Site, request: Request) -> Response:
+    """Answer an approval."""
     given = await read(request, Choice)
     site.approvals.answer(request.path_params["id"], Answer(given.choice, given.reason.strip()))
     return json({})
 
 
 async def reply(site: Site, request: Request) -> Response:
+    """Answer a question."""
     site.approvals.answer(request.path_params["id"], (await read(request, Words)).text)
     return json({})
 

@@ -23,10 +23,12 @@ PAGE = 120
 PAGE_MARKDOWN = 50_000
 """Characters of replies at which a page ends early, as rendering them holds up the event loop."""
 
-_UNSEEN = {"session/start", "session/title", "turn/start", "prompt/snapshot", "step/start", "llm/rewrite"}
+_SEEN = {"user/message", "assistant/message", "tool/call", "history/compact", "turn/end"}
 
 
 class Said(Body, frozen=True):
+    """What the composer sends: a message, or a slash command."""
+
     text: str
     model: str | None = None
     steer: bool = True
@@ -35,7 +37,7 @@ class Said(Body, frozen=True):
 def items(site: Site, log: Log, events: Iterable[SessionEvent]) -> str:
     """A call and its result are one item, so a result renders its call again."""
     calls_too = (log.uses[e.seq].call if type(e) is ToolResult and e.seq in log.uses else e for e in events)
-    shown = {event.seq: event for event in calls_too if event.type not in _UNSEEN}
+    shown = {event.seq: event for event in calls_too if event.type in _SEEN}
     return "".join(
         call(site, log, event) if type(event) is ToolCalled else site.part("chat.item", event)
         for event in shown.values()
@@ -43,6 +45,7 @@ def items(site: Site, log: Log, events: Iterable[SessionEvent]) -> str:
 
 
 def call(site: Site, log: Log, event: ToolCalled) -> str:
+    """Render a call with its result, or with its output so far."""
     use, output = log.uses[event.seq], ""
     if not (result := use.result):
         status, output = progress(site, log, event)
@@ -64,6 +67,7 @@ def progress(site: Site, log: Log, event: ToolCalled) -> tuple[str, str]:
 
 
 def history(site: Site, log: Log, before: int) -> str:
+    """Render the page of events that ends at the seq `before`."""
     start = before = min(before, len(log.events))
     size = 0
     while start > max(before - PAGE, 0) and size < PAGE_MARKDOWN:
@@ -75,23 +79,27 @@ def history(site: Site, log: Log, before: int) -> str:
 
 
 def model_of(site: Site, log: Log) -> str:
+    """Return the model that the session's next step would use."""
     conversation = site.conversations.open.get(log.id)
     return conversation.agent.model if conversation else site.conversations.chosen.get(log.id, log.model)
 
 
 def regions(site: Site, log: Log) -> dict[str, str]:
+    """Render the parts of a chat that change in place, by their element's id."""
     conversation = site.conversations.open.get(log.id)
+    waiting = [(event, text_of(event.content)) for event in log.queued.values()]
     window = None
     with contextlib.suppress(SnaffleError):
         window = site.kernel.get(Llm).provider(log.model).context_window(log.model.partition("/")[2])
     return {
         "approvals": site.part("cards.approvals", site.approvals.of(log.id)),
-        "queue": site.part("chat.queue", log.id, conversation),
+        "queue": site.part("chat.queue", log.id, waiting, bool(conversation and conversation.busy)),
         "meter": site.part("chat.meter", log.usage, log.context_used, window),
     }
 
 
 def workspaces(site: Site) -> list[str]:
+    """Return the folders to suggest for a new session."""
     own = [str(host.workspace)] if (host := site.kernel.find(Host)) else []
     recent = [listed.info.workspace for listed in site.sidebar.newest() if listed.info.workspace]
     return list(dict.fromkeys(own + recent))
@@ -108,6 +116,7 @@ def _choices(site: Site) -> dict[str, Any]:
 
 
 async def new(site: Site, request: Request) -> Response:
+    """Serve the page that starts a session."""
     try:
         model = site.kernel.get(Llm).resolve()
     except NoModel:
@@ -116,17 +125,20 @@ async def new(site: Site, request: Request) -> Response:
 
 
 async def page(site: Site, request: Request) -> Response:
+    """Serve a session's chat."""
     log = await site.log(request)
     values: dict[str, Any] = {"history": history(site, log, len(log.events)), "regions": regions(site, log)}
     return site.page("chat.html", log=log, model=model_of(site, log), **values, **_choices(site))
 
 
 async def earlier(site: Site, request: Request) -> Response:
+    """Serve the events above those that a chat already shows."""
     before = number(request.query_params.get("before"), "before")
     return json({"html": history(site, await site.log(request), before)})
 
 
 async def say(site: Site, request: Request) -> Response:
+    """Take what was typed in the composer."""
     said = await read(request, Said)
     async with site.conversations.use(request.path_params["session"], said.model) as conversation:
         agent = conversation.agent

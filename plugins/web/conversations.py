@@ -1,7 +1,6 @@
 """The agents that the UI has open. Their turns run in tasks of the plugin, so they outlive any browser."""
 
 import contextlib
-import secrets
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -18,8 +17,8 @@ from snaffle.services.content import text_of
 from snaffle.services.host import Notice
 from snaffle.services.jobs import Jobs
 from snaffle.services.llm import Llm, ModelError
-from snaffle.services.log import UserMessage
-from snaffle.services.sessions import Logged, Sessions, new_id
+from snaffle.services.log import UserQueued
+from snaffle.services.sessions import Sessions, new_id
 from snaffle.support.tracebacks import describe
 
 MAX_WAITING = 100
@@ -27,19 +26,20 @@ MAX_WAITING = 100
 
 @attrs.define(eq=False)
 class Queued:
-    text: str
+    """A stored message that waits for its turn, and the reply once `done` is set."""
+
+    event: UserQueued
     model: str | None
-    id: str = attrs.Factory(lambda: secrets.token_hex(8))
     reply: Reply = Reply("", "stopped", "The message was taken out of the queue.")
     done: trio.Event = attrs.Factory(trio.Event)
 
 
 @attrs.define(eq=False)
 class Conversation:
+    """An open agent, and the messages that this server has yet to run on it."""
+
     agent: Agent
     queue: list[Queued] = attrs.Factory(list)
-    steering: list[str] = attrs.Factory(list)
-    """Sent to the running turn, and not yet in its log."""
     log: Log | None = None
     """Held once it has been read: nobody else can write to it while the agent is open."""
     running: bool = False
@@ -48,10 +48,19 @@ class Conversation:
 
     @property
     def busy(self) -> bool:
+        """Whether a turn is running or waiting."""
         return bool(self.running or self.queue)
+
+    def drop(self, taken: list[Queued]) -> None:
+        """Run none of these, and release whoever waits for their replies."""
+        for queued in taken:
+            self.queue.remove(queued)
+            queued.done.set()
 
 
 class Conversations:
+    """Opens agents as requests need them, runs their queues, and closes them once they are idle."""
+
     def __init__(self, ctx: Context, activity: Activity, idle_seconds: float) -> None:
         self.open: dict[str, Conversation] = {}
         self.chosen: dict[str, str] = {}
@@ -60,10 +69,10 @@ class Conversations:
         self._activity = activity
         self._idle_seconds = idle_seconds
         self._opening = trio.Lock()
-        ctx.on(Logged, self._logged)
         ctx.on(AgentClosed, self._closed)
 
     async def start(self, workspace: Path | None, model: str | None) -> Agent:
+        """Start a session."""
         agents = self._ctx.kernel.get(Agents)
         agent = await agents.open(session=new_id(), create=True, workspace=workspace, model=model)
         self._adopt(agent)
@@ -87,39 +96,48 @@ class Conversations:
             self._activity.touch()
 
     async def send(self, session: str, text: str, model: str | None, *, steer: bool) -> Queued | None:
-        """Queue a turn. With `steer`, join the running one instead, if there is one, and return None."""
+        """Queue a turn. With `steer`, join the running one instead, if there is one, and return None.
+
+        Either way the message is on disk when this returns.
+        """
         if not text.strip():
             raise SnaffleError("The message is empty.")
         model = model and self._ctx.kernel.get(Llm).resolve(model)
         async with self.use(session, model) as conversation:
-            if len(conversation.queue) + len(conversation.steering) >= MAX_WAITING:
-                raise HTTPException(429, f"At most {MAX_WAITING} messages can wait in a session.")
             agent = conversation.agent
+            # An idle session always takes one, whose turn clears what an earlier process left waiting.
+            if conversation.busy and len(agent.session.history.queued) >= MAX_WAITING:
+                raise HTTPException(429, f"At most {MAX_WAITING} messages can wait in a session.")
             if steer and conversation.running:
                 agent.model = model or agent.model
-                agent.steer(text)
-                conversation.steering.append(text)
+                await agent.steer(text)
                 return None
-            conversation.queue.append(queued := Queued(text, model))
+            conversation.queue.append(queued := Queued(await agent.queue(text), model))
             return queued
 
-    def unqueue(self, session: str, id: str | None = None) -> list[str]:
-        """Take one message, or all, out of the queue, and return their texts."""
-        queue = self.open[session].queue if session in self.open else []
-        taken = [queued for queued in queue if id in (None, queued.id)]
-        for queued in taken:
-            queue.remove(queued)
-            queued.done.set()
-        self._activity.touch()
-        return [queued.text for queued in taken]
+    async def unqueue(self, session: str, seq: int) -> str | None:
+        """Take back a message, and return its text if it was still waiting."""
+        async with self.use(session) as conversation:
+            if not (event := conversation.agent.session.history.queued.get(seq)):
+                return None
+            conversation.drop([queued for queued in conversation.queue if queued.event.seq == seq])
+            await conversation.agent.unqueue(seq)
+            return text_of(event.content)
 
-    def stop(self, session: str) -> list[str]:
+    async def stop(self, session: str) -> list[str]:
         """Stop the turn, and hand back what was queued behind it."""
         if (agents := self._ctx.kernel.find(Agents)) and (agent := agents.find(session)):
             agent.stop()
-        return self.unqueue(session)
+        if not (conversation := self.open.get(session)):
+            return []
+        conversation.drop(taken := conversation.queue[:])
+        for queued in taken:
+            await conversation.agent.unqueue(queued.event.seq)
+        self._activity.touch()
+        return [text_of(queued.event.content) for queued in taken]
 
     async def delete(self, session: str) -> None:
+        """Delete a session that is not running."""
         async with self._opening:
             if conversation := self.open.get(session):
                 if conversation.busy or conversation.users:
@@ -152,8 +170,10 @@ class Conversations:
             with trio.CancelScope(shield=True):
                 await self._close(agent)
             for queued in conversation.queue:
+                queued.reply = Reply(
+                    "", "stopped", "The session was closed. This goes with its next message."
+                )
                 queued.done.set()
-                self._ctx.emit(Notice(f"The session was closed before this was sent: {queued.text}", "error"))
 
     def _in_use(self, conversation: Conversation) -> bool:
         jobs = self._ctx.kernel.find(Jobs)
@@ -169,24 +189,19 @@ class Conversations:
     async def _take_turn(self, conversation: Conversation, queued: Queued) -> None:
         agent = conversation.agent
         agent.model = queued.model or agent.model
-        conversation.running = True
+        conversation.running, earlier = True, agent.last_reply
         try:
-            queued.reply = await agent.run(queued.text)
+            queued.reply = await agent.run(queued.event)
         except Exception as error:
-            queued.reply = Reply("", "error", describe(error))
+            so_far = agent.last_reply if agent.last_reply is not earlier else None
+            detail = self._activity.mask(describe(error))
+            queued.reply = attrs.evolve(so_far or Reply(""), reason="error", detail=detail)
             if not isinstance(error, ModelError):  # The log may be the very thing that failed.
-                self._ctx.emit(Notice(f"The turn failed: {queued.reply.detail}", "error"))
+                self._ctx.emit(Notice(f"The turn failed: {detail}", "error"))
         finally:
             conversation.running = False
-            conversation.steering.clear()
             queued.done.set()
             self._activity.touch()
-
-    def _logged(self, logged: Logged) -> None:
-        event = logged.event
-        if isinstance(event, UserMessage) and (conversation := self.open.get(event.session)):
-            with contextlib.suppress(ValueError):
-                conversation.steering.remove(text_of(event.content))
 
     def _closed(self, event: AgentClosed) -> None:
         agent = event.agent

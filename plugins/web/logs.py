@@ -12,14 +12,19 @@ from snaffle.plugins.web.activity import Activity
 from snaffle.services.lines import title_after
 from snaffle.services.log import (
     AssistantMessage,
+    Compaction,
     PromptSnapshot,
     SessionEvent,
     SessionStart,
     StepStart,
+    SubagentUsage,
     ToolCalled,
     ToolResult,
     TurnStart,
     Usage,
+    UserMessage,
+    UserQueued,
+    UserUnqueued,
 )
 from snaffle.services.sessions import Logged, Sessions
 
@@ -29,6 +34,8 @@ FOLLOW_SECONDS = 0.1
 
 @attrs.define
 class ToolUse:
+    """A call, with its result once it has one."""
+
     call: ToolCalled
     result: ToolResult | None = None
 
@@ -46,6 +53,8 @@ class ToolUse:
 
 
 class Log:
+    """A session's events, with what the pages look up in them."""
+
     def __init__(self, id: str) -> None:
         self.id = id
         self.events: list[SessionEvent] = []
@@ -54,6 +63,8 @@ class Log:
         self.uses: dict[int, ToolUse] = {}
         """Under the seq of the call, and of its result."""
         self.open_calls: dict[str, ToolUse] = {}
+        self.queued: dict[int, UserQueued] = {}
+        """By seq, the messages that are waiting."""
         self.title = self.model = ""
         self.usage = Usage()
         self.context_used = 0
@@ -67,6 +78,7 @@ class Log:
 
     @property
     def header(self) -> SessionStart:
+        """The first event."""
         header = self.events[0]
         assert isinstance(header, SessionStart)
         return header
@@ -97,9 +109,17 @@ class Log:
                 self.context_used = event.usage.input + event.usage.output or self.context_used
             case PromptSnapshot():
                 self.model = event.model
+            case Compaction() | SubagentUsage():
+                self.usage += event.usage
+            case UserQueued():
+                self.queued[event.seq] = event
+            case UserMessage() | UserUnqueued():
+                self.queued.pop(event.queued or 0, None)
 
 
 class Logs:
+    """The logs that are being shown, each kept up to date for all who hold it."""
+
     def __init__(self, ctx: Context, activity: Activity) -> None:
         self._kernel = ctx.kernel
         self._activity = activity
@@ -107,6 +127,7 @@ class Logs:
         ctx.on(Logged, self._logged)
 
     async def get(self, session: str) -> Log:
+        """Return a session's log, reading it if nobody holds it."""
         log = self._held.setdefault(session, Log(session))
         async with log.reading:
             if not log.events:
@@ -138,6 +159,7 @@ class Logs:
         self.forget(log.id)
 
     def forget(self, session: str) -> None:
+        """Have the next `get` read the log afresh."""
         self._held.pop(session, None)
 
     def _logged(self, logged: Logged) -> None:

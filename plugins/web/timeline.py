@@ -21,6 +21,8 @@ RESOLUTION = 400
 
 @attrs.define
 class Bar:
+    """One event, placed in seconds from the start of the chart."""
+
     seq: int
     label: str
     start: float
@@ -30,12 +32,15 @@ class Bar:
 
 @attrs.frozen
 class Chart:
+    """The bars of each lane, the turns above them, and the whole length."""
+
     lanes: dict[str, list[Bar]]
     turns: list[Bar]
     seconds: float
 
 
 def draw(events: Sequence[SessionEvent], log: Log) -> Chart:
+    """Lay out a session's events."""
     inputs, model, tools, turns = list[Bar](), list[Bar](), list[Bar](), list[Bar]()
     now, last, asking = 0.0, None, None
     for event in events:

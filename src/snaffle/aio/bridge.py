@@ -27,6 +27,8 @@ _current: trio.lowlevel.RunVar["Bridge"] = trio.lowlevel.RunVar("bridge")
 
 
 class Bridge:
+    """One trio thread, and the asyncio loop that started it."""
+
     _token: trio.lowlevel.TrioToken
 
     def __init__(self) -> None:

@@ -12,29 +12,37 @@ T = TypeVar("T")
 
 
 class Plugin:
+    """A loaded plugin, as `snaffle.kernel.Plugin`, for asyncio."""
+
     def __init__(self, bridge: Bridge, plugin: core.Plugin) -> None:
         self._bridge = bridge
         self._plugin = plugin
 
     @property
     def name(self) -> str:
+        """What messages call it."""
         return self._plugin.name
 
     @property
     def state(self) -> core.State:
+        """Where it is in its life."""
         return self._plugin.state
 
     @property
     def error(self) -> BaseException | None:
+        """What made it fail, if it has."""
         return self._plugin.error
 
     async def ready(self) -> None:
+        """Wait until it is active. Raises if it has failed, or waits for a service."""
         await self._bridge.call(self._plugin.ready)
 
     async def reload(self, *args: Any, **options: Any) -> None:
+        """Unload it and set it up again. Takes what `snaffle.kernel.Plugin.reload` takes."""
         await self._bridge.call(partial(self._plugin.reload, *args, **options))
 
     async def unload(self) -> None:
+        """Cancel its tasks and undo its effects."""
         await self._bridge.call(self._plugin.unload)
 
 
@@ -47,13 +55,16 @@ class Kernel:
 
     @property
     def errors(self) -> Sequence[core.Failure]:
+        """The exceptions that had no caller to go to."""
         return self._kernel.errors
 
     async def load(self, target: core.Target, config: object = None, **options: Any) -> Plugin:
+        """Load a plugin. Takes what `snaffle.kernel.Kernel.load` takes."""
         plugin: core.Plugin = await self._bridge.call(partial(self._kernel.load, target, config, **options))
         return Plugin(self._bridge, plugin)
 
     async def emit(self, event: core.Emit) -> None:
+        """Send an event to its listeners."""
         await self._bridge.call(self._kernel.emit, event)
 
     async def call(self, fn: Callable[[core.Kernel], Awaitable[T] | T]) -> T:

@@ -144,7 +144,7 @@ async def test_trajectory_filters_rows_and_says_what_changed_between_steps():
 
         assert await kinds("source=tool") == await kinds("q=hello,+ADA") == ["tool/result"]
         assert await kinds("type=assistant/message&turn=2") == ["assistant/message"]
-        assert await kinds("start=1&count=1") == ["turn/start"]
+        assert await kinds("start=1&count=2") == ["user/queued", "turn/start"]
         last = (await rig.events(id, "step/start"))[-1]["seq"]
         said = words((await rig.ok("GET", f"/ui/sessions/{id}/events/{last}"))["html"])
     assert "changed section clock @@ -1 +1 @@ -It is turn 1. +It is turn 2." in said

@@ -19,6 +19,8 @@ RECALLED = 30
 
 
 class Conversation:
+    """The chat's current agent, which `/new` and a reload replace."""
+
     def __init__(self, harness: Harness, agent: Agent, show: OnEvent, max_steps: int | None) -> None:
         self.agent = agent
         self.over = False
@@ -27,6 +29,8 @@ class Conversation:
         self._max_steps = max_steps
 
     def plugin(self, commands: Commands | None) -> None:
+        """Add the commands that only chat has."""
+
         async def new(agent: Agent, argument: str) -> str:
             self.agent = await self._harness.agent(model=agent.model, max_steps=self._max_steps)
             await agent.aclose()
@@ -42,9 +46,11 @@ class Conversation:
             commands.register("quit", "The same as /exit.", quit)
 
     def commands(self) -> Sequence[SlashCommand]:
+        """Return the commands to complete."""
         return commands.list() if (commands := self._harness.kernel.find(Commands)) else ()
 
     def recall(self) -> None:
+        """Show the end of a resumed session, and any messages that were left waiting in it."""
         kinds = UserMessage | AssistantMessage | ToolCalled | ToolResult
         events = [event for event in self.agent.session.events if isinstance(event, kinds)]
         if len(events) > RECALLED:
@@ -55,6 +61,9 @@ class Conversation:
             elif isinstance(event, AssistantMessage):
                 self._show(TextDelta(text_of(event.content)))
             self._show(event)
+        for queued in self.agent.session.history.queued.values():
+            if queued.key is None:
+                say(f"This goes with your next message: {one_line(text_of(queued.content), 1000)}", dim=True)
 
     async def take(self, line: str) -> bool:
         """Say whether it went well. If not, the user has been told why."""

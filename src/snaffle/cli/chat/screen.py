@@ -36,6 +36,8 @@ _THEME = Theme({"markdown.code": "cyan"})  # Rich's has a black background, what
 
 
 class Screen:
+    """Draws a turn: the reply as Markdown, the calls, and a line that says what is going on."""
+
     def __init__(self) -> None:
         self._console = Console(theme=_THEME, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._reply = MarkdownStream(self._console)
@@ -50,6 +52,8 @@ class Screen:
         self._asking = trio.StrictFIFOLock()
 
     def plugin(self, ctx: Context, credentials: Credentials | None) -> None:
+        """Show tools' progress, and put approvals and questions to the user."""
+
         def on_progress(event: tools.Progress) -> None:
             if not (call := event.call).background:
                 self._doing = lambda: f"{call.name}: {latest_line(call, credentials)}"
@@ -59,6 +63,7 @@ class Screen:
         ctx.on(Question, lambda question: self._pausing(lambda: approve.answer(question)))
 
     def show(self, event: SessionEvent | Chunk) -> None:
+        """Take one of a turn's events."""
         match event:
             case TextDelta(text):
                 self._reply.feed(text)
@@ -76,6 +81,7 @@ class Screen:
 
     @contextlib.asynccontextmanager
     async def working(self) -> AsyncIterator[None]:
+        """Hold the terminal, and keep redrawing it, for the length of the block."""
         started, self._doing, self._busy = trio.current_time(), lambda: "Working", True
 
         async def animate() -> None:
