@@ -189,10 +189,12 @@ def _read(connection: Connection, session: str, after: int) -> tuple[int, Lines]
 
 
 def _append(connection: Connection, session: str, start: int, lines: Lines, title: str | None) -> None:
-    """A commit that failed may have been stored all the same, so lines that are there are passed over."""
     if not start:
         connection.execute("INSERT OR IGNORE INTO sessions (id) VALUES (?)", [session])
-    key, _, _ = _row(connection, session)
+    key, count, _ = _row(connection, session)
+    # A commit that failed may have been stored all the same. Any other lines are a second writer's.
+    if count != start and (count < start or _lines(connection, key, start) != list(lines[: count - start])):
+        raise SessionBusy(f"This process has lost its lock on session {session}. Open it again.")
     insert = "INSERT OR IGNORE INTO texts (session, seq, text) VALUES (?, ?, ?)"
     connection.executemany(insert, ((key, seq, line) for seq, line in enumerate(lines, start + 1)))
     named = None if title is None else connection.execute(insert, [key, None, title.encode()]).lastrowid

@@ -101,6 +101,19 @@ async def test_a_killed_writer_frees_its_session_and_loses_nothing(store, file):
     assert len(lines) == 1
 
 
+async def test_a_writer_whose_lock_file_was_removed_cannot_mix_its_lines_with_a_rivals(store, file):
+    first = await store.create("a")
+    await first.append([b"1"], sync=False)
+    os.unlink(f"{file}-locks/a")
+    second, _ = await store.open("a")
+    await second.append([b"2"], sync=False)
+    with pytest.raises(SessionBusy, match="lost its lock"):
+        await first.append([b"other", b"3"], sync=False)
+    for writer in (first, second):
+        await writer.aclose()
+    assert await store.read("a") == [b"1", b"2"]
+
+
 async def test_processes_start_write_and_delete_together(file):
     source = """
         for number in range(10):
