@@ -30,6 +30,8 @@ class Database:
         self._writing = trio.Lock()
         self._reading = trio.CapacityLimiter(16)
         with self.explained():
+            if self.file.exists() and not self.file.is_file():
+                raise StoreError(f"{file} is not a file. Name one for the sessions, such as sessions.db.")
             for folder in (self.file.parent, self.locks):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
             # Processes that start together take turns, as SQLite does not wait to turn WAL on.

@@ -182,6 +182,12 @@ async def test_a_file_that_is_not_ours_to_use_is_refused_and_left_alone(tmp_path
     assert file.read_bytes() == before
 
 
+async def test_a_folder_is_refused_as_the_file(tmp_path):
+    with pytest.raises(StoreError, match="is not a file"):
+        async with open_store(tmp_path):
+            pass
+
+
 async def test_search_finds_what_a_store_with_no_index_finds(store):
     rng = random.Random(1)
     texts = [
