@@ -8,29 +8,39 @@ class _Card(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="kind"):
 
 
 class GenericCard(_Card, frozen=True, tag="generic"):
+    """A title, with any text below it."""
+
     title: str
     body: str = ""
 
 
 class TerminalCard(_Card, frozen=True, tag="terminal"):
+    """A command, and once it has run, its output and exit status."""
+
     command: str
     output: str = ""
     exit_code: int | None = None
 
 
 class DiffCard(_Card, frozen=True, tag="diff"):
+    """A change to one file."""
+
     path: str
     diff: str
     """In unified format."""
 
 
 class SearchCard(_Card, frozen=True, tag="search"):
+    """A search and some of its matches. `total` counts them all."""
+
     query: str
     matches: tuple[str, ...] = ()
     total: int | None = None
 
 
 class ReadCard(_Card, frozen=True, tag="read"):
+    """Part of a file, shown with line numbers from `first_line`."""
+
     path: str
     text: str = ""
     first_line: int = 1

@@ -30,7 +30,9 @@ class AskingApproval:
                 return Answer("session", "allowed earlier for this session")
             reason = " ".join(dict.fromkeys(ask.reason for ask in asks))
             covers = ", and ".join(dict.fromkeys(ask.covers or "this exact call" for ask in asks))
-            answer = await self._ctx.serial(ApprovalRequest(call, reason, covers))
+            answer = await self._ctx.serial(
+                ApprovalRequest(call, call.trace.mask(reason), call.trace.mask(covers))
+            )
             if answer is None:
                 return Answer("reject", _nobody(call, reason, asks), by=self._ctx.name)
             if not isinstance(answer, Answer):

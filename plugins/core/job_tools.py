@@ -46,7 +46,7 @@ def apply(ctx: Context, tools: Tools, jobs: Jobs) -> None:
         if job.state in ("done", "failed"):
             return [Text(f"{_status(job)}\n"), *job.call.trace.outcome.content]
         start, output = job.call.trace.output.read(since := read_to.get(job, 0))
-        # An unfinished line is given again with its end, so that masking sees a secret whole.
+        # An unfinished line is given again with its end, so that the policies see each line whole.
         read_to[job] = start + output.rfind("\n") + 1
         lost = f"[{start - since} earlier characters were dropped.]\n" if start > since else ""
         return [Text(f"{_status(job)}\n{lost}{output or '[No new output.]'}")]

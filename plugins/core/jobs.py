@@ -1,6 +1,7 @@
 """The default `jobs` service: runs background calls as tasks of their agent."""
 
 import itertools
+import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import attrs
@@ -8,7 +9,9 @@ import trio
 
 from snaffle.kernel import Context, SnaffleError, Task
 from snaffle.services.agents import Agent, AgentClosed
+from snaffle.services.content import text_of
 from snaffle.services.jobs import Job, JobEnded, Jobs, JobState
+from snaffle.services.log import ToolResult
 from snaffle.services.tools import Call
 
 MAX_FINISHED = 50
@@ -37,8 +40,8 @@ class _Job:
 
 @attrs.define
 class _Table:
+    numbers: Iterator[int]
     jobs: dict[str, Job] = attrs.Factory(dict)
-    numbers: Iterator[int] = attrs.Factory(lambda: itertools.count(1))
 
 
 class TaskJobs:
@@ -57,7 +60,8 @@ class TaskJobs:
         finished = [job for job in self.of(call.agent) if job.state != "running"]
         if len(self.of(call.agent)) - len(finished) >= self._max_running:
             raise SnaffleError(f"{self._max_running} jobs are running, which is the limit. End one first.")
-        table = self._tables.setdefault(call.agent, _Table())
+        if not (table := self._tables.get(call.agent)):
+            table = self._tables[call.agent] = _Table(itertools.count(_last_number(call.agent) + 1))
         for old in finished[:-MAX_FINISHED]:
             del table.jobs[old.id]
         job = _Job(f"job-{next(table.numbers)}", call)
@@ -77,6 +81,13 @@ class TaskJobs:
 
     def _forget(self, event: AgentClosed) -> None:
         self._tables.pop(event.agent, None)
+
+
+def _last_number(agent: Agent | None) -> int:
+    """A resumed session goes on counting, or its model would take a new job for one of the past."""
+    results = (event for event in (agent.session.events if agent else ()) if type(event) is ToolResult)
+    found = (re.match(r"Started job-(\d{1,9})\. ", text_of(result.content)) for result in results)
+    return max((int(match[1]) for match in found if match), default=0)
 
 
 def apply(ctx: Context, config: Config) -> None:

@@ -14,6 +14,7 @@ _HEADER = re.compile(r"[!#-'*+.^-`|~\w-]+: [ -~]*", re.ASCII)
 
 
 def as_text(value: Value) -> str:
+    """Return a config value as a process or a header gets it, with booleans in lower case."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -50,6 +51,8 @@ class _Entry:
 
 @attrs.frozen(kw_only=True)
 class Server(_Entry):
+    """One server's entry, checked, with its alternative spellings brought together."""
+
     def __attrs_post_init__(self) -> None:
         if problem := None if self.disabled else self._problem():
             raise ValueError(problem)

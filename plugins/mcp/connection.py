@@ -56,6 +56,8 @@ class _Attempt:
 
 
 class Connection:
+    """The link to one server, which is made again whenever it is lost."""
+
     def __init__(
         self, ctx: Context, name: str, transport: Transport, patience: float, mask: Callable[[str], str]
     ) -> None:

@@ -36,6 +36,8 @@ def explain_status(response: httpx2.Response) -> str:
 
 @contextlib.asynccontextmanager
 async def open_http(server: Server) -> AsyncIterator[Any]:
+    """Connect to a server by its URL, and yield the SDK's pair of streams."""
+
     def connect(*_: object, **__: object) -> httpx2.AsyncClient:
         own = {name: as_text(value).strip() for name, value in server.headers.items()}
         return httpx2.AsyncClient(

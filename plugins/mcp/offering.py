@@ -1,5 +1,7 @@
 """Keeps the registered tools in step with a server's list, and has each of them ask before it runs."""
 
+from collections.abc import Callable
+
 import attrs
 from mcp import types
 
@@ -8,7 +10,16 @@ from snaffle.plugins.mcp import translation
 from snaffle.plugins.mcp.config import Server
 from snaffle.plugins.mcp.connection import Connection
 from snaffle.services.prompt import Prompt
-from snaffle.services.tools import Ask, PreExecute, Tool, Tools, current_call, define_tool
+from snaffle.services.tools import (
+    Ask,
+    PreExecute,
+    Tool,
+    ToolExpected,
+    Tools,
+    current_call,
+    define_tool,
+    map_text,
+)
 from snaffle.services.tools.definition import Arguments
 
 MAX_INSTRUCTIONS = 4000
@@ -25,18 +36,31 @@ class _Offer:
 
 
 class Offering:
+    """One server's tools and instructions, as they are registered here."""
+
     def __init__(
-        self, ctx: Context, tools: Tools, prompt: Prompt, server: Server, connection: Connection
+        self,
+        ctx: Context,
+        tools: Tools,
+        prompt: Prompt,
+        server: Server,
+        connection: Connection,
+        mask: Callable[[str], str],
     ) -> None:
         self._tools, self._server, self._connection = tools, server, connection
         self._offers: dict[str, _Offer] = {}
+        self._mask = mask
+        self._listed: set[str] | None = None
+        """The names of all its tools, those that the config leaves out too. None until it has answered."""
         self._instructions = ""
+        ctx.on(ToolExpected, self._expected)
         ctx.on(PreExecute, self._ask)
         prompt.section(f"mcp {connection.name}", lambda _: self._instructions, order=50)
 
     def update(self, listed: list[types.Tool], instructions: str | None) -> None:
         """A tool that has not changed keeps its registration, and so do the calls that await approval."""
         server = self._connection.name
+        self._listed = {translation.name(server, each.name) for each in listed}
         wanted = {translation.name(server, t.name): t for t in listed if self._server.offers(t.name)}
         for name, offer in list(self._offers.items()):
             if wanted.get(name) != offer.listed:
@@ -51,14 +75,28 @@ class Offering:
                 try:
                     handle = self._tools.register(tool, unneeded=(lambda _: _NEEDS_TASKS) if hidden else None)
                 except PluginError as error:
-                    faults.append(str(error))
+                    faults.append(self._shortened(str(error), 500))
                 self._offers[name] = _Offer(each, tool, handle)
         if faults:
             self._connection.tell("\n".join([f"has tools that are left out ({len(faults)}).", *faults[:5]]))
         heading = f"From the MCP server of the {translation.prefix(server)}* tools:"
         self._instructions = (
-            f"{heading}\n{instructions[:MAX_INSTRUCTIONS]}" if instructions and wanted else ""
+            f"{heading}\n{self._shortened(instructions, MAX_INSTRUCTIONS)}" if instructions and wanted else ""
         )
+
+    def _shortened(self, text: str, limit: int) -> str:
+        text = self._mask(text)
+        return (
+            text
+            if len(text) <= limit
+            else f"{text[:limit]} [{len(text) - limit} more characters are left out.]"
+        )
+
+    def _expected(self, event: ToolExpected) -> bool | None:
+        """While the server is down, any name under its prefix may be right."""
+        if self._listed is None:
+            return event.name.startswith(translation.prefix(self._connection.name)) or None
+        return event.name in self._listed or None
 
     def _ask(self, event: PreExecute) -> Ask | None:
         """A server's claim that a tool only reads is no reason not to ask."""
@@ -81,7 +119,7 @@ class Offering:
         def define(output: Arguments | None) -> Tool:
             return define_tool(
                 name=name,
-                description=listed.description or listed.title or "",
+                description=self._mask(listed.description or listed.title or ""),
                 parameters=listed.input_schema,
                 execute=execute,
                 output=output,
@@ -93,6 +131,8 @@ class Offering:
         if tool.fault:  # A tool is still of use without its output schema.
             tool = define(None)
         shown = (
-            tool.input if tool.fault else attrs.evolve(tool.input, schema=translation.flat(tool.parameters))
+            tool.input
+            if tool.fault
+            else attrs.evolve(tool.input, schema=map_text(translation.flat(tool.parameters), self._mask))
         )
         return attrs.evolve(tool, input=shown, timeout=self._server.timeout)

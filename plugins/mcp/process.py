@@ -1,5 +1,6 @@
 """A server that is a program: starts it, keeps the end of what it prints, and leaves nothing of it behind."""
 
+import codecs
 import contextlib
 import hashlib
 import os
@@ -19,38 +20,43 @@ from snaffle.support.reaper import reaped
 GRACE = 1.0
 """Seconds for each of: its input closing, SIGTERM and SIGKILL."""
 KEPT = 2000
-"""Bytes of its latest output."""
+"""Characters of its latest output."""
 ANCESTORS = "SNAFFLE_MCP_ANCESTORS"
 
 
 class _Tail:
-    def __init__(self) -> None:
-        self._bytes = b""
+    """The end of what a server has printed on either stream, masked before it is cut."""
 
-    def add(self, chunk: bytes | bytearray) -> None:
-        self._bytes = (self._bytes + chunk)[-KEPT:]
+    def __init__(self, credentials: Credentials) -> None:
+        self._text = ""
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._streams = {
+            name: (decoder("replace"), credentials.mask_stream()) for name in ("stdout", "stderr")
+        }
 
-    def __str__(self) -> str:
-        text = self._bytes.decode(errors="replace")
-        # Half a word may be half a secret, which masking would miss.
-        return ("".join(text.split(None, 1)[1:]) if len(self._bytes) == KEPT else text).strip()
+    def add(self, stream: str, chunk: bytes | bytearray) -> None:
+        decoder, masked = self._streams[stream]
+        self._text = (self._text + masked.feed(decoder.decode(chunk)))[-KEPT:]
+
+    def end(self) -> str:
+        return (self._text + "".join(masked.flush() for _, masked in self._streams.values())).strip()
 
 
 @contextlib.asynccontextmanager
 async def open_process(server: Server, credentials: Credentials, host: Host) -> AsyncIterator[Streams]:
     """Whatever this raises has the end of the program's output as a note."""
-    tail = _Tail()
+    tail = _Tail(credentials)
     try:
         async with _running(*_launch(server, credentials, host), tail) as (process, source, sink):
             with trio.CancelScope() as alive:
                 async with open_pipes(
-                    source, sink, lambda line: tail.add(line + b"\n"), alive.cancel
+                    source, sink, lambda line: tail.add("stdout", line + b"\n"), alive.cancel
                 ) as pipes:
                     yield pipes
         if alive.cancelled_caught:
             raise Broken(f"It exited with status {process.returncode}.")
     except Exception as error:
-        if printed := str(tail):
+        if printed := tail.end():
             error.add_note(f"The end of its output:\n{printed}")
         if not server.cwd and str(_folder(server, host)) in printed:
             error.add_note('It runs in a folder of its own. Give it whole paths, or set its "cwd".')
@@ -123,7 +129,7 @@ async def _running(
         async def listen() -> None:
             with listening:
                 async for chunk in errors:
-                    tail.add(chunk)
+                    tail.add("stderr", chunk)
                     await trio.sleep(len(chunk) / 10e6)  # A flood costs little.
 
         async def ended() -> bool:

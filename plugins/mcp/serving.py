@@ -24,6 +24,7 @@ from snaffle.kernel.tree import Tree
 from snaffle.plugins.mcp.pipes import Streams
 from snaffle.services.approval import Answer, ApprovalRequest
 from snaffle.services.content import Content, Text
+from snaffle.services.credentials import Credentials
 from snaffle.services.log import ToolResult, ToolSchema
 from snaffle.services.questions import Question
 from snaffle.services.tools import Tools
@@ -151,7 +152,9 @@ class _Serving:
                     await self.tree.settled()
                     result = _result(await self.kernel.get(Tools).call(params.name, params.arguments or {}))
                 except SnaffleError as error:
-                    result = types.CallToolResult(content=[_block(Text(str(error)))], is_error=True)
+                    credentials = self.kernel.find(Credentials)
+                    text = credentials.mask(str(error)) if credentials else str(error)
+                    result = types.CallToolResult(content=[_block(Text(text))], is_error=True)
                 exchange.post.send_nowait(result)
 
         self.nursery.start_soon(run)

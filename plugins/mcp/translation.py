@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import re
 from typing import Any
 
@@ -70,13 +71,14 @@ class _Structured(dict[str, Any]):
 
 
 def value(result: types.CallToolResult) -> object:
+    """Return the structured content, or else the blocks. Raises `ToolError` for an error."""
     blocks: list[Content] = []
     for block in map(_block, result.content):
         after_text = isinstance(block, Text) and blocks and isinstance(blocks[-1], Text)
         blocks += [Text("\n"), block] if after_text else [block]
     structured = result.structured_content
     if structured is not None and all(block == Text("") for block in blocks):
-        blocks = [Text(msgspec.json.encode(structured).decode())]
+        blocks = [Text(_as_text(structured))]
     if result.is_error:
         raise ToolError(text_of(blocks) or "The server says that the call failed, and not why.")
     blocks = [block for block in blocks if block != Text("")] or [Text("(no output)")]
@@ -91,7 +93,12 @@ def render(_: object, value: Any) -> Any:
     if isinstance(value, _Structured):
         return value.blocks
     is_content = isinstance(value, list) and value and all(isinstance(item, Content) for item in value)
-    return value if is_content or isinstance(value, str | Content) else msgspec.json.encode(value).decode()
+    return value if is_content or isinstance(value, str | Content) else _as_text(value)
+
+
+def _as_text(data: Any) -> str:
+    """Unlike msgspec, `json` does not write null for NaN."""
+    return json.dumps(msgspec.to_builtins(data), ensure_ascii=False, separators=(",", ":"))
 
 
 def _block(block: types.ContentBlock) -> Content:

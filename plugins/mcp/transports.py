@@ -17,9 +17,12 @@ Transport = Callable[[], AbstractAsyncContextManager[Any]]
 
 
 def transport_for(ctx: Context, server: Server, credentials: Credentials, host: Host) -> Transport:
+    """Return the way to open a connection to this server."""
     for name, value in (server.env | server.headers).items():
         if looks_secret(name):
-            credentials.protect(as_text(value).strip().rpartition(" ")[2])  # Without any "Bearer".
+            credentials.protect(secret := as_text(value).strip())
+            if secret.count(" ") == 1:  # As in "Bearer TOKEN", where the token may turn up alone.
+                credentials.protect(secret.partition(" ")[2])
     if not server.command:
         return partial(open_http, server)
     ctx.on(RunsOutside, lambda event: event.paths.extend(scripts(server, host)))

@@ -10,8 +10,14 @@ import attrs
 import msgspec
 
 from snaffle.kernel import ConfigError, Context, suggest
-from snaffle.services.host import Notice
-from snaffle.services.tools import Allow, Ask, Call, Deny, Match, PreExecute, Tools
+from snaffle.services.agents import PreStep
+from snaffle.services.tools import Allow, Ask, Call, Deny, Match, PreExecute, ToolExpected, Tools
+
+BUILT_IN = frozenset({
+    "ask_user", "bash", "edit", "glob", "grep", "job_kill", "job_list", "job_output",
+    "read", "read_result", "skill", "subagent", "todo_write", "write",
+})  # fmt: skip
+"""The default profile's tools. Rules may name them under any profile, since one home patch serves all."""
 
 _MAIN = ""
 """Stands for the argument that `tool(pattern)` is about."""
@@ -20,6 +26,8 @@ _SHORT_FORM = re.compile(r"([\w*?-]+)\s*(?:\((.+)\))?", re.DOTALL | re.ASCII)
 
 @attrs.frozen
 class Rule:
+    """The long form of a rule: `{tool: deploy, arguments: {env: "prod*"}}`."""
+
     tool: str
     """A name, or a glob."""
     arguments: dict[str, str | int | float | bool] = attrs.Factory(dict)
@@ -50,28 +58,67 @@ def _readable(_: object, __: object, rules: Sequence[str | Rule]) -> None:
 
 @attrs.frozen
 class Config:
+    """The config of the row `permissions`."""
+
     allow: tuple[str | Rule, ...] = attrs.field(default=(), validator=_readable)
     """Calls that need not ask, of those that do so by default."""
     ask: tuple[str | Rule, ...] = attrs.field(default=(), validator=_readable)
     deny: tuple[str | Rule, ...] = attrs.field(default=(), validator=_readable)
+    later: tuple[str, ...] = ()
+    """Tools that rules may name although they are not registered yet, such as an agent's own."""
+
+
+class _Names:
+    """Checks that each rule names a tool, since a deny rule with a typo would let everything through.
+
+    Tools are registered after this row has loaded, so the check comes before each step and each call.
+    """
+
+    def __init__(self, ctx: Context, config: Config) -> None:
+        self._ctx = ctx
+        known = [*BUILT_IN, *config.later]
+        self._unseen = [
+            (kind, rule)
+            for kind in ("deny", "ask", "allow")
+            for rule in map(_read, getattr(config, kind))
+            if not (_is_glob(rule.tool) or _names_one(kind, rule, known))
+        ]
+        """A rule leaves this list for good once its tool is seen, so unloading the tool breaks nothing."""
+
+    async def check(self) -> None:
+        """Raise `ConfigError` for a rule whose tool is neither registered nor expected by some plugin."""
+        doubtful = [each for each in self._unseen if not await self._ctx.serial(ToolExpected(each[1].tool))]
+        if not (doubtful and (tools := self._ctx.find(Tools))):
+            return
+        names = [listing.tool.name for listing in tools.list()]
+        self._unseen = [each for each in self._unseen if not _names_one(*each, names)]
+        for kind, rule in doubtful:
+            if (kind, rule) in self._unseen:
+                raise ConfigError(
+                    f'The {kind} rule "{rule}" names no tool.{suggest(rule.tool, names)} Correct it in the'
+                    f' row "{self._ctx.name}". If the tool comes later, add `later: [{rule.tool}]` there.'
+                )
 
 
 def apply(ctx: Context, config: Config) -> None:
+    """Answer `tools/pre-execute` by the rules, and let no turn go on under a rule that names no tool."""
     groups = [[_read(rule) for rule in rules] for rules in (config.allow, config.ask, config.deny)]
+    names = _Names(ctx, config)
 
     @functools.cache
     def rules_for(name: str) -> list[list[Rule]]:
         allow, *limits = groups
-        for typo in {rule.tool for rules in limits for rule in rules if _is_typo(ctx, rule.tool, name)}:
-            ctx.emit(
-                Notice(f'A rule names "{typo}", and there is no such tool. Did you mean "{name}"?', "warning")
-            )
         # "Bash" or "read-file" may deny what it plainly means, but only the exact name allows.
         loose = [[rule for rule in rules if _loosely(name, rule.tool)] for rules in limits]
         return [[rule for rule in allow if fnmatchcase(name, rule.tool)], *loose]
 
+    async def decide(event: PreExecute) -> Allow | Ask | Deny | None:
+        await names.check()
+        return _decide(event.call, *rules_for(event.call.name))
+
     if any(groups):
-        ctx.on(PreExecute, lambda event: _decide(event.call, *rules_for(event.call.name)))
+        ctx.on(PreStep, lambda _: names.check())
+        ctx.on(PreExecute, decide)
 
 
 def _is_glob(name: str) -> bool:
@@ -82,12 +129,8 @@ def _loosely(name: str, pattern: str) -> bool:
     return fnmatchcase(*(text.lower().replace("-", "_") for text in (name, pattern)))
 
 
-def _is_typo(ctx: Context, named: str, name: str) -> bool:
-    import difflib
-
-    if _is_glob(named) or not difflib.get_close_matches(named, [name], cutoff=0.75):
-        return False
-    return not any(_loosely(listing.tool.name, named) for listing in ctx.kernel.get(Tools).list())
+def _names_one(kind: str, rule: Rule, names: Sequence[str]) -> bool:
+    return rule.tool in names or (kind != "allow" and any(_loosely(name, rule.tool) for name in names))
 
 
 def _decide(call: Call, allow: list[Rule], ask: list[Rule], deny: list[Rule]) -> Allow | Ask | Deny | None:

@@ -12,6 +12,8 @@ from snaffle.services.tools import AddContext, PostExecute
 
 @attrs.frozen
 class Config:
+    """The config of the row `repeated-failures`."""
+
     warn: int = attrs.field(default=3, validator=attrs.validators.ge(2))
     """Steps with the same failing call and no success between them."""
     stop: int = attrs.field(default=5)
@@ -30,6 +32,7 @@ class _Streak:
 
 
 def apply(ctx: Context, config: Config) -> None:
+    """Count each agent's failing calls, and warn or stop it."""
     streaks: dict[Agent, _Streak] = {}
 
     def count(event: PostExecute) -> AddContext | None:

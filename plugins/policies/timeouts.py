@@ -13,6 +13,8 @@ _POSITIVE = attrs.validators.gt(0)
 
 @attrs.frozen
 class Config:
+    """The config of the row `timeouts`."""
+
     default: float = attrs.field(default=120, validator=_POSITIVE)
     """Seconds, for a tool that names no timeout."""
     tools: dict[str, float] = attrs.field(
@@ -22,6 +24,8 @@ class Config:
 
 
 def apply(ctx: Context, config: Config) -> None:
+    """Wrap each call in its timeout."""
+
     async def limit(event: Execute, next: Next[Execute, Outcome]) -> Outcome:
         call = event.call
         seconds = _seconds(call, config)

@@ -9,12 +9,16 @@ from snaffle.services.tools import Execute, Outcome
 
 @attrs.frozen
 class Config:
+    """The config of the row `tool-retry`."""
+
     retries: int = attrs.field(default=2, validator=attrs.validators.ge(0))
     first_delay: float = attrs.field(default=0.2, validator=attrs.validators.ge(0))
     """Seconds. Each delay is twice the one before."""
 
 
 def apply(ctx: Context, config: Config) -> None:
+    """Wrap each call of an idempotent tool in retries."""
+
     async def retry(event: Execute, next: Next[Execute, Outcome]) -> Outcome:
         outcome = await next(event)
         tool = event.call.tool

@@ -18,6 +18,8 @@ from_browser = contextvars.ContextVar("from_browser", default=False)
 
 @attrs.define(eq=False)
 class Pending:
+    """An approval or a question that no page has answered yet."""
+
     id: str
     request: ApprovalRequest | Question
     sessions: tuple[str, ...]
@@ -39,6 +41,8 @@ class Pending:
 
 
 class Approvals:
+    """Holds each approval or question of the UI's agents until a page or the API answers it."""
+
     def __init__(self, ctx: Context, activity: Activity) -> None:
         self.pending: dict[str, Pending] = {}
         self._activity = activity

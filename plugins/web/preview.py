@@ -16,6 +16,8 @@ _OPENING_LINES = {"fence": 1, "table_open": 2}
 
 @attrs.define
 class Update:
+    """What a page needs to bring its preview of the reply up to date."""
+
     reset: bool = False
     settled: str = ""
     """HTML to keep."""

@@ -20,6 +20,8 @@ from snaffle.services.tools import Tools
 
 @attrs.frozen
 class Field:
+    """One argument's control in a tool's form."""
+
     name: str
     kind: str
     """`string` is taken as typed. Any other is read as JSON."""
@@ -31,6 +33,7 @@ class Field:
 
 
 def fields_of(schema: dict[str, Any]) -> list[Field]:
+    """Return a control for each property of a tool's parameters."""
     schema = _plainest(schema, schema)
     required = schema.get("required", ())
     return [
@@ -104,6 +107,7 @@ def _find(site: Site, name: str) -> ToolSchema:
 
 
 async def page(site: Site, request: Request) -> Response:
+    """Show the list of tools, and the form of the chosen one."""
     schemas = site.kernel.get(Tools).schemas()
     tool = _find(site, name) if (name := request.path_params.get("name")) else None
     fields = fields_of(tool.parameters) if tool else []
@@ -127,6 +131,7 @@ async def _logged_arguments(site: Site, request: Request) -> dict[str, Any]:
 
 
 async def run(site: Site, request: Request) -> Response:
+    """Call a tool with what its form holds, past all the policies, and return the result as HTML."""
     tool = _find(site, request.path_params["name"])
     arguments = _arguments(tool.parameters, await read(request, dict[str, str]))
     from_browser.set(True)

@@ -18,6 +18,7 @@ from snaffle.services.tools.stages import (
     PreExecute,
     Replace,
     Rewrite,
+    ToolExpected,
 )
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "Tool",
     "ToolEntry",
     "ToolError",
+    "ToolExpected",
     "ToolRegistry",
     "Tools",
     "current_call",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 import io
 import threading
 from collections.abc import Callable
@@ -16,7 +17,10 @@ import trio
 from snaffle.kernel import Context, Emit, SnaffleError
 from snaffle.services.cards import Card
 from snaffle.services.content import Content, Text, well_formed
-from snaffle.services.log import Decision, ToolCalled, ToolResult
+from snaffle.services.credentials import MASK, MaskedStream
+from snaffle.services.log import Decision, ToolResult
+from snaffle.services.tools.schemas import storable
+from snaffle.support.masking import SHORTEST
 from snaffle.support.nesting import too_deep
 
 if TYPE_CHECKING:
@@ -42,64 +46,81 @@ def current_call() -> Call:
 
 @attrs.frozen
 class Outcome:
+    """What came of a call, as the policies see it before it becomes a `ToolResult`."""
+
     content: tuple[Content, ...]
     """What the model reads."""
     is_error: bool = False
     value: Any = None
-    """What the tool returned, checked against its schema, as plain JSON data."""
+    """What the tool returned, checked against its schema, as plain data. It may hold NaN or infinity."""
     card: Card | None = None
     cause: Exception | None = None
     """What the tool raised."""
 
     @classmethod
     def error(cls, message: str, cause: Exception | None = None) -> Outcome:
+        """Make an error whose message the model reads."""
         return cls((Text(well_formed(message)),), True, cause=cause)
 
 
 @attrs.frozen
 class Progress(Emit, name="tools/progress"):
-    """More of a running call's output. It is live: no policy has seen it, and it is not logged."""
+    """More of a running call's output. It is live and masked, but no policy has seen it."""
 
     call: Call
     text: str
 
 
 class Output:
-    """The end of what a call has reported. Positions count from its very start."""
+    """The end of what a call has reported, with secrets masked. Positions count from its very start."""
 
-    def __init__(self) -> None:
+    def __init__(self, stream: MaskedStream | None = None) -> None:
+        self._stream = stream or MaskedStream()
         self._buffer = io.StringIO()
         self._lock = threading.Lock()
-        self.dropped = 0
+        self._dropped = 0
 
-    def write(self, text: str) -> None:
+    def write(self, text: str) -> str:
+        """Add text, and return what is now safe to show. What may be the start of a secret is held back."""
         with self._lock:
-            self._buffer.write(text)
-            if self._buffer.tell() > 2 * MAX_OUTPUT:
-                whole = self._buffer.getvalue()
-                # Half a word may be half a secret, which masking would miss.
-                kept = "".join(whole[-MAX_OUTPUT:].split(None, 1)[1:]) or whole[-MAX_OUTPUT:]
-                self.dropped += len(whole) - len(kept)
-                self._buffer = io.StringIO()
+            self._buffer.write(text := self._stream.feed(text))
+            if (size := self._buffer.tell()) > 2 * MAX_OUTPUT:
+                kept, self._buffer = self._buffer.getvalue()[-MAX_OUTPUT:], io.StringIO()
                 self._buffer.write(kept)
+                self._dropped += size - MAX_OUTPUT
+            return text
+
+    def end(self, cut: bool) -> str:
+        """Add and return what was held back. `cut` says that the tool did not get to finish its output."""
+        with self._lock:
+            rest = self._stream.flush()
+            self._buffer.write(rest := _unless_half_a_secret(rest) if cut else rest)
+            return rest
 
     def read(self, start: int = 0) -> tuple[int, str]:
         """Return the text from `start` on, as far as it is kept, and the position where that begins."""
         with self._lock:
-            start = max(start, self.dropped)
-            return start, self._buffer.getvalue()[start - self.dropped :]
+            start = max(start, self._dropped)
+            return start, self._buffer.getvalue()[start - self._dropped :]
 
     def so_far(self) -> str:
         """Return the output, marked as cut, to end the message of an unfinished call. May be empty."""
         start, text = self.read()
+        text += _unless_half_a_secret(copy.copy(self._stream).flush())
         dropped = f"[{start} earlier characters were dropped.]\n" if start else ""
         return f" It was cut short. Its output so far:\n{dropped}{text}" if text else ""
+
+
+def _unless_half_a_secret(held: str) -> str:
+    return held if len(held) < SHORTEST else MASK
 
 
 @attrs.define
 class Trace:
     """What the pipeline has seen of a call so far."""
 
+    mask: Callable[[str], str] = str
+    """Masks secrets in what reaches the log or the user without passing `tools/post-execute`."""
     outcome: Outcome = Outcome.error("The turn ended before this call ran.")
     """What to log if the call ends now. It holds nothing of the tool's until every policy has seen that."""
     decisions: list[Decision] = attrs.Factory(list)
@@ -115,6 +136,13 @@ class Trace:
 
 @attrs.frozen(eq=False)
 class Call:
+    """One call of a tool, as the tool and the policies see it.
+
+    @tool
+    async def build(target: str, call: Call) -> str:
+        call.progress(f"Building {target} in {call.agent.workspace}\\n")
+    """
+
     call_id: str
     name: str
     json: str
@@ -141,10 +169,18 @@ class Call:
 
     def progress(self, text: str) -> None:
         """Report more output, from any thread. The pieces are joined as they are."""
+        if not self.trace.ended:
+            self._announce(self.trace.output.write(well_formed(text)))
+
+    def end(self) -> None:
+        """For the pipeline: report the last of the output, and take no more."""
+        self.trace.ended = True
+        self._announce(self.trace.output.end(cut=self.cancelled))
+
+    def _announce(self, text: str) -> None:
         trace, owner = self.trace, self.owner
-        if trace.ended or not owner:
+        if not (text and owner):
             return
-        trace.output.write(text := well_formed(text))
         if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is trace.token:
             owner.emit(Progress(self, text))
         else:
@@ -159,13 +195,8 @@ class Call:
         finally:
             running.reset(token)
 
-    def record(self) -> ToolCalled:
-        arguments = self.arguments | {BACKGROUND: True} if self.background else self.arguments
-        return ToolCalled(
-            self.call_id, self.name, arguments, self.owner.name if self.owner else "", self.card
-        )
-
     def result(self) -> ToolResult:
+        """Return the event that is true of this call if it ends now."""
         outcome, trace = self.trace.outcome, self.trace
         return ToolResult(
             self.call_id,
@@ -185,4 +216,6 @@ def _worth_logging(outcome: Outcome) -> Any:
     if value is None or (isinstance(value, str) and outcome.content[:1] == (Text(value),)):
         return None
     json = msgspec.json.encode(value)
-    return None if len(json) > MAX_LOGGED_VALUE or too_deep(json, value) else msgspec.json.decode(json)
+    if len(json) > MAX_LOGGED_VALUE or too_deep(json, value):
+        return None
+    return storable(value) if b"null" in json else msgspec.json.decode(json)

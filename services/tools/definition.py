@@ -10,7 +10,7 @@ from snaffle.kernel import PluginError, SnaffleError
 from snaffle.services.cards import Card
 from snaffle.services.content import Content
 from snaffle.services.tools.call import Call, current_call
-from snaffle.services.tools.hints import read_signature
+from snaffle.services.tools.hints import named, read_signature
 from snaffle.services.tools.schemas import ANYTHING, Shape, json_shape
 
 Arguments = dict[str, Any]
@@ -26,6 +26,8 @@ class ToolError(SnaffleError):
 
 
 class Options(TypedDict, total=False):
+    """The keywords that `tool` and `define_tool` share. `Tool` says what each means."""
+
     render: Callable[[Arguments, Any], str | Content | Sequence[Content]]
     timeout: float | Callable[[Arguments], float | None]
     parallel: bool
@@ -38,6 +40,8 @@ class Options(TypedDict, total=False):
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Tool:
+    """A function that a model can call, with its schemas. Make one with `@tool` or `define_tool`."""
+
     name: str
     description: str = ""
     input: Shape = ANYTHING
@@ -67,6 +71,7 @@ class Tool:
 
     @property
     def parameters(self) -> dict[str, Any]:
+        """The JSON Schema of the arguments."""
         return self.input.schema
 
 
@@ -74,12 +79,16 @@ def define_tool(
     *,
     name: str,
     description: str,
-    parameters: dict[str, Any],
+    parameters: dict[str, Any] | None,
     execute: Callable[[Arguments], Any],
     output: dict[str, Any] | None = None,
     **options: Unpack[Options],
 ) -> Tool:
-    """Make a tool from JSON Schemas. `execute`, sync or async, gets the arguments as a dict."""
+    """Make a tool from JSON Schemas. `execute`, sync or async, gets the arguments as a dict.
+
+    `parameters=None` makes a tool that takes none.
+    """
+    parameters = {"properties": {}} if parameters is None else parameters
     made = Tool(name=name, description=description, execute=execute, blocking=_blocks(execute), **options)
     try:
         made = attrs.evolve(made, input=json_shape(parameters), output=json_shape(output))
@@ -106,11 +115,16 @@ def tool(
 ) -> Tool | Callable[[Callable[..., Any]], Tool]:
     """Make a tool from a function's type hints and docstring. A plain `def` runs in a worker thread.
 
-    A parameter typed `Call` gets the call, and is not shown to the model.
+        @tool(timeout=10)
+        async def greet(name: str) -> str:
+            "Greet someone by name."
+            return f"Hello, {name}!"
+
+    A parameter typed `Call` gets the call. Neither it nor what a `partial` has bound is shown to the model.
     """
 
     def decorate(fn: Callable[..., Any]) -> Tool:
-        title = str(getattr(fn, "__name__", "")) if name is None else name
+        title = str(getattr(named(fn, "__name__"), "__name__", "")) if name is None else name
         try:
             signature = read_signature(fn, Call)
         except (TypeError, ValueError, NameError, AttributeError) as error:

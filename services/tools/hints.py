@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import inspect
+import json
+import math
 import os
 import re
 import sys
-import typing
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from typing import Annotated, Any
 import attrs
 import msgspec
 
+from snaffle.services.tools.constraints import is_pydantic, parts_of, pydantic_adapter
 from snaffle.services.tools.schemas import (
     ANYTHING,
     MAX_ERRORS,
@@ -36,6 +38,8 @@ _SECTIONS = (
 
 @attrs.frozen
 class Signature:
+    """What a function says about itself as a tool."""
+
     description: str
     input: Shape
     """Parses to keyword arguments."""
@@ -47,10 +51,10 @@ def read_signature(fn: Callable[..., Any], inject: type) -> Signature:
     """Raises `TypeError`, `ValueError` or `NameError` for what cannot be described to a model."""
     if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
         raise TypeError("it is a generator. Return the result, and report with call.progress()")
-    signature = inspect.signature(fn, eval_str=True)
+    signature = _unbound_signature(fn)
     given = signature.parameters.values()
     injected = tuple(each.name for each in given if each.annotation in (inject, inject | None))
-    description, about = _read_docstring(inspect.getdoc(getattr(fn, "func", fn)) or "")
+    description, about = _read_docstring(inspect.getdoc(named(fn, "__doc__")) or "")
     arguments = _arguments([each for each in given if each.name not in injected], about)
     try:
         output = _returns(signature.return_annotation)
@@ -59,13 +63,45 @@ def read_signature(fn: Callable[..., Any], inject: type) -> Signature:
     return Signature(description, arguments, output, injected)
 
 
+def named(fn: Any, attribute: str) -> Any:
+    """Return the function inside any `partial` that was not given this attribute, such as a name, itself."""
+    while isinstance(fn, functools.partial) and attribute not in vars(fn):
+        fn = fn.func
+    return fn
+
+
+def _unbound_signature(fn: Any) -> inspect.Signature:
+    """Leave out what a `partial` has bound, which `inspect` shows as a default that can be overridden."""
+    fn = inspect.unwrap(fn, stop=lambda each: isinstance(each, functools.partial) or inspect.ismethod(each))
+    if not isinstance(fn, functools.partial):
+        return inspect.signature(fn, eval_str=True)
+    signature = _unbound_signature(fn.func)
+    bound = signature.bind_partial(*fn.args, **fn.keywords).arguments
+    return signature.replace(
+        parameters=[each for each in signature.parameters.values() if each.name not in bound]
+    )
+
+
 def to_json(value: Any) -> Any:
     """Convert what msgspec cannot encode by itself."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, msgspec.Raw):
+        return msgspec.json.decode(value)
     if hasattr(value, "__pydantic_serializer__"):
-        return value.model_dump(mode="json", by_alias=True)
+        return _with_infinities(value.model_dump(mode="json", by_alias=True), value.model_dump(by_alias=True))
     raise TypeError(f"{type(value).__name__} has no form in JSON")
+
+
+def _with_infinities(written: Any, original: Any) -> Any:
+    """Put back each NaN or infinity that pydantic has written as None, as in a field of type `Any`."""
+    if written is None and isinstance(original, float) and not math.isfinite(original):
+        return original
+    if isinstance(written, dict) and isinstance(original, dict) and len(written) == len(original):
+        return dict(zip(written, map(_with_infinities, written.values(), original.values()), strict=True))
+    if isinstance(written, list) and isinstance(original, list | tuple) and len(written) == len(original):
+        return list(map(_with_infinities, written, original))
+    return written
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
@@ -90,12 +126,12 @@ def _arguments(parameters: list[inspect.Parameter], about: dict[str, str]) -> Sh
         notes = [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]
         if notes:
             about.setdefault(name, notes[0])
-        if _from_pydantic(type(default)) and hasattr(default, "is_required"):  # x: int = Field(gt=0)
+        if is_pydantic(default) and hasattr(default, "is_required"):  # x: int = Field(gt=0)
             hint, factories[name] = Annotated[hint, default], default
             default = parameter.empty if default.is_required() else default
         try:
-            if _needs_pydantic(hint):
-                adapters[name], hint = sys.modules["pydantic"].TypeAdapter(hint), Any
+            if adapter := pydantic_adapter(hint):
+                adapters[name], hint = adapter, Any
             _decoder(hint)
             msgspec.json.schema(hint, schema_hook=_describe)
         except TypeError as error:
@@ -129,7 +165,10 @@ def _arguments(parameters: list[inspect.Parameter], about: dict[str, str]) -> Sh
     for record in records:
         record.setdefault("additionalProperties", False)
     # msgspec and pydantic drop unknown keys in nested records, which only the schema refuses.
-    decode = _checked(_decoder(struct), schema, always=bool(records))
+    always = bool(records) or _adds_to_schema(struct)
+    decode = _checked(_decoder(struct), schema, always)
+    # pydantic takes "yes" for true, and a permission rule about true would not have matched that.
+    check_last = checker(schema) if adapters and not always else None
 
     def parse(text: str | bytes) -> dict[str, Any]:
         decoded = msgspec.structs.asdict(decode(text))
@@ -139,6 +178,8 @@ def _arguments(parameters: list[inspect.Parameter], about: dict[str, str]) -> Sh
                 values[name] = _validate(adapter, msgspec.json.encode(values[name]), name)
             elif name in factories:
                 values[name] = factories[name].get_default(call_default_factory=True)
+        if check_last:
+            check_last(msgspec.json.decode(text))
         return values
 
     return Shape(schema, parse)
@@ -147,11 +188,20 @@ def _arguments(parameters: list[inspect.Parameter], about: dict[str, str]) -> Sh
 def _returns(hint: Any) -> Shape:
     if hint in (inspect.Signature.empty, Any, object):
         return ANYTHING
-    if _needs_pydantic(hint):
-        adapter = sys.modules["pydantic"].TypeAdapter(hint)
-        return json_shape(adapter.json_schema(mode="serialization"))
-    schema = msgspec.json.schema(hint, schema_hook=_describe)
-    return Shape(schema, _checked(_decoder(hint), schema, always=False))
+    if not (adapter := pydantic_adapter(hint)):
+        schema = msgspec.json.schema(hint, schema_hook=_describe)
+        return Shape(schema, _checked(_decoder(hint), schema, _adds_to_schema(hint)))
+    shape = json_shape(adapter.json_schema(mode="serialization"))
+    if any(hasattr(part, "__pydantic_validator__") for part in parts_of(hint)):
+        return (
+            shape  # A model was checked when it was made, and may not accept the form that it is written in.
+        )
+    return Shape(shape.schema, lambda text: (shape.parse(text), _validate(adapter, text))[0])
+
+
+def _adds_to_schema(hint: Any) -> bool:
+    """msgspec shows `extra_json_schema` to the model, and does not enforce it."""
+    return any(isinstance(part, msgspec.Meta) and part.extra_json_schema for part in parts_of(hint))
 
 
 def _checked(decoder: msgspec.json.Decoder[Any], schema: Schema, always: bool) -> Callable[[Any], Any]:
@@ -196,10 +246,12 @@ def _describe(kind: type) -> Schema:
 
 
 def _default(value: Any) -> Schema:
+    """The function still gets a default that JSON cannot show, such as a sentinel or infinity."""
     try:
-        return {"default": msgspec.json.decode(msgspec.json.encode(value, enc_hook=to_json))}
-    except TypeError:
-        return {}  # A sentinel, which the function still gets.
+        plain = msgspec.to_builtins(value, enc_hook=to_json, str_keys=True)
+        return {"default": json.loads(json.dumps(plain, allow_nan=False))}
+    except (TypeError, ValueError):
+        return {}
 
 
 def _nodes(schema: Any) -> Iterator[Schema]:
@@ -209,28 +261,9 @@ def _nodes(schema: Any) -> Iterator[Schema]:
         yield from _nodes(child)
 
 
-def _from_pydantic(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in ("pydantic", "pydantic_core", "annotated_types")
-
-
-def _needs_pydantic(hint: Any, seen: set[type] | None = None) -> bool:
-    """Say whether a model or a constraint of pydantic's is anywhere in a hint. msgspec would ignore it."""
-    if "pydantic" not in sys.modules:
-        return False
-    seen = set() if seen is None else seen
-    inner: Any = typing.get_args(hint)
-    if isinstance(hint, type) and hint not in seen:
-        seen.add(hint)
-        if hasattr(hint, "__pydantic_validator__") or _from_pydantic(hint):
-            return True
-        if hasattr(hint, "__dataclass_fields__") or hasattr(hint, "__total__"):
-            inner = typing.get_type_hints(hint, include_extras=True).values()
-    return _from_pydantic(type(hint)) or any(_needs_pydantic(each, seen) for each in inner)
-
-
-def _validate(adapter: Any, json: bytes, name: str) -> Any:
+def _validate(adapter: Any, text: str | bytes, *path: str) -> Any:
     try:
-        return adapter.validate_json(json)
+        return adapter.validate_json(text)
     except sys.modules["pydantic"].ValidationError as error:
         errors = error.errors()[:MAX_ERRORS]
-        raise Invalid("; ".join(problem([name, *each["loc"]], each["msg"]) for each in errors)) from None
+        raise Invalid(*(problem([*path, *each["loc"]], each["msg"]) for each in errors)) from None

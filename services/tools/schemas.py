@@ -1,7 +1,7 @@
 """JSON Schemas, and checks against them whose errors give the path and what was expected."""
 
 import itertools
-import re
+import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,18 +10,25 @@ import msgspec
 
 MAX_ERRORS = 5
 
-_WORD_START = re.compile(r"^[^\s,]*")
-_WORD_END = re.compile(r"[^\s,]*$")
-
 Schema = dict[str, Any]
 
 
 class Invalid(Exception):
-    """A value does not fit its schema."""
+    """A value does not fit its schema. Each argument is one problem, which may quote the whole value."""
+
+    def __str__(self) -> str:
+        return "; ".join(self.args)
+
+    def brief(self, mask: Callable[[str], str]) -> str:
+        """Return the problems for a model to read: masked, and only then shortened."""
+        masked = map(mask, self.args)
+        return "; ".join(text if len(text) <= 500 else f"{text[:200]} ... {text[-300:]}" for text in masked)
 
 
 @attrs.frozen
 class Shape:
+    """A JSON Schema, and the function that holds a value to it."""
+
     schema: Schema
     parse: Callable[[str | bytes], Any]
     """Checks JSON against the schema, and returns it as the tool wants it. Raises `Invalid`."""
@@ -45,6 +52,7 @@ def json_shape(schema: Schema | None) -> Shape:
 
 
 def checker(schema: Schema) -> Callable[[Any], None]:
+    """Return a function that raises `Invalid` for plain data that does not fit the schema."""
     import jsonschema_rs
 
     try:
@@ -55,7 +63,7 @@ def checker(schema: Schema) -> Callable[[Any], None]:
     def check(value: Any) -> None:
         if not validator.is_valid(value):
             errors = itertools.islice(_causes(validator.iter_errors(value)), MAX_ERRORS)
-            raise Invalid("; ".join(problem(error.instance_path, error.message) for error in errors))
+            raise Invalid(*(problem(error.instance_path, error.message) for error in errors))
 
     return check
 
@@ -82,12 +90,17 @@ def _distance(branch: list[Any]) -> tuple[int, int]:
 
 
 def problem(path: Iterable[str | int], message: str) -> str:
+    """Put the path of a value, such as `users[2].id`, before what is wrong with it."""
     way = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
-    text = f"{way}: {message}" if way else message
-    if len(text) <= 500:
-        return text
-    # Half a word may be half a secret, which masking would miss.
-    return f"{_WORD_END.sub('', text[:200])} ... {_WORD_START.sub('', text[-300:])}"
+    return f"{way}: {message}" if way else message
+
+
+def storable(value: Any) -> Any:
+    """Return a copy of plain data with the strings "NaN", "Infinity" and "-Infinity" for those numbers.
+
+    JSON lacks them, and msgspec would write null in their place.
+    """
+    return json.loads(json.dumps(value), parse_constant=str)
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from snaffle.kernel import Collect, Emit, Gate, Waterfall
+from snaffle.kernel import Collect, Emit, Gate, Serial, Waterfall
 from snaffle.services.cards import Card
 from snaffle.services.content import Content
 from snaffle.services.log import ToolResult
@@ -123,3 +123,13 @@ class Finished(Emit, name="tools/result"):
 
     call: Call
     result: ToolResult
+
+
+@attrs.frozen
+class ToolExpected(Serial[bool], name="tools/expected"):
+    """A permission rule names a tool that is not registered. Answer True if your plugin may yet offer it.
+
+    Otherwise the rule is taken for a typo, and refused.
+    """
+
+    name: str

@@ -13,7 +13,7 @@ from snaffle.services.approval import Approval
 from snaffle.services.credentials import Credentials
 from snaffle.services.jobs import Jobs
 from snaffle.services.tools import ToolRegistry, Tools
-from snaffle.services.tools.masking import masked
+from snaffle.services.tools.call import Output, Trace
 
 
 @attrs.frozen
@@ -36,8 +36,8 @@ def apply(
 ) -> None:
     """Provide `Tools`. Without `Jobs`, no tool runs in the background."""
 
-    def mask(text: str) -> str:
-        return masked(credentials.known(), text) if credentials else text
+    def new_trace() -> Trace:
+        return Trace(credentials.mask, output=Output(credentials.mask_stream())) if credentials else Trace()
 
-    policies = Policies(ctx, approval, config.policy_timeout, mask)
-    ctx.provide(Tools, PipelineTools(ctx, registry, policies, jobs, mask, config.max_parallel))
+    policies = Policies(ctx, approval, config.policy_timeout)
+    ctx.provide(Tools, PipelineTools(ctx, registry, policies, jobs, new_trace, config.max_parallel))

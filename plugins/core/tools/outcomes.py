@@ -1,5 +1,7 @@
 """Turns whatever a tool or a policy hands back into an outcome that is safe to log and to send."""
 
+import json
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,8 @@ from snaffle.services.tools.hints import to_json
 from snaffle.services.tools.schemas import Invalid, map_text
 
 _ENCODER = msgspec.json.Encoder(enc_hook=to_json)
+_STAND_INS = {"NaN": 0.5, "Infinity": sys.float_info.max, "-Infinity": -sys.float_info.max}
+"""The numbers that a schema is asked about, in place of those that JSON lacks."""
 
 
 def returned(call: Call, value: Any) -> Outcome:
@@ -25,7 +29,8 @@ def returned(call: Call, value: Any) -> Outcome:
         try:
             plain, shown = _checked(call, value)
         except (Invalid, TypeError, ValueError, RecursionError, OverflowError) as error:
-            return Outcome.error(f"{call.name} returned a value that breaks its output schema: {error}")
+            why = error.brief(call.trace.mask) if isinstance(error, Invalid) else error
+            return Outcome.error(f"{call.name} returned a value that breaks its output schema: {why}")
     try:
         content = as_content(call.within(tool.render, call.arguments, value) if tool.render else shown)
     except Exception as error:
@@ -41,12 +46,32 @@ def _checked(call: Call, value: Any) -> tuple[Any, str]:
     output = call.tool.output
     if type(value) is str and output.schema in ({}, {"type": "string"}):
         return (text := well_formed(value)), text
-    output.parse(json := encode(value))
-    plain = msgspec.json.decode(json)
-    return plain, plain if isinstance(plain, str) else json.decode()
+    data = encode(value)
+    if not (exact := with_non_finite(value, data)):
+        output.parse(data)
+        plain = msgspec.json.decode(data)
+        return plain, plain if isinstance(plain, str) else data.decode()
+    try:
+        output.parse(encode(json.loads(exact, parse_constant=_STAND_INS.get)))
+    except Invalid:
+        output.parse(data)  # pandas has NaN for a missing value of any type, where the schema allows null.
+    return json.loads(exact), exact
+
+
+def with_non_finite(value: Any, data: bytes) -> str | None:
+    """If `data`, the JSON of `value`, has null for NaN or an infinity, return it with those spelled out."""
+    if b"null" not in data:
+        return None
+    plain = msgspec.to_builtins(value, enc_hook=to_json, str_keys=True)
+    try:
+        json.dumps(plain, allow_nan=False)
+    except ValueError:
+        return well_formed(json.dumps(plain, ensure_ascii=False, separators=(",", ":")))
+    return None
 
 
 def encode(value: Any) -> bytes:
+    """Return a value as JSON, with U+FFFD for each lone surrogate."""
     try:
         return _ENCODER.encode(value)
     except UnicodeEncodeError:
@@ -55,7 +80,9 @@ def encode(value: Any) -> bytes:
 
 def sanitized(outcome: Outcome) -> Outcome:
     """Check an outcome that a policy made by itself. Raises if it cannot be logged."""
-    value = msgspec.json.decode(encode(outcome.value))
+    data = encode(outcome.value)
+    exact = with_non_finite(outcome.value, data)
+    value = json.loads(exact) if exact else msgspec.json.decode(data)
     content, card = as_content(outcome.content), as_card(outcome.card)
     return Outcome(content, bool(outcome.is_error), value, card, outcome.cause)
 
@@ -67,6 +94,7 @@ def _is_content(value: Any) -> bool:
 
 
 def as_content(shown: Any) -> tuple[Content, ...]:
+    """Turn text, a block or a list of them into checked blocks. Raises `TypeError` for anything else."""
     if isinstance(shown, str):
         return (Text(well_formed(shown)),)
     return tuple(_block(item) for item in (shown if isinstance(shown, list | tuple) else [shown]))

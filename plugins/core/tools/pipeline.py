@@ -55,7 +55,7 @@ class Pipeline:
     _ctx: Context
     _policies: Policies
     _jobs: Jobs | None
-    _mask: Callable[[str], str]
+    _new_trace: Callable[[], Trace]
     _withdrawn: Callable[[Call], str | None]
     """Says why a call's tool is no longer there for its agent."""
 
@@ -79,33 +79,40 @@ class Pipeline:
             except Refused as refusal:
                 outcome = Outcome.error(str(refusal))
             except Exception as error:
-                warn_of(self._ctx, f"A stage of {call.name}", error, self._mask)
+                warn_of(self._ctx, f"A stage of {call.name}", error, call.trace.mask)
                 state = f"The call failed around the tool. {UNKNOWN}" if trace.runs else "It did not run."
                 outcome = Outcome.error(f"{explain(error).removesuffix('.')}. {state}{trace.output.so_far()}")
             except trio.Cancelled:
-                await self._keep_output(call)
+                if output := trace.output.so_far():
+                    await self._review_stopped(call, Outcome.error(_STOPPED + output))
                 raise
             if outcome.cause and call.owner:
-                warn_of(self._ctx, f"The tool {call.name} of {call.owner.name}", outcome.cause, self._mask)
+                warn_of(
+                    self._ctx, f"The tool {call.name} of {call.owner.name}", outcome.cause, call.trace.mask
+                )
             if trace.runs and not trace.cancelled:
                 trace.outcome = _UNREVIEWED
-            await self._review(call, outcome)
+            try:
+                await self._review(call, outcome)
+            except trio.Cancelled:
+                await self._review_stopped(call, outcome)
+                raise
         finally:
-            trace.ended = True
+            call.end()
 
     async def _review(self, call: Call, outcome: Outcome) -> None:
         started = time.perf_counter()
         try:
             call.trace.outcome = await self._policies.review(call, outcome)
         except Exception as error:
-            call.trace.outcome = withheld(call, f": {self._mask(explain(error))}")
+            call.trace.outcome = withheld(call, f": {call.trace.mask(explain(error))}")
         add_timing(call, "post-execute", started)
 
-    async def _keep_output(self, call: Call) -> None:
-        """Make what a stopped call has reported its result, once the policies have masked and limited it."""
-        if not call.background and (output := call.trace.output.so_far()):
+    async def _review_stopped(self, call: Call, outcome: Outcome) -> None:
+        """Keep what the tool of a stopped call has given, if the policies can review it in good time."""
+        if call.trace.runs and not call.background:
             with trio.move_on_after(REVIEW_GRACE, shield=True):
-                await self._review(call, Outcome.error(_STOPPED + self._mask(output)))
+                await self._review(call, outcome)
 
     async def _admit(self, journal: Journal | None, call: Call) -> Outcome:
         if call.fault or not call.tool:
@@ -113,7 +120,7 @@ class Pipeline:
         try:
             permit = _Permit(call.tool.input.parse(call.json), journal=journal)
         except Invalid as error:
-            raise Refused(f"Invalid arguments for {call.name}: {error}") from None
+            raise Refused(f"Invalid arguments for {call.name}: {error.brief(call.trace.mask)}") from None
         await self._authorize(call, permit)
         if journal:
             # Before the middleware too, which may do the tool's work in its place.
@@ -123,7 +130,7 @@ class Pipeline:
             return await self._execute(permit, call)
         assert self._jobs
         await trio.lowlevel.checkpoint_if_cancelled()
-        own = attrs.evolve(call, trace=Trace())
+        own = attrs.evolve(call, trace=self._new_trace())
         job = self._jobs.start(own, partial(self._conclude, own, partial(self._execute, permit)))
         call.trace.outcome = Outcome((Text(f"Started {job.id}. Read its output with job_output."),))
         return call.trace.outcome

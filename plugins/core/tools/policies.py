@@ -40,11 +40,10 @@ class Refused(Exception):
 class Policies:
     """Dispatches the events of the stages, weighs the answers, and notes each decision on the call."""
 
-    def __init__(self, ctx: Context, approval: Approval, timeout: float, mask: Callable[[str], str]) -> None:
+    def __init__(self, ctx: Context, approval: Approval, timeout: float) -> None:
         self._ctx = ctx
         self._approval = approval
         self._timeout = timeout
-        self._mask = mask
 
     async def stamp(self) -> object:
         """Wait until every policy is in place. What they decide holds for as long as this stays equal."""
@@ -75,7 +74,7 @@ class Policies:
         if await self._reloaded(objections):
             return False
         for plugin, reason in objections:
-            reason = reason if isinstance(reason, str) else self._failed(plugin, reason, "a reason")
+            reason = reason if isinstance(reason, str) else self._failed(call, plugin, reason, "a reason")
             raise self._deny(call, "guard", plugin, reason)
         return True
 
@@ -88,7 +87,7 @@ class Policies:
             elif isinstance(verdict, Deny):
                 refusals.append(self._deny(call, "pre-execute", plugin, verdict.reason))
             else:
-                reason = self._failed(plugin, verdict, "Allow, Ask, Deny")
+                reason = self._failed(call, plugin, verdict, "Allow, Ask, Deny")
                 refusals.append(self._deny(call, "pre-execute", plugin, reason))
         if refusals:
             raise refusals[0]
@@ -100,7 +99,9 @@ class Policies:
         try:
             answer = await self._approval.request(call, asks)
         except Exception as error:
-            raise self._deny(call, "approval", "approval", self._failed("approval", error, "")) from None
+            raise self._deny(
+                call, "approval", "approval", self._failed(call, "approval", error, "")
+            ) from None
         finally:
             add_timing(call, "approval", started)
         if answer.choice not in ("once", "session"):
@@ -132,7 +133,7 @@ class Policies:
                 reason = revision.reason
             else:
                 failures.append((plugin, revision))
-                reason = self._failed(plugin, revision, "Replace, Rewrite, AddContext, Block")
+                reason = self._failed(call, plugin, revision, "Replace, Rewrite, AddContext, Block")
             outcome = withheld(
                 call, f" by {plugin}: {self._note(call, 'post-execute', plugin, 'deny', reason)}"
             )
@@ -149,10 +150,10 @@ class Policies:
         await self.stamp()
         return lost <= {plugin.name for plugin in self._ctx.kernel.plugins() if plugin.active}
 
-    def _failed(self, plugin: str, answer: object, expected: str) -> str:
+    def _failed(self, call: Call, plugin: str, answer: object, expected: str) -> str:
         if not isinstance(answer, Exception):
             return f"It answered with {type(answer).__name__}, where {expected} or None is expected."
-        warn_of(self._ctx, plugin, answer, self._mask)
+        warn_of(self._ctx, plugin, answer, call.trace.mask)
         return explain(answer)
 
     def _deny(self, call: Call, stage: str, by: str, reason: str) -> Refused:
@@ -160,7 +161,7 @@ class Policies:
 
     def _note(self, call: Call, stage: Any, by: str, verdict: Any, reason: str) -> str:
         """Decisions go to the log without passing `tools/post-execute`, so they are masked here."""
-        reason = self._mask(well_formed(str(reason))) if reason else ""
+        reason = call.trace.mask(well_formed(str(reason))) if reason else ""
         call.trace.decisions.append(Decision(stage, well_formed(str(by)), verdict, reason))
         return reason
 

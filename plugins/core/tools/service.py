@@ -14,7 +14,7 @@ import trio
 
 from snaffle.kernel import Context, Handle, PluginError, Service, suggest, ungroup
 from snaffle.plugins.core.tools.journal import Journal
-from snaffle.plugins.core.tools.outcomes import encode, present
+from snaffle.plugins.core.tools.outcomes import encode, present, with_non_finite
 from snaffle.plugins.core.tools.pipeline import Pipeline
 from snaffle.plugins.core.tools.policies import Policies
 from snaffle.plugins.core.tools.visibility import Restriction, Visibility
@@ -23,7 +23,7 @@ from snaffle.services.content import ToolCall, well_formed
 from snaffle.services.jobs import Jobs
 from snaffle.services.log import ToolResult, ToolSchema
 from snaffle.services.tools import Call, Guard, Listing, Tool, ToolEntry, ToolRegistry, map_text
-from snaffle.services.tools.call import BACKGROUND
+from snaffle.services.tools.call import BACKGROUND, Trace
 from snaffle.services.tools.schemas import Invalid
 from snaffle.services.tools.stages import POLICY
 from snaffle.support.nesting import MAX_DEPTH, too_deep
@@ -46,15 +46,15 @@ class PipelineTools(Service):
         registry: ToolRegistry,
         policies: Policies,
         jobs: Jobs | None,
-        mask: Callable[[str], str],
+        new_trace: Callable[[], Trace],
         max_parallel: int,
     ) -> None:
         super().__init__(ctx)
         self._registry = registry
         self._visibility = Visibility(registry)
-        self._pipeline = Pipeline(ctx, policies, jobs, mask, self._withdrawn)
+        self._pipeline = Pipeline(ctx, policies, jobs, new_trace, self._withdrawn)
         self._has_jobs = jobs is not None
-        self._mask = mask
+        self._new_trace = new_trace
         self._max_parallel = max_parallel
         self._direct_calls = itertools.count(1)
         ctx.on(AgentClosed, lambda event: self._visibility.forget(event.agent))
@@ -125,7 +125,7 @@ class PipelineTools(Service):
         journal = Journal(agent.session, len(calls))
         try:
             with journal.scope:
-                for batch in self.batches(calls, agent):
+                for batch in self._batches(calls, agent):
                     for call in batch:
                         journal.add(call)
                     await self._run_batch(batch, journal)
@@ -136,6 +136,23 @@ class PipelineTools(Service):
         if journal.failure:
             raise journal.failure
         return results
+
+    async def call(self, name: str, arguments: dict[str, Any], agent: Agent | None = None) -> ToolResult:
+        wanted = ToolCall(f"direct_{next(self._direct_calls)}", name)
+        try:
+            if with_non_finite(arguments, data := encode(arguments)):
+                raise ValueError("they hold NaN or an infinity")
+            wanted = msgspec.structs.replace(wanted, arguments=data.decode())
+        except (TypeError, ValueError, RecursionError) as error:
+            wanted = msgspec.structs.replace(wanted, fault=f"The arguments have no form in JSON: {error}")
+        await self._pipeline.run(call := self._prepare(wanted, agent))
+        return msgspec.structs.replace(call.result(), value=call.trace.outcome.value)
+
+    def list(self, agent: Agent | None = None) -> Sequence[Listing]:
+        return [
+            Listing(entry.tool, entry.owner.name, self._visibility.hidden(entry, agent), entry.schema)
+            for entry in self._registry.entries()
+        ]
 
     async def _run_batch(self, batch: Sequence[Call], journal: Journal) -> None:
         waiting = iter(batch)
@@ -156,7 +173,7 @@ class PipelineTools(Service):
             for call in waiting:
                 self._pipeline.finish(call)
 
-    def batches(self, calls: Sequence[ToolCall], agent: Agent | None) -> Iterator[Sequence[Call]]:
+    def _batches(self, calls: Sequence[ToolCall], agent: Agent | None) -> Iterator[Sequence[Call]]:
         """Group calls that may overlap. Each is looked up late, as an earlier one may change the tools."""
         batch: list[Call] = []
         for wanted in calls:
@@ -171,39 +188,6 @@ class PipelineTools(Service):
                 batch = []
         if batch:
             yield batch
-
-    async def run_all(self, batch: Sequence[Call]) -> None:
-        """Run a batch. Each call then has its `result()`, even if this is cancelled."""
-        if len(batch) == 1:
-            return await self._pipeline.run(batch[0])
-        waiting = iter(batch)
-
-        async def work() -> None:
-            for call in waiting:
-                await self._pipeline.run(call)
-
-        try:
-            async with trio.open_nursery() as nursery:
-                for _ in range(min(len(batch), self._max_parallel)):
-                    nursery.start_soon(work)
-        finally:
-            for call in waiting:
-                self._pipeline.finish(call)
-
-    async def call(self, name: str, arguments: dict[str, Any], agent: Agent | None = None) -> ToolResult:
-        wanted = ToolCall(f"direct_{next(self._direct_calls)}", name)
-        try:
-            wanted = msgspec.structs.replace(wanted, arguments=encode(arguments).decode())
-        except (TypeError, ValueError, RecursionError) as error:
-            wanted = msgspec.structs.replace(wanted, fault=f"The arguments have no form in JSON: {error}")
-        await self._pipeline.run(call := self._prepare(wanted, agent))
-        return msgspec.structs.replace(call.result(), value=call.trace.outcome.value)
-
-    def list(self, agent: Agent | None = None) -> Sequence[Listing]:
-        return [
-            Listing(entry.tool, entry.owner.name, self._visibility.hidden(entry, agent), entry.schema)
-            for entry in self._registry.entries()
-        ]
 
     def _own(self, agent: Agent | None, withdraw: Callable[[], None], kind: str, label: str) -> Handle:
         """Make a registration that ends with the calling plugin or with `agent`, whichever goes first."""
@@ -225,6 +209,7 @@ class PipelineTools(Service):
 
     def _prepare(self, wanted: ToolCall, agent: Agent | None) -> Call:
         name, entry = well_formed(wanted.name), self._registry.find(wanted.name, agent)
+        trace = self._new_trace()
         try:
             json, fault = wanted.arguments, wanted.fault
             arguments = _decode(json)
@@ -233,21 +218,23 @@ class PipelineTools(Service):
         if entry is None or self._visibility.hidden(entry, agent):
             offered = [schema.name for schema in self.schemas(agent)]
             fault = f'There is no tool named "{name[:100]}".{suggest(name[:100], offered)}'
-            return Call(wanted.call_id, name, json, agent, None, None, fault)
+            return Call(wanted.call_id, name, json, agent, None, None, fault, trace=trace)
         tool, background = entry.tool, None
         if tool.background and self._has_jobs and BACKGROUND in arguments:
             if isinstance(background := arguments.pop(BACKGROUND), bool | None):
                 json = msgspec.json.encode(arguments).decode()
             else:
                 fault = f"Invalid arguments for {name}: {BACKGROUND}: expected true or false"
-        call = Call(wanted.call_id, name, json, agent, tool, entry.owner, fault, background is True)
+        call = Call(
+            wanted.call_id, name, json, agent, tool, entry.owner, fault, background is True, trace=trace
+        )
         if not tool.present_call or fault:
             return call
         try:
             tool.input.parse(json)  # A presenter can count on valid arguments.
         except Exception:
             return call  # The pipeline says what is wrong.
-        return attrs.evolve(call, card=map_text(present(call, tool.present_call), self._mask))
+        return attrs.evolve(call, card=map_text(present(call, tool.present_call), trace.mask))
 
     def _withdrawn(self, call: Call) -> str | None:
         entry = self._registry.find(call.name, call.agent)

@@ -32,14 +32,17 @@ def apply(ctx: Context) -> None:
 
 
 def is_asking() -> bool:
+    """Say whether a question is on the terminal, so that nothing else is drawn over it."""
     return _terminal.locked()
 
 
 async def ask(request: ApprovalRequest) -> Answer | None:
+    """Ask on the terminal whether a call may run. Return None if nobody is there."""
     return await _put(question(request), "Allow? [y/s/n] ", _read_answer)
 
 
 async def answer(asked: Question) -> str | None:
+    """Put a tool's question to the terminal. Return None if nobody is there."""
     options = {str(number): option for number, option in enumerate(asked.options, 1)}
     lines = ["", click.style(f"{_whose(asked.call) or 'The agent'} asks:", "yellow", bold=True)]
     lines += block(asked.text) + [f"  {key}  {_on_one_line(option)}" for key, option in options.items()]
@@ -84,6 +87,7 @@ def _whose(call: Call) -> str:
 
 
 def question(request: ApprovalRequest) -> str:
+    """Return the text that shows a call for approval, with the choices."""
     call, card = request.call, request.card
     title = f"{call.name} needs approval" + (" to run in the background" if call.background else "")
     if who := _whose(call):

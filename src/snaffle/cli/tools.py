@@ -17,6 +17,7 @@ from snaffle.services.content import Text
 from snaffle.services.control import clean
 from snaffle.services.tools import Listing
 from snaffle.services.tools.call import BACKGROUND
+from snaffle.services.tools.schemas import storable
 
 
 @click.group("tools", cls=ListByDefault)
@@ -82,11 +83,11 @@ def call_tool(options: Options, name: str, arguments: str, as_json: bool) -> Non
 
     async def body() -> int:
         async with options.open(plugins=[approve.apply, show_output]) as harness:
-            if name not in (names := [schema.name for schema in harness.tools.schemas()]):
+            if name not in (names := [each.tool.name for each in harness.tools.list() if not each.hidden]):
                 raise ConfigError(f'There is no tool named "{name}".{suggest(name, names)}')
             result = await harness.tools.call(name, values)
             if as_json:
-                print_json(result)
+                print_json(msgspec.structs.replace(result, value=storable(result.value)))
                 return FAILED if result.is_error else DONE
             for made in result.decisions:
                 say(f"{made.stage}: {made.verdict} by {made.by}. {made.reason}".strip(), dim=True)

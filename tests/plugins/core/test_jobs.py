@@ -100,3 +100,12 @@ async def test_endless_output_is_bounded(autojump_clock):
         assert "earlier characters were dropped" in await rig.says("job_output", job_id="job-1", wait=1)
         [job] = rig.kernel.get(Jobs).of(rig.agent)
         assert len(job.call.trace.output.read()[1]) <= 2_000_000
+
+
+async def test_a_resumed_session_does_not_use_a_jobs_id_again():
+    async with open_rig(builder()[0]) as rig:
+        await rig.turn(call("build", run_in_background=True))
+        await rig.agent.aclose()
+        rig.agent = await rig.harness.agent(session=rig.agent.id)
+        assert "Started job-2" in text((await rig.turn(call("build", run_in_background=True)))[0])
+        assert 'no job "job-1"' in await rig.says("job_output", job_id="job-1")

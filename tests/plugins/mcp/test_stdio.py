@@ -32,6 +32,42 @@ async def test_permission_rules_apply(tmp_path):
         assert "denies" in await rig.says("mcp__s__die")
 
 
+@pytest.mark.parametrize(
+    ("names", "refused"),
+    [
+        (["mcp__s__die", "mcp__down__any", "mcp__off__any"], False),
+        (["mcp__s__dei"], True),
+        (["mcp__z__echo"], True),
+    ],
+)
+async def test_a_rule_may_name_a_tool_that_a_server_could_offer(tmp_path, names, refused):
+    servers = {
+        "s": unruly(tmp_path, excludeTools=["die"]),
+        "down": {"command": str(tmp_path / "missing")},
+        "off": {"disabled": True},
+    }
+    async with connected(servers, permissions={"deny": names}) as rig:
+        assert ("names no tool" in await rig.says("mcp__s__echo")) == refused
+
+
+async def test_a_secret_is_masked_in_what_a_server_lists(tmp_path):
+    async with connected({"s": unruly(tmp_path, env={"API_TOKEN": "tok-0123456789"})}) as rig:
+        await rig.call("mcp__s__offer", tools=[listed("new", description="Uses tok-0123456789.")])
+        await until(lambda: "mcp__s__new" in rig.offered())
+        assert "Uses [secret]." in [schema.description for schema in rig.tools.schemas()]
+
+
+async def test_a_secret_is_masked_before_the_end_of_a_servers_output_is_cut(tmp_path):
+    script = "import os, sys; sys.exit(os.environ['PASSWORD'] + ' ' + 'x' * 1980)"
+    server = {
+        "command": sys.executable,
+        "args": ["-c", script],
+        "env": {"PASSWORD": "open sesame says ali baba"},
+    }
+    async with connected({"s": server}) as rig:
+        assert "[secret] xxx" in rig.notices[0] and "baba" not in rig.notices[0]
+
+
 async def test_an_entry_picks_its_tools_and_brings_its_instructions(tmp_path):
     servers = {
         "s": unruly(tmp_path, includeTools=["echo", "die"], excludeTools=["die"]),

@@ -2,9 +2,11 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from snaffle import ConfigError, tool
+from snaffle import ConfigError, open_harness, tool
+from snaffle.plugins.policies.permissions import BUILT_IN
 from snaffle.services.approval import Answer
 from snaffle.services.tools import Ask, PreExecute
+from snaffle.testing import call
 from tests.plugins.core.tools.rig import open_rig, recorder, text
 
 
@@ -113,9 +115,36 @@ async def test_a_name_in_another_style_denies_but_does_not_allow(name):
     assert runs == []
 
 
-async def test_a_misspelt_name_in_a_deny_rule_is_pointed_out_once():
-    tools = [recorder(name=name)[0] for name in ("deploy", "deploy2")]
-    async with open_rig(*tools, permissions={"deny": ["depoly", "deploy2", "bash"]}) as rig:
-        await rig.call("deploy")
-        await rig.call("deploy")
-    assert rig.notices == ['A rule names "depoly", and there is no such tool. Did you mean "deploy"?']
+@pytest.mark.parametrize("kind", ["deny", "ask", "allow"])
+@pytest.mark.parametrize("rule", ["depoly", "depoly(prod)", {"tool": "depoly"}])
+async def test_nothing_runs_under_a_rule_that_names_no_tool(kind, rule):
+    act, runs = recorder(name="deploy")
+    async with open_rig(act, permissions={kind: [rule]}) as rig:
+        with pytest.raises(
+            ConfigError, match=rf'{kind} rule "depoly.*Did you mean "deploy".*later: \[depoly\]'
+        ):
+            await rig.turn(call("deploy"))
+        assert "names no tool" in await rig.says("deploy")
+    assert (runs, rig.model.requests) == ([], [])
+
+
+async def test_a_rule_may_name_a_pattern_a_built_in_tool_or_one_that_comes_later():
+    rules = {"deny": ["wipe_*", "bash(rm *)", "refund"], "later": ["refund"]}
+    async with open_rig(recorder()[0], permissions=rules) as rig:
+        assert text((await rig.turn(call("act")))[0]) == "did"
+        rig.tools.register(recorder(name="refund")[0], agent=rig.agent)
+        assert "denies it" in await rig.says("refund")
+
+
+async def test_a_rule_stays_good_when_its_tool_is_unloaded():
+    async with open_rig(deploy, permissions={"deny": ["deploy"]}) as rig:
+        await rig.offer(recorder()[0], name="other")
+        await rig.turn()
+        await rig.kit.unload()
+        assert await rig.says("act") == "did"
+
+
+async def test_the_built_in_names_are_those_of_the_default_profile(tmp_path):
+    async with open_harness(workspace=tmp_path) as harness:
+        # `skill` is registered for an agent once it has skills.
+        assert {listing.tool.name for listing in harness.tools.list()} | {"skill"} == BUILT_IN

@@ -99,7 +99,9 @@ async def play(specs, behaviours, parallel, approved, stop_at):
         results = await rig.turn([call("act", index=index) for index in range(len(behaviours))])
         called = [event.call_id for event in rig.agent.session.events if isinstance(event, ToolCalled)]
 
-    assert [result.call_id for result in results] == called and len(called) == len(behaviours)
+    answered = [result.call_id for result in results]
+    assert sorted(answered) == sorted(called) and len(called) == len(behaviours)
+    assert answered == sorted(answered) or (parallel and any(spec[1] == "ask" for spec in specs))
     piped = [result.call_id for result in results if result.source == "tool"]
     assert sorted(event.call.call_id for event in finished) == sorted(piped)
     assert len({index for index, *_ in runs}) == len(runs)

@@ -1,6 +1,9 @@
 import asyncio
+import math
 import sys
+from typing import Any
 
+import pydantic
 import pytest
 import trio
 
@@ -161,3 +164,36 @@ async def test_a_method_is_a_tool_once_it_is_bound():
         assert await rig.says("add", n=1) == "2"
         with pytest.raises(PluginError, match=r"register tool\(instance\.method\)"):
             await rig.offer(tool(name="unbound")(Counter.add))
+
+
+async def test_nan_and_infinities_are_spelled_out():
+    class Figures(pydantic.BaseModel):
+        mean: float
+
+    @tool
+    async def stats() -> dict[str, float | None]:
+        return {"mean": math.nan, "max": math.inf, "min": -math.inf, "none": None}
+
+    @tool
+    async def model() -> Figures:
+        return Figures(mean=math.inf)
+
+    @tool
+    async def count() -> int:
+        return math.nan
+
+    async with open_rig(stats, model, count) as rig:
+        [result] = await rig.turn(call("stats"))
+        assert text(result) == '{"mean":NaN,"max":Infinity,"min":-Infinity,"none":null}'
+        assert result.value == {"mean": "NaN", "max": "Infinity", "min": "-Infinity", "none": None}
+        assert (await rig.call("stats")).value["max"] == math.inf
+        assert await rig.says("model") == '{"mean":Infinity}'
+        assert "breaks its output schema" in await rig.says("count")
+        assert "NaN or an infinity" in await rig.says("stats", limit=math.inf)
+
+
+@pytest.mark.parametrize("hint", [float, float | None, Any, list[float], dict[str, Any]])
+async def test_pydantic_does_not_hide_an_infinity(hint):
+    inner = {list[float]: [math.inf], dict[str, Any]: {"a": math.inf}}.get(hint, math.inf)
+    async with open_rig(giving(pydantic.create_model("Figure", x=(hint, ...))(x=inner))) as rig:
+        assert "Infinity" in await rig.says("give")
