@@ -1,13 +1,13 @@
 """Law 20: a call's start is on disk before its tool runs, and each call gets exactly one result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import attrs
 import msgspec
 import trio
 
-from snaffle.services.content import Text, ToolCall, well_formed
+from snaffle.services.content import Text, well_formed
 from snaffle.services.lines import BadEvent
 from snaffle.services.log import ToolCalled, ToolResult, ToolStarted
 from snaffle.services.sessions import Session
@@ -43,10 +43,16 @@ class Journal:
         self._synced = 0
         """How many of the session's events are known to be on disk."""
 
-    def add(self, call: Call) -> None:
-        """Give a call the next place in the order of results."""
-        waiting = call.call_id in self._session.history.waiting
-        self._places[call] = self._unanswered[call] = _Place(call, "waiting" if waiting else "nothing")
+    @property
+    def calls(self) -> Collection[Call]:
+        """The calls that have been added, in order."""
+        return self._places.keys()
+
+    def add(self, calls: Sequence[Call]) -> None:
+        """Give these calls the next places in the order of results."""
+        for call in calls:
+            waiting = call.call_id in self._session.history.waiting
+            self._places[call] = self._unanswered[call] = _Place(call, "waiting" if waiting else "nothing")
 
     async def waiting(self, call: Call) -> None:
         """Show in the log that the call has not started, before the user is asked about it."""
@@ -78,10 +84,8 @@ class Journal:
         if self._log_results() and (self._unanswered or len(self._places) < self._count):
             await self._store(sync=False)
 
-    def close(self, calls: Sequence[ToolCall], prepare: Callable[[ToolCall], Call]) -> list[ToolResult]:
-        """Give each of the reply's calls that has no result yet the one that is true of it now."""
-        for wanted in calls[len(self._places) :]:
-            self.add(prepare(wanted))
+    def close(self) -> list[ToolResult]:
+        """Give each call that has no result yet the one that is true of it now, and return all results."""
         for place in self._unanswered.values():
             place.ended = True
             self._log_waiting(place)

@@ -126,13 +126,16 @@ class PipelineTools(Service):
         try:
             with journal.scope:
                 for batch in self._batches(calls, agent):
-                    for call in batch:
-                        journal.add(call)
+                    journal.add(batch)
                     await self._run_batch(batch, journal)
         except BaseExceptionGroup as group:
             raise ungroup(group) from None
         finally:
-            results = journal.close(calls, lambda wanted: self._prepare(wanted, agent))
+            journal.add([self._prepare(wanted, agent) for wanted in calls[len(journal.calls) :]])
+            results = journal.close()
+            for call in journal.calls:
+                if not call.trace.ended:  # It never got as far as the pipeline.
+                    self._pipeline.finish(call)
         if journal.failure:
             raise journal.failure
         return results
@@ -162,16 +165,12 @@ class PipelineTools(Service):
                 await self._pipeline.run(call, journal)
                 await journal.ended(call)
 
-        try:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            if len(batch) == 1:
-                return await work()
-            async with trio.open_nursery() as nursery:
-                for _ in range(min(len(batch), self._max_parallel)):
-                    nursery.start_soon(work)
-        finally:
-            for call in waiting:
-                self._pipeline.finish(call)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if len(batch) == 1:
+            return await work()
+        async with trio.open_nursery() as nursery:
+            for _ in range(min(len(batch), self._max_parallel)):
+                nursery.start_soon(work)
 
     def _batches(self, calls: Sequence[ToolCall], agent: Agent | None) -> Iterator[Sequence[Call]]:
         """Group calls that may overlap. Each is looked up late, as an earlier one may change the tools."""
