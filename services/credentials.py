@@ -4,12 +4,23 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
+from urllib.parse import urlsplit
 
-from snaffle.kernel import Handle
-from snaffle.support.masking import MASK, MaskedStream
-from snaffle.support.secrets import looks_secret
+from snaffle.kernel import ConfigError, Context, Handle, StateChanged
+from snaffle.kernel.tree import Tree
+from snaffle.support.masking import MASK, MaskedStream, Masker
+from snaffle.support.secrets import looks_secret, secrets_in_config, secrets_in_environment
 
-__all__ = ["MASK", "Credentials", "KeyStore", "MaskedStream", "looks_secret", "variable_of"]
+__all__ = [
+    "MASK",
+    "Credentials",
+    "ErrorMasker",
+    "KeyStore",
+    "MaskedStream",
+    "looks_secret",
+    "origin_of",
+    "variable_of",
+]
 
 
 class Credentials(Protocol):
@@ -32,7 +43,10 @@ class Credentials(Protocol):
         """If the key is stored for another origin than that of `url`, return what the user should do."""
 
     def mask(self, text: str) -> str:
-        """Return `text` with `[secret]` for each known secret, however it is quoted. Any thread may call it."""
+        """Return `text` with `[secret]` for each known secret, however it is quoted.
+
+        Any thread may call it. It still works once its plugin has unloaded, for the error that says why.
+        """
 
     def mask_stream(self) -> MaskedStream:
         """Return a masker for text that comes in pieces, where a secret may lie across two of them."""
@@ -74,6 +88,44 @@ class KeyStore(Protocol):
 
     def trying(self, variable: str, value: str, url: str) -> AbstractContextManager[None]:
         """Use a key for `url` in this task alone and without storing it, to test it."""
+
+
+class ErrorMasker:
+    """Masks errors for a host or a UI, which has to report them even while `Credentials` is down.
+
+    It also hides what only might be a secret in any config that was tried, as an error can spare that.
+    """
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._credentials = ctx.find(Credentials)
+        self._configured: frozenset[str] = frozenset()
+        self._rows: object = None
+        ctx.on(StateChanged, self._remember_service)
+
+    def __call__(self, text: str) -> str:
+        if (tree := self._ctx.find(Tree)) and self._rows != (rows := (*tree.rows, *tree.proposed)):
+            self._configured |= secrets_in_config([row.config for row in rows], suspects=True)
+            self._rows = rows
+        if self._credentials is None:
+            return Masker(self._configured | secrets_in_environment()).mask(text)
+        return Masker(self._configured).mask(self._credentials.mask(text))
+
+    def _remember_service(self, event: StateChanged) -> None:
+        self._credentials = self._ctx.find(Credentials) or self._credentials
+
+
+def origin_of(url: str) -> str:
+    """Return a URL's scheme, host and port in one spelling, such as `https://api.example.com`."""
+    try:
+        parts = urlsplit(url.strip())
+        usual, host, port = {"http": 80, "https": 443}[parts.scheme], parts.hostname, parts.port
+    except (KeyError, ValueError):
+        host = None
+    if not host:
+        raise ConfigError("The base URL must start with http:// or https:// and name a host.")
+    host = f"[{host}]" if ":" in host else host
+    return f"{parts.scheme}://{host}" + ("" if port in (None, usual) else f":{port}")
 
 
 def variable_of(provider: str) -> str:

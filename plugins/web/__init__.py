@@ -12,6 +12,7 @@ from snaffle.kernel import Context
 from snaffle.plugins.web import api, chat, feeds, models, plugins, server, tools, trajectory
 from snaffle.plugins.web.access import Access
 from snaffle.plugins.web.app import App
+from snaffle.plugins.web.router import Router
 from snaffle.plugins.web.site import Site, static
 from snaffle.services.web import Web
 
@@ -20,6 +21,8 @@ name = "web"
 
 @attrs.frozen
 class Config:
+    """Where the server listens, and how long it keeps sessions open."""
+
     port: int = attrs.field(default=3080, validator=[attrs.validators.ge(0), attrs.validators.le(65535)])
     idle_seconds: float = attrs.field(default=120, validator=attrs.validators.ge(0))
     """How long a session stays open, and so locked, after its last turn."""
@@ -29,7 +32,7 @@ def apply(ctx: Context, config: Config) -> None:
     listening = server.listen(config.port)
     ctx.defer(listening.close)
     access, site = Access(), Site(ctx, config.idle_seconds)
-    web = Web(ctx, f"http://{server.ADDRESS}:{listening.getsockname()[1]}", access.token, access.ticket)
+    web = Router(ctx, f"http://{server.ADDRESS}:{listening.getsockname()[1]}", access)
     web.route("/static/{name}", static)
     for view in (chat, trajectory, plugins, tools, models, feeds, api):
         for route, handler in view.ROUTES.items():

@@ -31,6 +31,8 @@ _SIGN_IN = "Open the address that snaffle web printed, with its token."
 
 
 class Access:
+    """The server's token, and the checks that each request must pass."""
+
     def __init__(self) -> None:
         self.token = secrets.token_urlsafe(32)
         self._first_cookies: list[str] = []

@@ -11,9 +11,9 @@ from starlette.types import Message, Receive, Scope, Send
 from snaffle.kernel import Context, NotReady, SnaffleError, Unloaded, ungroup
 from snaffle.plugins.web.access import HEADERS, Access
 from snaffle.plugins.web.messages import json
+from snaffle.plugins.web.router import OwnedRoute, Router
 from snaffle.plugins.web.site import Site
 from snaffle.services.store import Damaged, NoSession, SessionBusy
-from snaffle.services.web import OwnedRoute, Web
 from snaffle.support.tracebacks import describe
 
 MAX_BODY = 8 * 2**20
@@ -23,9 +23,11 @@ _STATUSES = ((NoSession, 404), (SessionBusy, 409), (NotReady, 503), (Unloaded, 5
 
 @attrs.frozen
 class App:
+    """The ASGI application."""
+
     ctx: Context
     access: Access
-    web: Web
+    web: Router
     site: Site
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,7 +79,7 @@ class App:
 
     def _explain(self, request: Request, error: BaseException) -> Response:
         if isinstance(error, HTTPException):
-            status, message = error.status_code, error.detail
+            status, message = error.status_code, self.site.mask(error.detail)
         else:
             status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
             message = self.site.mask(describe(error))

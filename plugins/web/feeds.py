@@ -52,6 +52,8 @@ def _stream(site: Site, log: Log | None, *sources: Callable[[], Awaitable[bytes]
 
 
 class PageFeed:
+    """Sends an open page the HTML of whatever changes on it."""
+
     def __init__(self, site: Site, log: Log | None, request: Request) -> None:
         query = request.query_params
         self._site, self._log = site, log
@@ -70,7 +72,7 @@ class PageFeed:
         if not self._search:
             await site.sidebar.refresh()
         elif self._hits is None:
-            self._hits = await site.sidebar.search(self._search)
+            self._hits = await site.sidebar.search(self._search, self._count + 1)
         listed = site.sidebar.newest(self._count + 1) if self._hits is None else self._hits
         if not self._is_new("sessions", [(entry, site.state(entry.info.id)) for entry in listed]):
             return b""
@@ -140,6 +142,8 @@ class PageFeed:
 
 
 class ClientFeed:
+    """Sends a client of the HTTP API a session's events, from after a given one."""
+
     def __init__(self, site: Site, log: Log, after: int) -> None:
         self._site, self._log, self._after = site, log, after
         self._draft: Draft | None = None
@@ -180,12 +184,14 @@ class ClientFeed:
 
 
 async def for_page(site: Site, request: Request) -> Response:
+    """Open the stream that keeps a page up to date."""
     log = await site.logs.get(session) if (session := request.query_params.get("session")) else None
     feed = PageFeed(site, log, request)
     return _stream(site, log, feed.news, feed.sidebar)
 
 
 async def for_client(site: Site, request: Request) -> Response:
+    """Open a session's stream of events. A client that reconnects goes on where it was."""
     after = number(request.headers.get("last-event-id") or request.query_params.get("after"), "after")
     log = await site.log(request)
     return _stream(site, log, ClientFeed(site, log, after).news)

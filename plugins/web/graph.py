@@ -10,6 +10,8 @@ COLUMN, ROW = 184, 40
 
 @attrs.frozen
 class Layout:
+    """Where each node of the graph goes, in pixels."""
+
     places: dict[str, tuple[int, int]]
     width: int
     height: int
@@ -17,6 +19,7 @@ class Layout:
 
 
 def lay_out(needs: Mapping[str, Sequence[str]]) -> Layout:
+    """Put the nodes in columns, each to the right of those that it needs."""
     depths = dict.fromkeys(needs, 0)
     # Rows can need each other through their children. The bound ends such a cycle.
     for _ in range(min(len(needs), 12)):

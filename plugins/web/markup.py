@@ -54,6 +54,7 @@ def within(text: str, workspace: str) -> str:
 
 
 def markdown(text: str) -> Markup:
+    """Render a model's Markdown. Any HTML in it stays text."""
     if len(text) > MAX_MARKDOWN:
         return Markup('<p class="plain">{}</p>').format(text)
     return Markup(parser().render(text))
@@ -61,6 +62,7 @@ def markdown(text: str) -> Markup:
 
 @functools.cache
 def parser() -> "MarkdownIt":
+    """Return the Markdown parser, which is imported on first use."""
     from markdown_it import MarkdownIt
 
     def link(self: Any, tokens: Any, index: int, options: Any, env: Any) -> Any:
@@ -124,10 +126,12 @@ def _lexer(name: str) -> Any:
 
 
 def pretty(value: object) -> str:
+    """Write a value as indented JSON."""
     return msgspec.json.format(msgspec.json.encode(value)).decode()
 
 
 def compact(value: object) -> str:
+    """Write a value as JSON on one line."""
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
 
 
@@ -139,16 +143,19 @@ def diff_lines(diff: str) -> list[tuple[str, str]]:
 
 
 def image_url(image: Image) -> str:
+    """Return a data URL for an image. Only types that cannot hold a script are named as images."""
     kind = image.media_type if image.media_type in _IMAGE_TYPES else "application/octet-stream"
     return f"data:{kind};base64,{base64.b64encode(image.data).decode()}"
 
 
 def brief(text: str, width: int = 160) -> str:
+    """Cut text to one line of at most `width` characters."""
     line = " ".join(text[: width * 4].split())
     return line if len(line) <= width else f"{line[: width - 1]}…"
 
 
 def duration(seconds: float) -> str:
+    """Write a length of time in the unit that suits it."""
     if seconds < 0.01:
         return f"{max(seconds, 0) * 1000:.1f} ms"
     if seconds < 1:
@@ -157,16 +164,19 @@ def duration(seconds: float) -> str:
 
 
 def count(amount: int) -> str:
+    """Write a number briefly, in thousands or millions if it is large."""
     if amount < 1000:
         return str(amount)
     return f"{amount / 1000:.1f}k" if amount < 999_950 else f"{amount / 1e6:.1f}M"
 
 
 def clock(moment: float) -> str:
+    """Write a Unix time as the local date and time."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
 def day(moment: float) -> str:
+    """Write the day of a Unix time, for a list of sessions."""
     date = time.localtime(moment)
     if date[:3] == time.localtime()[:3]:
         return "Today"

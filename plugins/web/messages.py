@@ -23,6 +23,7 @@ class Body(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 async def read(request: Request, kind: type[T]) -> T:
+    """Decode a request's JSON body as `kind`, or refuse it and say why."""
     try:
         return msgspec.json.decode(await request.body() or b"{}", type=kind)
     except (ValueError, RecursionError) as error:
@@ -30,6 +31,7 @@ async def read(request: Request, kind: type[T]) -> T:
 
 
 def number(text: str | None, name: str, default: int = 0) -> int:
+    """Read a whole number from a query or a header. `name` is for the error."""
     if not text:
         return default
     if not (text.isascii() and text.isdigit() and len(text) < 16):
@@ -38,10 +40,12 @@ def number(text: str | None, name: str, default: int = 0) -> int:
 
 
 def json(value: object, status: int = 200) -> Response:
+    """Answer with a value as JSON."""
     return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
 def frame(value: object, id: int | None = None) -> bytes:
+    """Encode a value as one server-sent event."""
     return (b"" if id is None else b"id: %d\n" % id) + b"data: " + msgspec.json.encode(value) + b"\n\n"
 
 

@@ -51,6 +51,8 @@ class Node:
 
 
 class Action(Body, frozen=True):
+    """A change to a row: new config, turning it on or off, or with neither, a reload."""
+
     id: str
     disabled: bool | None = None
     config: str | None = None
@@ -87,6 +89,7 @@ def _nodes(site: Site) -> list[Node]:
 
 
 def regions(site: Site, selected: str) -> dict[str, str]:
+    """Render the parts of the view that change, by their ids."""
     nodes, tree = _nodes(site), site.kernel.find(Tree)
     ids = {node.plugin: node.id for node in nodes}
     links = [
@@ -168,6 +171,7 @@ def _options(plugin: Plugin | None) -> list[tuple[str, str]]:
 
 
 async def page(site: Site, request: Request) -> Response:
+    """Show the tree beside one plugin, or beside the dependency graph."""
     id, node = request.path_params.get("id", ""), None
     if id and not (node := next((node for node in _nodes(site) if node.id == id), None)):
         raise HTTPException(404, f'There is no plugin "{id}".')
@@ -178,6 +182,7 @@ async def page(site: Site, request: Request) -> Response:
 
 
 async def change(site: Site, request: Request) -> Response:
+    """Apply an `Action`, and save it in the home patch if it works."""
     action, tree = await read(request, Action), site.kernel.get(Tree)
     try:
         if action.config is not None:
@@ -192,7 +197,7 @@ async def change(site: Site, request: Request) -> Response:
                 _check_unneeded(tree, action.id)
             await tree.edit(action.id, disabled=action.disabled)
     except Exception as error:  # A plugin's own, from its import or its setup.
-        raise HTTPException(400, site.mask(describe(error))) from None
+        raise HTTPException(400, describe(error)) from None
     return json({})
 
 

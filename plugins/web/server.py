@@ -17,6 +17,7 @@ ADDRESS = "127.0.0.1"
 
 
 def listen(port: int) -> socket.socket:
+    """Bind the loopback port, or say why that cannot be done."""
     try:
         return socket.create_server((ADDRESS, port))
     except OSError as error:

@@ -17,8 +17,7 @@ from snaffle.plugins.web.approvals import Approvals
 from snaffle.plugins.web.conversations import Conversations
 from snaffle.plugins.web.logs import Log, Logs
 from snaffle.plugins.web.sidebar import Sidebar
-from snaffle.services.credentials import MASK, Credentials
-from snaffle.support.secrets import secrets_in_config
+from snaffle.services.credentials import ErrorMasker
 
 if TYPE_CHECKING:
     import jinja2
@@ -30,10 +29,11 @@ _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 
 class Site:
+    """What each view is handed with its request."""
+
     def __init__(self, ctx: Context, idle_seconds: float) -> None:
         self.kernel = ctx.kernel
-        self._rows: object = None
-        self._secrets: list[str] = []
+        self.mask = ErrorMasker(ctx)
         self.activity = Activity(ctx, self.mask)
         self.approvals = Approvals(ctx, self.activity)
         self.conversations = Conversations(ctx, self.activity, idle_seconds)
@@ -55,17 +55,6 @@ class Site:
     def troubled(self) -> bool:
         tree = self.kernel.find(Tree)
         return bool(tree and tree.failure) or any(p.state is State.FAILED for p in self.kernel.plugins())
-
-    def mask(self, text: str) -> str:
-        """Hide keys, and whatever the config editor hides or once did: a plugin's error may quote it."""
-        credentials, tree = self.kernel.find(Credentials), self.kernel.find(Tree)
-        if tree and tree.rows is not self._rows:
-            self._rows = tree.rows
-            found = secrets_in_config([row.config for row in tree.rows], suspects=True)
-            self._secrets = sorted(found.union(self._secrets), key=len, reverse=True)
-        for secret in self._secrets:
-            text = text.replace(secret, MASK)
-        return credentials.mask(text) if credentials else text
 
     def raised(self, session: str, call_id: str) -> str:
         return self.activity.raised.get((session, call_id), "")
@@ -100,6 +89,7 @@ def _templates() -> "jinja2.Environment":
 
 
 async def static(request: Request) -> Response:
+    """Serve one of the UI's style sheets, scripts or icons."""
     name = request.path_params["name"]
     for file in (_FOLDER / "static").iterdir():
         if file.name == name and file.suffix in _TYPES:

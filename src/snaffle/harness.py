@@ -14,26 +14,41 @@ from snaffle.kernel.tree import Tree
 from snaffle.profiles import PROFILES
 from snaffle.services.agents import Agent, Agents
 from snaffle.services.approval import ApprovalRequest, Approver, answering
-from snaffle.services.host import Host, Notice
+from snaffle.services.credentials import ErrorMasker
+from snaffle.services.host import Folders, Host, Notice
 from snaffle.services.sessions import Sessions
 from snaffle.services.tools import Tools
-from snaffle.support.tracebacks import describe
+from snaffle.support.tracebacks import describe, mask_error
 
 StrPath = str | os.PathLike[str]
 
 
 class Harness:
-    def __init__(self, kernel: Kernel, tree: Tree, model: str | None) -> None:
+    """A running Snaffle, as `open_harness` gives it. It opens agents, and has the kernel and its plugin tree.
+
+    async with open_harness(model="deepseek") as harness:
+        agent = await harness.agent()
+        print((await agent.run("Hello")).text)
+    """
+
+    def __init__(self, kernel: Kernel, tree: Tree, model: str | None, mask: Callable[[str], str]) -> None:
         self.kernel = kernel
         self.tree = tree
         self._model = model
+        self._mask = mask
+
+    def mask(self, text: str) -> str:
+        """Hide the secrets in an error's text before you show or store it. It needs no service to be up."""
+        return self._mask(text)
 
     @property
     def tools(self) -> Tools:
+        """The tools that all agents share."""
         return self.kernel.get(Tools)
 
     @property
     def sessions(self) -> Sessions:
+        """The stored conversations."""
         return self.kernel.get(Sessions)
 
     async def agent(
@@ -56,6 +71,7 @@ class Harness:
 
 
 def find_home(home: StrPath | None = None) -> Path:
+    """Return the folder for Snaffle's state: `home`, or else `SNAFFLE_HOME`, or else the platform's."""
     if home := home or os.environ.get("SNAFFLE_HOME"):
         return Path(os.path.expanduser(home)).resolve()
     import platformdirs
@@ -64,6 +80,7 @@ def find_home(home: StrPath | None = None) -> Path:
 
 
 def log_notice(notice: Notice) -> None:
+    """Send a notice to the `snaffle` logger."""
     logging.getLogger("snaffle").log(logging.getLevelNamesMapping()[notice.level.upper()], "%s", notice.text)
 
 
@@ -125,31 +142,43 @@ async def open_harness(
     Raises if any of them fails or, unless `allow_waiting`, waits for a service that nothing provides. Later
     failures and other news go to `on_notice`, by default the `snaffle` logger. `approve`, sync or async, is
     asked about each call that needs approval, and returns an `Answer` or a bool.
+
+    Secrets are masked in the notices, and in any error that leaves the block.
     """
-    host = Host(find_home(home), _folder(workspace))
+    host = Folders(find_home(home), _folder(workspace))
 
     def on_failure(failure: Failure) -> None:
-        kernel.emit(Notice(f"{failure.plugin}, in its {failure.during}: {describe(failure.error)}", "error"))
+        text = f"{failure.plugin}, in its {failure.during}: {describe(failure.error)}"
+        kernel.emit(Notice(mask(text), "error"))
 
     async with open_kernel() as kernel:
         tree = build_tree(
             kernel, host.home, profile, patches, model, base_url, overrides, hot_reload, sandbox
         )
-        kernel.on(Notice, on_notice)
+        mask, started = ErrorMasker(kernel), False
+        kernel.on(Notice, lambda notice: on_notice(evolve(notice, text=mask(notice.text))))
         if approve:
             kernel.on(ApprovalRequest, answering(approve))
         kernel.provide(Host, host)
         kernel.provide(Tree, tree)
-        await tree.apply()
-        loaded = [await kernel.load(plugin) for plugin in plugins]
-        if not allow_waiting:
-            await tree.ready()
-            for plugin in loaded:
-                await plugin.ready()
-        for failure in kernel.errors:
-            on_failure(failure)
-        kernel.on(Failure, on_failure)
-        yield Harness(kernel, tree, model)
+        try:
+            await tree.apply()
+            loaded = [await kernel.load(plugin) for plugin in plugins]
+            if not allow_waiting:
+                await tree.ready()
+                for plugin in loaded:
+                    await plugin.ready()
+            for failure in kernel.errors:
+                on_failure(failure)
+            kernel.on(Failure, on_failure)
+            started = True
+            yield Harness(kernel, tree, model, mask)
+            return
+        except Exception as error:
+            # The caller's own errors keep their class, so that the caller can still catch them.
+            if (stand_in := mask_error(error, mask)) is error or started:
+                raise
+        raise stand_in
 
 
 def _folder(path: StrPath) -> Path:

@@ -6,8 +6,8 @@ import threading
 
 from snaffle.kernel import Context, Handle, Service
 from snaffle.kernel.tree import Tree
-from snaffle.plugins.core.credentials.keys import Key, KeyFile, origin_of, origins_of, value_of
-from snaffle.services.credentials import Credentials, KeyStore
+from snaffle.plugins.core.credentials.keys import Key, KeyFile, origins_of, value_of
+from snaffle.services.credentials import Credentials, KeyStore, origin_of
 from snaffle.services.host import Host
 from snaffle.support.masking import MASK, SHORTEST, MaskedStream, Masker
 from snaffle.support.secrets import (
@@ -108,20 +108,20 @@ class LocalCredentials(Service):
             return self._masker
 
     def _collect(self) -> None:
-        environment = dict(os.environ)
         self._watched = [
             os.fsencode(name)
-            for name, value in environment.items()
+            for name, value in os.environ.items()
             if looks_secret(name) or name in self._variables or "://" in value or not value
         ]
         self._last_sources = self._sources()
+        rows = (*self._tree.rows, *self._tree.proposed) if self._tree else ()
         found = [
             *map(_exported, self._variables),
             *map(value_of, self._keys.read(strict=False).values()),
             *self._values,
             self._keys.tried,
-            *secrets_in_environment(environment),
-            *secrets_in_config([row.config for row in self._tree.rows] if self._tree else []),
+            *secrets_in_environment(),
+            *secrets_in_config([row.config for row in rows]),
         ]
         before = self._known
         self._known = frozenset(secret for secret in map(str.strip, found) if len(secret) >= SHORTEST)
@@ -133,7 +133,7 @@ class LocalCredentials(Service):
             [os.environb.get(name) for name in self._watched],
             (*self._variables, *self._values, self._keys.tried),
             self._keys.read(strict=False),
-            self._tree and self._tree.rows,
+            self._tree and (self._tree.rows, self._tree.proposed),
         )
 
     def _retire(self, secrets: set[str] | frozenset[str]) -> None:

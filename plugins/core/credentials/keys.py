@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import msgspec
 
 from snaffle.kernel import ConfigError
 from snaffle.kernel.atomic import write_atomically
+from snaffle.services.credentials import origin_of
 
 
 class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -23,19 +23,6 @@ class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 Entries = dict[str, Key | str]
 """By variable. A bare string is a key that goes wherever its provider is configured to be."""
-
-
-def origin_of(url: str) -> str:
-    """Return a URL's scheme, host and port in one spelling, such as `https://api.example.com`."""
-    try:
-        parts = urlsplit(url.strip())
-        usual, host, port = {"http": 80, "https": 443}[parts.scheme], parts.hostname, parts.port
-    except (KeyError, ValueError):
-        host = None
-    if not host:
-        raise ConfigError("The base URL must start with http:// or https:// and name a host.")
-    host = f"[{host}]" if ":" in host else host
-    return f"{parts.scheme}://{host}" + ("" if port in (None, usual) else f":{port}")
 
 
 class KeyFile:

@@ -1,23 +1,27 @@
 """`snaffle config`: the merged plugin tree, and where each value came from."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 import click
 
+from snaffle.cli.keys import open_rows
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import run_command
 from snaffle.cli.terminal import keep_stdout, show
 from snaffle.harness import build_tree, find_home
 from snaffle.kernel import open_kernel
 from snaffle.kernel.tree import Origin, Row
-from snaffle.plugins.core.credentials import KeyFile, LocalCredentials
 from snaffle.services.control import clean
+from snaffle.services.credentials import Credentials
 from snaffle.services.tools import map_text
-from snaffle.support.secrets import redacted
+from snaffle.support.masking import Masker
+from snaffle.support.secrets import redacted, secrets_in_config, secrets_in_environment
+from snaffle.support.tracebacks import mask_error
 
 Line = tuple[str, Origin | None]
 
@@ -30,7 +34,8 @@ _BARE = re.compile(r"(?!(?i:true|false|null)$)(?:[^\W\d]|\.{0,2}/)[\w./@-]*(?::[
 def command(options: Options) -> None:
     """Print the merged plugin tree, with the file that each value came from, and check it.
 
-    Secrets are hidden, and ${VAR} is shown as it is written. Plugins are imported, but not started.
+    Secrets are hidden, and ${VAR} is shown as it is written. Plugins are imported, but only the one
+    that holds the keys is started.
     """
 
     async def body() -> None:
@@ -44,17 +49,30 @@ def command(options: Options) -> None:
                 options.base_url,
                 sandbox=options.sandbox,
             )
-            home, mask = tree.home_patch, LocalCredentials(kernel, KeyFile(find_home()), None).mask
-            absent = "" if home and home.exists() else " (not there)"
-            show(clean(f"# profile: {options.profile}\n# home patch: {home}{absent}"))
-            rows = [attrs.evolve(row, config=map_text(dict(row.config), mask)) for row in tree.read()]
+            absent = "" if tree.home_patch and tree.home_patch.exists() else " (not there)"
+            show(clean(f"# profile: {options.profile}\n# home patch: {tree.home_patch}{absent}"))
+            written = tree.read()
+            mask = await _masker(written)
+            rows = [attrs.evolve(row, config=map_text(dict(row.config), mask)) for row in written]
             for text, origin in _rows(rows, None, ""):
                 note = "" if origin is None else f"  # {_place(origin)}"
                 show(clean(f"{text:<44}{note}".rstrip()))
-            tree.check()
+            try:
+                tree.check()
+            except Exception as error:
+                raise mask_error(error, mask) from None
 
     keep_stdout()
     run_command(body)
+
+
+async def _masker(rows: Sequence[Row]) -> Callable[[str], str]:
+    """A password that one row names as such is hidden in all the others too, and so is a stored key."""
+    secrets = secrets_in_environment() | secrets_in_config([row.config for row in rows])
+    with contextlib.suppress(Exception):  # The tree is wanted most when it is broken.
+        async with open_rows(rows, "credentials") as kernel:
+            secrets |= kernel.get(Credentials).known()
+    return Masker(secrets).mask
 
 
 def _rows(rows: Sequence[Row], group: str | None, indent: str) -> Iterator[Line]:

@@ -64,6 +64,7 @@ Progress = TurnPrinter
 
 
 def show_call(event: ToolCalled) -> None:
+    """Print the line that announces a tool call."""
     about = cards.headline(event.card) if event.card else msgspec.json.encode(event.arguments).decode()
     say(f"→ {one_line(event.name)} {one_line(about)}", fg="cyan")
     if isinstance(event.card, GenericCard):
@@ -71,6 +72,7 @@ def show_call(event: ToolCalled) -> None:
 
 
 def show_result(event: ToolResult, below_its_call: bool = False) -> None:
+    """Print a tool's result: its card, or the start of its text."""
     mark, colour = ("✗", "red") if event.is_error else ("←", "green")
     if event.card and not event.is_error:
         lines = cards.draw(event.card, CARD_LINES)
@@ -91,6 +93,7 @@ def show_ending(reply: Reply) -> bool:
 
 
 def latest_line(call: tools.Call, credentials: Credentials | None) -> str:
+    """Return the last line of a running call's output."""
     line = call.trace.output.read()[1].rstrip().rpartition("\n")[2].rpartition("\r")[2]
     return one_line(credentials.mask(line) if credentials else line)
 

@@ -52,6 +52,7 @@ ctrl_c = CtrlC()
 
 
 def complain(error: BaseException) -> None:
+    """Print an error on stderr, with the lines of the user's code that led to it."""
     say(f"error: {describe(error)}", fg="red")
 
 

@@ -15,6 +15,7 @@ MAX_PROMPT = 32 * 2**20
 
 
 def session_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that choose a session and limit a turn."""
     for option in (
         click.option("--max-steps", type=click.IntRange(1), metavar="N", help="End a turn after N requests."),
         click.option(
@@ -27,12 +28,14 @@ def session_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def decode_prompt(data: bytes) -> str:
+    """Turn what was read from stdin into a prompt, or refuse it if it is too long."""
     if len(data) > MAX_PROMPT:
         raise ConfigError(f"The prompt is over the limit of {MAX_PROMPT >> 20} MiB.")
     return decode_text(data, "The prompt on stdin").replace("\r\n", "\n").rstrip("\n")
 
 
 def decode_text(data: bytes, what: str) -> str:
+    """Decode UTF-8, with or without a byte order mark. `what` names the input in the error."""
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -40,6 +43,7 @@ def decode_text(data: bytes, what: str) -> str:
 
 
 def announce_plugins(harness: Harness) -> None:
+    """Name the plugins that the user's patches have added."""
     if rows := [row.id for row in harness.tree.user_rows() if not row.disabled]:
         say(f"plugins: {', '.join(rows)}", dim=True)
 

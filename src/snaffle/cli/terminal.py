@@ -48,6 +48,7 @@ def _colour() -> bool | None:
 
 
 def show_notice(notice: Notice) -> None:
+    """Print a notice on stderr, in the colour of its level."""
     say(notice.text, fg=_LEVEL_COLOURS[notice.level])
 
 
@@ -59,5 +60,6 @@ def print_json(value: object) -> None:
 
 
 def one_line(text: str, width: int = 200) -> str:
+    """Cut text to one line of at most `width` characters."""
     line = " ".join(text[: width * 4].split())
     return line if len(line) <= width and len(text) <= width * 4 else f"{line[: width - 1]}…"

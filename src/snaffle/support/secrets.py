@@ -20,6 +20,11 @@ _WORD = re.compile(r"[a-z_]{,15}")
 _WORDS = re.compile(r"(?:(?:[A-Z][a-z]{1,15}+|[a-z]{2,15}+|[A-Z]{2,15}+)[_.:/# -]?){1,5}\d{,2}")
 _URL_PASSWORD = re.compile(r"://[^/@:\s]*:([^/@\s]+)@")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^{}]*))?\}")
+_CAPITAL = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_PASSWORD_NAME = re.compile(
+    r"(?i)^(pwd|pin)$|(passw(or)?d|passphrase)[_-](?!file|path|env|var|command|field)"
+)
+_BARE_LOGIN = re.compile(r"^([\w.-]+:)(?!//)(\S+)(?=@(?:tcp|unix)\()")
 _SCHEME = re.compile(r"^(?:Bearer|Basic|Token) +")
 _ONLY_A_VARIABLE = re.compile(r"(?:(?:Bearer|Basic) )?\$\{\w+\}")
 _URL_USER = re.compile(r"(?<=://)(?:([^/@:\s]*:)((?!\d+/)\S+)|([^/@:\s]{20,}))(?=@)")
@@ -53,10 +58,10 @@ def url_password(value: str) -> str:
     return found[1] if "@" in value and (found := _URL_PASSWORD.search(value)) else ""
 
 
-def secrets_in_environment(environment: Mapping[str, str]) -> set[str]:
+def secrets_in_environment() -> set[str]:
     """Return the values of variables whose names look secret, and the passwords in URLs."""
     found = set()
-    for name, value in environment.items():
+    for name, value in os.environ.items():
         if looks_secret(name) and not is_ordinary(name, value.strip()):
             found |= {value.strip(), _SCHEME.sub("", value.strip())}
         if not is_ordinary("password", password := url_password(value)):
@@ -126,6 +131,7 @@ def redacted(value: Any, secret: bool = False, *, suspects: bool = True) -> Any:
         return value
     text = _DEFAULT.sub(lambda m: f"${{{m[1]}:-{MASK}}}" if looks_secret(m[1]) else m[0], str(value))
     text = _URL_USER.sub(lambda m: (m[1] or "") + _hidden(m[2] or m[3]), text)
+    text = _BARE_LOGIN.sub(lambda m: m[1] + _hidden(m[2]), text)
     text = _KEY_SHAPES.sub(MASK, _SETTING.sub(_setting, text))
     return _RUN.sub(_unless_random, text) if suspects else text
 
@@ -138,12 +144,15 @@ def _unless_random(run: re.Match[str]) -> str:
 
 def _names_secret(key: object, value: object) -> bool:
     """`tokens: [...]` holds secrets, and `max_tokens: 100` does not."""
-    return looks_secret(str(key)) or (not isinstance(value, int) and looks_secret(str(key).removesuffix("s")))
+    name = _CAPITAL.sub("_", str(key)).replace(".", "_").rstrip("0123456789_")
+    if looks_secret(name) or isinstance(value, int):
+        return looks_secret(name)
+    return looks_secret(name.removesuffix("s")) or _PASSWORD_NAME.search(name) is not None
 
 
 def _setting(match: re.Match[str]) -> str:
     name, sign, value = match.groups()
-    return name + sign + (_hidden(value) if looks_secret(name) else value)
+    return name + sign + (_hidden(value) if _names_secret(name, value) else value)
 
 
 def _hidden(text: str) -> str:

@@ -1,13 +1,18 @@
 """Tells a user what went wrong, with the lines of their own code and none of ours."""
 
+import contextlib
 import traceback
+from collections.abc import Callable
 
 from snaffle.kernel import PluginError, SnaffleError, ungroup
 
 _MACHINERY = {"snaffle", "trio", "outcome", "importlib", "contextlib", "click"}
+_PRINTED_FIELDS = ("strerror", "filename", "filename2", "msg", "text")
+"""What `OSError`, `ImportError` and `SyntaxError` print in place of their arguments."""
 
 
 def describe(error: BaseException) -> str:
+    """Return an error's message, and the lines of the user's code that it passed through."""
     error = ungroup(error)
     if isinstance(error, BaseExceptionGroup):
         return "\n".join(map(describe, error.exceptions))
@@ -26,3 +31,54 @@ def describe(error: BaseException) -> str:
         for place in traceback.StackSummary.extract(iter(shown))
     ]
     return "\n".join([message, *places])
+
+
+def mask_error(error: BaseException, mask: Callable[[str], str]) -> BaseException:
+    """Mask, in place, all that a traceback would print of an error and its causes, and return it.
+
+    One whose message cannot be changed is left as it is, and a `PluginError` is returned to stand for it.
+    """
+    done: dict[int, BaseException] = {}
+
+    def masked(value: object) -> object:
+        if isinstance(value, str):
+            return mask(value)
+        if isinstance(value, BaseException):
+            return visit(value)
+        text = _text(repr, value)
+        return value if mask(text) == text else mask(text)
+
+    def visit(error: BaseException) -> BaseException:
+        if id(error) in done:
+            return done[id(error)]
+        done[id(error)] = safe = error
+        if isinstance(error, BaseExceptionGroup):
+            members = tuple(map(visit, error.exceptions))
+            safe = error if members == error.exceptions else error.derive(members)
+        else:
+            change(error, "args", tuple(map(masked, error.args)))
+        for name in _PRINTED_FIELDS:
+            if isinstance(value := getattr(error, name, None), str) and mask(value) != value:
+                change(error, name, mask(value))
+        if mask(message := _text(str, safe)) != message:
+            safe = PluginError(f"{type(error).__name__}: {mask(message)}")
+        done[id(error)] = safe.with_traceback(error.__traceback__)
+        if notes := getattr(error, "__notes__", None):
+            change(safe, "__notes__", list(map(masked, notes)))
+        for name in ("__cause__", "__context__", "__suppress_context__"):
+            value = getattr(error, name)
+            change(safe, name, visit(value) if isinstance(value, BaseException) else value)
+        return safe
+
+    def change(error: BaseException, name: str, value: object) -> None:
+        with contextlib.suppress(AttributeError):  # A frozen class, or a field that is computed.
+            setattr(error, name, value)
+
+    return visit(error)
+
+
+def _text(show: Callable[[object], str], value: object) -> str:
+    try:
+        return show(value)
+    except Exception:  # What cannot be printed gives nothing away.
+        return ""

@@ -188,8 +188,8 @@ async def test_where_a_tool_raised_is_shown_without_keys_and_not_sent_to_the_mod
         error.add_note(f"{KEY} \udcff")
         raise error
 
-    def plugin(tools: Tools, credentials: Credentials):
-        credentials.set("MINE_API_KEY", KEY)
+    def plugin(tools: Tools, keys: KeyStore):
+        keys.set("MINE_API_KEY", KEY)
         tools.register(leak)
 
     async with open_rig([call("leak"), "Oh."], [plugin]) as rig:
