@@ -1,4 +1,4 @@
-"""A log in words, for people: to show, export and search."""
+"""A log in words, for people: to show and to export."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import attrs
 import msgspec
 
 from snaffle.services import log
-from snaffle.services.content import Image, Reasoning, ReplyBlock, Text, ToolCall, text_of
+from snaffle.services.content import Image, Reasoning, ReplyBlock, Text, ToolCall
 from snaffle.services.history import History
 from snaffle.services.lines import Log, title_of
 from snaffle.services.log import SessionEvent
@@ -96,30 +96,6 @@ def export(session: Log, format: ExportFormat) -> bytes:
         ["**The log is damaged or too new, and cannot be read past this point.**"] if session.problem else []
     )
     return ("\n\n".join([*_markdown(session.events), *cut]) + "\n").encode()
-
-
-def find(events: Sequence[SessionEvent], query: str) -> tuple[int, str, int] | None:
-    """Return the first matching event's seq, an excerpt of it, and the number of events that match."""
-    pattern = re.compile(r"\s+".join(map(re.escape, query.split())), re.IGNORECASE)
-    matches = [(event.seq, match) for event in events if (match := pattern.search(_said(event)))]
-    if not matches:
-        return None
-    seq, match = matches[0]
-    start, end = max(match.start() - 40, 0), match.end() + 80
-    excerpt = " ".join(match.string[start:end].split())
-    return seq, f"{'…' * (start > 0)}{excerpt}{'…' * (end < len(match.string))}", len(matches)
-
-
-def _said(event: SessionEvent) -> str:
-    match event:
-        case log.UserMessage() | log.AssistantMessage() | log.ToolResult():
-            return text_of(event.content)
-        case log.ToolCalled():
-            values = [value if isinstance(value, str) else _json(value) for value in event.arguments.values()]
-            return " ".join([event.name, *values])
-        case log.SessionTitle():
-            return event.title
-    return ""
 
 
 def _markdown(events: Sequence[SessionEvent]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from snaffle.services.content import well_formed
 from snaffle.services.host import Notice
 from snaffle.services.llm import ReasoningDelta, Retrying, TextDelta
 from snaffle.services.log import AssistantMessage, StepStart, ToolResult
-from snaffle.services.sessions import Logged
+from snaffle.services.sessions import Deleted, Logged
 from snaffle.services.tools import Finished, Progress, ToolError
 from snaffle.support.tracebacks import describe
 
@@ -59,6 +59,7 @@ class Activity:
         ctx.on(Progress, self._progress)
         ctx.on(Finished, self._finished)
         ctx.on(Logged, self._logged)
+        ctx.on(Deleted, self._deleted)
         ctx.on(Notice, self._notice)
         ctx.on(StateChanged, self._plugins_changed)
         ctx.on(Changed, self._plugins_changed)
@@ -124,6 +125,10 @@ class Activity:
                     turn.draft = None
                 case ToolResult():
                     turn.progress.pop(event.call_id, None)
+        self.touch()
+
+    def _deleted(self, deleted: Deleted) -> None:
+        self.raised = {key: text for key, text in self.raised.items() if key[0] != deleted.session}
         self.touch()
 
     def _notice(self, notice: Notice) -> None:

@@ -104,11 +104,7 @@ async def rename(site: Site, request: Request) -> Response:
 
 async def delete(site: Site, request: Request) -> Response:
     """Delete a session for good."""
-    session = request.path_params["session"]
-    await site.conversations.delete(session)
-    site.logs.forget(session)
-    site.sidebar.remove(session)
-    site.activity.touch()
+    await site.conversations.delete(request.path_params["session"])
     return json({})
 
 

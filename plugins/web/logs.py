@@ -26,7 +26,7 @@ from snaffle.services.log import (
     UserQueued,
     UserUnqueued,
 )
-from snaffle.services.sessions import Logged, Sessions
+from snaffle.services.sessions import Deleted, Logged, Sessions
 
 FOLLOW_SECONDS = 0.1
 """The pause between reads of the store. Our own events come sooner, on the bus."""
@@ -125,6 +125,7 @@ class Logs:
         self._activity = activity
         self._held: weakref.WeakValueDictionary[str, Log] = weakref.WeakValueDictionary()
         ctx.on(Logged, self._logged)
+        ctx.on(Deleted, lambda deleted: self.forget(deleted.session))
 
     async def get(self, session: str) -> Log:
         """Return a session's log, reading it if nobody holds it."""

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from snaffle.services.host import Host as Host
     from snaffle.services.llm import Llm as Llm
     from snaffle.services.llm import ModelError as ModelError
+    from snaffle.services.loop import Loop as Loop
+    from snaffle.services.loop import Turn as Turn
     from snaffle.services.prompt import Prompt as Prompt
     from snaffle.services.sessions import Sessions as Sessions
     from snaffle.services.tools import Call as Call
@@ -37,6 +39,7 @@ else:
         "services.content": "Image Text",
         "services.host": "Host",
         "services.llm": "Llm ModelError",
+        "services.loop": "Loop Turn",
         "services.prompt": "Prompt",
         "services.sessions": "Sessions",
         "services.tools": "Call Tool ToolError Tools current_call define_tool tool",

@@ -1,63 +1,111 @@
-"""A patch can replace each part of the spine with a file from outside the package."""
+"""One line of config replaces a part of the spine, under every way of running Snaffle."""
 
+import asyncio
 import json
-import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
+import httpx2
 import pytest
 
-from snaffle import open_harness
+from snaffle import aio, open_harness
 from tests.model_server import ModelServer, call
 
-SWAPS = Path(__file__).with_name("swaps")
 EXAMPLES = Path(__file__).parents[2] / "examples"
+PROMPT = "Greet Ada."
+GREET = '''
+from snaffle import Tools, tool
+
+@tool
+def greet(name: str) -> str:
+    """Greet someone. Be warm."""
+    return f"Hello, {name}!"
+
+def apply(tools: Tools):
+    tools.register(greet)
+'''
+
+SWAPS = {
+    "loop": EXAMPLES / "plan_then_act/patch.yml",
+    "prompt": EXAMPLES / "tagged_prompt/patch.yml",
+    "registry": EXAMPLES / "tool_registry/patch.yml",
+    "store": Path("sqlite.yml"),
+}
 
 
-@pytest.fixture
-def run(snaffle, tmp_path):
-    def run(row, file, *arguments, config=None, server=None):
-        patch = [{"id": row, "name": str(SWAPS / file), "config": config}]
-        (tmp_path / "swap.yml").write_text(json.dumps(patch))
-        done = snaffle("run", "--profile", "minimal", "--patch", "swap.yml", *arguments, server=server)
-        assert done.returncode == 0, done.stderr
-        return done
-
-    return run
+def script(request):
+    if "numbered plan" in str(request.messages[-1]):
+        return "1. Greet her."
+    return "Greeted." if request.tool_results else call("greet", name="Ada")
 
 
-def test_the_model_adapter(run):
-    assert run("providers", "shouting_model.py", "--model", "compatible/x", "hello").stdout == "HELLO\n"
+def options(patches, server):
+    model = ["--model", "compatible/x", "--base-url", server.url]
+    return ["--profile", "minimal", *(word for patch in patches for word in ("--patch", patch)), *model]
 
 
-def test_the_tool_registry(run):
-    with ModelServer([call("greet", name="Ada"), "Done."]) as server:
-        run("tools", "terse_tools.py", "--patch", EXAMPLES / "greet/patch.yml", "Greet Ada.", server=server)
-    assert [tool["function"]["description"] for tool in server.requests[0].body["tools"]] == ["Greet"]
-    assert "Ada!" in str(server.requests[1].tool_results)
+def under_run(snaffle, patches, server):
+    done = snaffle("run", *options(patches, server), PROMPT)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()[-1]
 
 
-def test_the_session_store(run, home):
-    with ModelServer(["One.", "Two."]) as server:
-        swap = {"config": {"file": "log.db"}, "server": server}
-        first = run("session-store", "sqlite_store.py", "First.", **swap)
-        session = re.search(r"session: (\S+)", first.stderr)[1]
-        run("session-store", "sqlite_store.py", "--session", session, "Second.", **swap)
-    assert server.requests[1].user_texts == ["First.", "Second."]
-    assert not list(home.rglob("*.jsonl"))
+def under_chat(snaffle, patches, server):
+    done = snaffle("chat", *options(patches, server), input=f"{PROMPT}\n")
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()[-1]
 
 
-def test_the_prompt(run, tmp_path):
-    (tmp_path / "prompt.txt").write_text("Speak like a farrier.")
-    with ModelServer(["Aye."]) as server:
-        run("prompt", "file_prompt.py", "Hello.", config={"file": "prompt.txt"}, server=server)
-    assert server.requests[0].system == "Speak like a farrier."
+def under_batch(snaffle, patches, server):
+    Path("tasks.jsonl").write_text(json.dumps({"prompt": PROMPT}))
+    done = snaffle("batch", "tasks.jsonl", *options(patches, server))
+    assert done.returncode == 0, done.stderr
+    return json.loads(Path("tasks.results.jsonl").read_text())["text"]
 
 
-def test_the_agent_loop(run):
-    with ModelServer(["Rough.", "Polished."]) as server:
-        assert run("agent-loop", "second_draft_loop.py", "Write.", server=server).stdout == "Polished.\n"
-    assert server.requests[1].user_texts == ["Improve this: Rough."]
+def under_web(snaffle, patches, server):
+    command = [sys.executable, "-m", "snaffle", "web", "--port", "0", "--no-open", *options(patches, server)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = httpx2.URL(process.stdout.readline().strip())
+            bearer = {"authorization": f"Bearer {url.params['token']}"}
+            with httpx2.Client(base_url=url.join("/"), headers=bearer, timeout=60, trust_env=False) as http:
+                id = http.post("/api/sessions", json={}).json()["id"]
+                reply = http.post(f"/api/sessions/{id}/turns", json={"text": PROMPT, "wait": True}).json()
+                assert "Hello, Ada!" in http.get(f"/sessions/{id}").text
+                return reply["text"]
+        finally:
+            process.terminate()
+
+
+def under_aio(snaffle, patches, server):
+    async def main():
+        model = {"model": "compatible/x", "base_url": server.url}
+        async with aio.open_harness(profile="minimal", patches=patches, **model) as harness:
+            return (await (await harness.agent()).run(PROMPT, on_event=lambda event: None)).text
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize("under", [under_run, under_chat, under_web, under_batch, under_aio])
+@pytest.mark.parametrize("swap", SWAPS)
+def test_a_swap_changes_its_own_part_and_no_other(swap, under, snaffle, home, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("greet.py").write_text(GREET)
+    Path("greet.yml").write_text("- insert: [{id: greet, name: ./greet.py}]")
+    Path("sqlite.yml").write_text("- {id: session-store, name: snaffle.plugins.sqlite_store}")
+    with ModelServer(script) as server:
+        assert under(snaffle, [SWAPS[swap], Path("greet.yml")], server) == "Greeted."
+    last = server.requests[-1]
+    assert "Hello, Ada!" in str(last.tool_results)
+    assert {
+        "loop": "1. Greet her." in str(last.messages),
+        "prompt": last.system.startswith("<system>"),
+        "registry": "Be warm." not in str(last.body["tools"]),
+        "store": (home / "sessions.db").exists() and not list(home.rglob("*.jsonl")),
+    } == {name: name == swap for name in SWAPS}
 
 
 async def test_an_installed_package_is_loaded_by_its_entry_point_and_only_when_asked(tmp_path, monkeypatch):

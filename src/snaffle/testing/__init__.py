@@ -1,4 +1,4 @@
-"""Tools for testing plugins, stores and adapters. See docs/testing.md.
+"""Tools for testing plugins, and replacements for the built-in services. See docs/testing.md.
 
 Names are imported when they are first used: pytest loads this package for `fixtures` in every project.
 """
@@ -10,21 +10,26 @@ if TYPE_CHECKING:
     from snaffle.testing.adapters import AdapterContract as AdapterContract
     from snaffle.testing.checker import CheckFailed as CheckFailed
     from snaffle.testing.checker import check_plugin as check_plugin
+    from snaffle.testing.loops import LoopContract as LoopContract
     from snaffle.testing.model import ScriptedModel as ScriptedModel
     from snaffle.testing.model import call as call
+    from snaffle.testing.prompts import PromptContract as PromptContract
     from snaffle.testing.replaying import replay as replay
     from snaffle.testing.stores import StoreContract as StoreContract
 else:
     _HOMES = {
         "AdapterContract": "adapters",
         "CheckFailed": "checker",
+        "LoopContract": "loops",
+        "PromptContract": "prompts",
         "ScriptedModel": "model",
         "StoreContract": "stores",
         "call": "model",
         "check_plugin": "checker",
         "replay": "replaying",
     }
-    _NEEDS = {"stores": ["pytest"], "adapters": ["pytest"], "checker": ["hypothesis", "psutil"]}
+    _NEEDS = {module: ["pytest"] for name, module in _HOMES.items() if name.endswith("Contract")}
+    _NEEDS["checker"] = ["hypothesis", "psutil"]
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:

@@ -8,7 +8,7 @@ import trio
 from snaffle import open_harness
 from snaffle.plugins.web.logs import Log
 from snaffle.services.agents import Agents
-from snaffle.services.llm import ModelError
+from snaffle.services.llm import ModelError, ReasoningDelta, TextDelta
 from snaffle.testing import ScriptedModel, call
 from tests.model_server import Hold, ModelServer, Reply
 from tests.plugins.web.rig import ask_first, eventually, held, open_rig
@@ -244,3 +244,41 @@ async def test_usage_has_its_zeros_and_stopping_an_unknown_session_is_an_error()
         assert (await rig.ok("GET", f"/api/sessions/{id}"))["usage"] == zeros
         assert (await rig.say(id, "Hi.", wait=True))["usage"].keys() == zeros.keys()
         await rig.refused("POST", "/api/sessions/nothing/stop", 404)
+
+
+async def test_acknowledged_messages_are_on_disk_and_go_with_the_next_one_after_a_crash(home):
+    first, reached, _ = held("Never.")
+    async with open_rig([first, "Ok."]) as rig:
+        id = await rig.session()
+        await rig.say(id, "Go.")
+        await reached.wait()
+        await rig.say(id, "In French.", steer=True)
+        await rig.say(id, "Then this.")
+        dropped = (await rig.say(id, "Never mind."))["queued"]
+        (home / "sessions/crashed.jsonl").write_bytes((home / f"sessions/{id}.jsonl").read_bytes())
+        assert (await rig.html("/sessions/crashed")).count("Goes with your next message") == 3
+        assert await rig.ok("DELETE", f"/api/sessions/crashed/queue/{dropped}") == {"unsent": ["Never mind."]}
+        await rig.refused("DELETE", f"/api/sessions/crashed/queue/{dropped}", 404)
+        await rig.say("crashed", "Next.", wait=True)
+        assert texts(await rig.events("crashed", "user/message")) == [
+            "Go.",
+            "In French.",
+            "Then this.",
+            "Next.",
+        ]
+        assert "Goes with" not in await rig.html("/sessions/crashed")
+
+
+async def test_a_reply_that_fails_halfway_is_kept_and_marked_as_cut():
+    async with open_rig() as rig:
+
+        async def breaking(request, on_chunk):
+            on_chunk(ReasoningDelta("Pondering"))
+            on_chunk(TextDelta("Halfway"))
+            raise ModelError("The line dropped.")
+
+        rig.model.stream = breaking
+        reply = await rig.say(id := await rig.session(), "Go.", wait=True)
+        assert (reply["text"], reply["reason"]) == ("Halfway", "error")
+        page = await rig.html(f"/sessions/{id}")
+        assert all(words in page for words in ("Pondering", "Halfway", "cut short", "The line dropped."))

@@ -1,0 +1,1 @@
+- {id: agent-loop, name: ./plan_then_act.py}

@@ -1,0 +1,1 @@
+- {id: prompt, name: ./tagged_prompt.py}
