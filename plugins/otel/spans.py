@@ -15,6 +15,8 @@ from snaffle.services.tools import Call, Execute, Finished, Outcome
 
 
 class Spans:
+    """Listens to turns, requests and calls, and keeps a span open for each."""
+
     def __init__(self, ctx: Context, tracer: Tracer, content: bool) -> None:
         self._tracer = tracer
         self._content = content

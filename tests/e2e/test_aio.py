@@ -8,6 +8,7 @@ import threading
 
 import pytest
 import trio
+import trio.testing
 
 import snaffle
 from snaffle import Context, ModelError, Tools, Unloaded, aio, tool
@@ -182,3 +183,21 @@ async def test_two_kernels_coexist_and_a_blocked_one_stalls_neither_the_host_nor
 async def test_a_host_function_under_plain_trio_says_what_to_do():
     with pytest.raises(snaffle.SnaffleError, match=r"open the harness with snaffle\.aio"):
         await aio.on_host(asyncio.sleep)(0)
+
+
+@in_asyncio
+async def test_a_reader_that_falls_behind_holds_up_the_next_step():
+    @tool
+    async def again() -> str:
+        """Do nothing."""
+        return "ok"
+
+    async with harness_with(lambda request: ["word " * 300, call("again")], again) as harness:
+        agent = await harness.agent(max_steps=20)
+        async with agent.stream("Go.", key="k") as events:
+            await anext(events)
+            await harness.call(lambda _: trio.testing.wait_all_tasks_blocked(0.3))
+            assert agent.busy
+            rest = [event async for event in events]
+        assert (rest[-1].reason, agent.last_reply.steps) == ("step-limit", 20)
+        assert "".join(event.text for event in rest if event.type == "chunk/text") == "word " * 6000

@@ -110,7 +110,7 @@ class LiveAgent:
     def steer(self, message: Input) -> Awaitable[None]:
         """Log a user's message for the next step, and start storing it."""
         self.inbox.steer(message)
-        self._store_soon()
+        self._store_soon(self.session)
         return _Receipt(self.session)
 
     def inject(self, context: Input, source: str) -> None:
@@ -174,12 +174,12 @@ class LiveAgent:
         if not (self.busy and run.queued is None):
             return await self._in_order("turn", run.take, run.stop)
         run.queued = self.inbox.queue(run.prompt, run.key).seq
-        self._store_soon()
+        self._store_soon(self.session)
         try:
             return await self._in_order("turn", run.take, run.stop)
         finally:
             if self.inbox.unqueue(run.queued):  # Its caller gave up waiting, or its key had been run.
-                self._store_soon()
+                self._store_soon(self.session)
 
     async def _in_order(self, label: str, work: Callable[[], Awaitable[T]], stop: Callable[[], None]) -> T:
         self._stops.append(stop)
@@ -191,12 +191,12 @@ class LiveAgent:
             self._stops.remove(stop)
             self._report_usage()
 
-    def _store_soon(self) -> None:
-        """Store the log without making the caller wait. What fails here is tried again by the next flush."""
+    def _store_soon(self, session: Session) -> None:
+        """Store a log without making the caller wait. What fails here is tried again by the next flush."""
 
         async def store() -> None:
             with contextlib.suppress(StoreError):
-                await self.session.flush()
+                await session.flush()
 
         with contextlib.suppress(Unloaded):  # Closing the session stores it.
             self.ctx.spawn(store)
@@ -209,4 +209,5 @@ class LiveAgent:
             while ancestor:
                 with contextlib.suppress(StoreError):  # It has been closed.
                     ancestor.session.append(event, "agent")
+                self._store_soon(ancestor.session)
                 ancestor = ancestor.parent

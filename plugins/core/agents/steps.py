@@ -159,7 +159,7 @@ class Steps:
             if content := draft.content():
                 seconds = round(time.perf_counter() - started, 6)
                 cut = AssistantMessage(content, sending.request.model, "stopped", seconds=seconds)
-                session.append(cut, "model")
+                self._last = session.append(cut, "model")
             raise
         seconds = round(time.perf_counter() - started, 6)
         content = self._with_unique_ids(reply.content)

@@ -54,6 +54,7 @@ class ScriptedModel:
         llm.register(Provider("scripted", self))
 
     def body(self, request: Request) -> bytes:
+        """Return the request as JSON, in the log's own terms."""
         return msgspec.json.encode(
             {
                 "model": request.model_name,
@@ -64,6 +65,7 @@ class ScriptedModel:
         )
 
     async def stream(self, request: Request, on_chunk: OnChunk) -> Completion:
+        """Give the next reply, a word at a time."""
         await trio.lowlevel.checkpoint()
         # The conversation's list goes on growing, and a test wants it as it was sent.
         self.requests.append(Request(request.model, request.system, request.tools, tuple(request.messages)))

@@ -35,6 +35,8 @@ _IN_MEMORY = {"id": "session-store", "name": "snaffle.plugins.memory_store"}
 
 @attrs.frozen(repr=False)
 class Difference:
+    """A call whose result is not the recorded one. Its repr is a diff."""
+
     call: ToolCalled
     recorded: ToolResult
     replayed: ToolResult | None
@@ -50,6 +52,8 @@ class Difference:
 
 @attrs.frozen
 class Replay:
+    """What a replay found."""
+
     calls: int
     """How many were run and compared."""
     differences: Sequence[Difference]

@@ -165,7 +165,8 @@ async def main():
         harness.kernel.on(Logged, lambda _: stored.set())
         %s
         os.kill(os.getpid(), 9)
-    async with open_harness(profile="minimal", plugins=[ScriptedModel(answer)], model="scripted/m") as harness:
+    model = ScriptedModel(answer)
+    async with open_harness(profile="minimal", plugins=[model], model=model.name) as harness:
         agent = await harness.agent(session="s", create=True)
         await agent.run("Go.")
 trio.run(main)
