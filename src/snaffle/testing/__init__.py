@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from snaffle.testing.model import ScriptedModel as ScriptedModel
     from snaffle.testing.model import call as call
     from snaffle.testing.prompts import PromptContract as PromptContract
+    from snaffle.testing.registries import ToolRegistryContract as ToolRegistryContract
     from snaffle.testing.replaying import replay as replay
     from snaffle.testing.stores import StoreContract as StoreContract
 else:
@@ -24,6 +25,7 @@ else:
         "PromptContract": "prompts",
         "ScriptedModel": "model",
         "StoreContract": "stores",
+        "ToolRegistryContract": "registries",
         "call": "model",
         "check_plugin": "checker",
         "replay": "replaying",
