@@ -18,7 +18,7 @@ from snaffle.services.credentials import ErrorMasker
 from snaffle.services.host import Folders, Host, Notice
 from snaffle.services.sessions import Sessions
 from snaffle.services.tools import Tools
-from snaffle.support.tracebacks import describe, mask_error
+from snaffle.support.tracebacks import describe, mask_error, masking_errors
 
 StrPath = str | os.PathLike[str]
 
@@ -172,7 +172,8 @@ async def open_harness(
                 on_failure(failure)
             kernel.on(Failure, on_failure)
             started = True
-            yield Harness(kernel, tree, model, mask)
+            with masking_errors(mask):
+                yield Harness(kernel, tree, model, mask)
             return
         except Exception as error:
             # The caller's own errors keep their class, so that the caller can still catch them.

@@ -205,7 +205,7 @@ async def test_ordinary_values_in_a_config_are_left_in_results(home):
         assert harness.kernel.get(Credentials).mask(str(values)) == str(values)
 
 
-async def test_telemetry(home):
+async def test_telemetry_and_the_errors_that_a_turn_raises(home):
     pytest.importorskip("opentelemetry.sdk.trace")
     from tests.otlp_collector import collector
 
@@ -216,8 +216,8 @@ async def test_telemetry(home):
         async with open_harness(plugins=[model], model=model.name, overrides=[{"insert": [row]}]) as harness:
             agent = await harness.agent()
             await agent.run("Hi")
-            with pytest.raises(ModelError):
+            with pytest.raises(ModelError) as refused:
                 await agent.run("Again")
-            with pytest.raises(RuntimeError):
+            with pytest.raises(RuntimeError) as crashed:
                 await agent.run("crash")
-    assert_masked(b"".join(bodies), logs(home))
+    assert_masked(b"".join(bodies), logs(home), refused.value, crashed.value)

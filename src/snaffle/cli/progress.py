@@ -40,6 +40,9 @@ class TurnPrinter:
             case Retrying(attempt, delay, reason):
                 self._end_line()
                 say(f"{reason} Retry {attempt} in {delay:.1f} s.", fg="yellow")
+            case AssistantMessage(finish="stopped"):
+                self._end_line()
+                say("(The reply was cut short.)", dim=True)
             case AssistantMessage(content) if not self._live:
                 if any(type(block) is ToolCall for block in content) and (text := text_of(content).strip()):
                     say(text)
@@ -58,9 +61,6 @@ class TurnPrinter:
         if self._mid_line:
             show()
             self._mid_line = False
-
-
-Progress = TurnPrinter
 
 
 def show_call(event: ToolCalled) -> None:

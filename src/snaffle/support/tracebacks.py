@@ -2,13 +2,28 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 from snaffle.kernel import PluginError, SnaffleError, ungroup
 
 _MACHINERY = {"snaffle", "trio", "outcome", "importlib", "contextlib", "click"}
 _PRINTED_FIELDS = ("strerror", "filename", "filename2", "msg", "text")
 """What `OSError`, `ImportError` and `SyntaxError` print in place of their arguments."""
+
+
+_mask: ContextVar[Callable[[str], str]] = ContextVar("mask", default=str)
+
+
+@contextlib.contextmanager
+def masking_errors(mask: Callable[[str], str]) -> Iterator[None]:
+    """Have `describe` hide secrets within this block, and in the tasks that are started from it."""
+    before = _mask.get()
+    _mask.set(mask)
+    try:
+        yield
+    finally:
+        _mask.set(before)
 
 
 def describe(error: BaseException) -> str:
@@ -30,7 +45,7 @@ def describe(error: BaseException) -> str:
         f"  {place.filename}:{place.lineno}: {place.line}"
         for place in traceback.StackSummary.extract(iter(shown))
     ]
-    return "\n".join([message, *places])
+    return _mask.get()("\n".join([message, *places]))
 
 
 def mask_error(error: BaseException, mask: Callable[[str], str]) -> BaseException:
