@@ -35,6 +35,7 @@ ENDLESS = {"two characters": "ab", "1,000 characters": "x" * 1000}
 SQLITE = {"id": "session-store", "name": "snaffle.plugins.sqlite_store"}
 SEARCHES = {
     "a phrase that is in none": ("nowhere to be found", 0),
+    "words that are in all, in an order that is in none": ("of ten lines of the file", 0),
     "a phrase that is in one": ("TICKET 31415:", 1),
     "two Chinese characters that are in one": ("北京", 1),
     "a phrase that is in all, for the newest 50": ("ten lines", 50),

@@ -1,13 +1,15 @@
 """The full-text index, which says which sessions may hold a phrase.
 
-A gram is a hash of one, two or three characters in a row. For each gram, a row has one bit for each of a
-block of sessions. A session may hold a phrase only if it has all of the phrase's grams.
+A gram is a hash of one, two or three characters in a row, or of the joint between two words. For each gram,
+a row has one bit for each of a block of sessions. A session may hold a phrase only if it has all of the
+phrase's grams.
 
 SQLite's own FTS5 would not do. It finds no phrase under three characters, as most Chinese words are, and
 before version 3.42 it keeps deleted text until the whole index is rewritten.
 """
 
 import json
+import re
 import sqlite3
 import zlib
 from collections.abc import Iterable
@@ -16,6 +18,8 @@ BLOCK = 63
 """Sessions in a block: as many as a positive integer has bits."""
 
 _HASHES = 2**20
+_JOINTS = re.compile(r"(?=(... ...))")
+"""A space, with three characters on each side. These tell a phrase from its words in another order."""
 _MOST_GRAMS = 64
 """Of a phrase. More would hardly narrow a search."""
 
@@ -30,6 +34,7 @@ def grams_of(texts: Iterable[str]) -> list[int]:
     runs: set[str] = set()
     for text in map(fold, texts):
         runs.update(text[start : start + 3] for start in range(len(text)))
+        runs.update(_JOINTS.findall(text))
     runs.update([run[:size] for run in runs for size in (1, 2)])
     return sorted({zlib.crc32(run.encode(errors="surrogatepass")) % _HASHES for run in runs})
 

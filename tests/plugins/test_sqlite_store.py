@@ -200,7 +200,9 @@ async def test_search_finds_what_a_store_with_no_index_finds(store):
             await sessions.delete("s3")
         for text in texts:
             start = rng.randrange(len(text))
-            if (query := rng.choice([str, str.swapcase])(text[start : start + rng.randrange(1, 6)])).strip():
+            if (
+                query := rng.choice([str, str.swapcase])(text[start : start + rng.choice([1, 2, 3, 5, 12])])
+            ).strip():
                 ours, theirs = [
                     [
                         (hit.info.id, hit.seq, hit.excerpt, hit.matches)
@@ -221,10 +223,12 @@ async def test_search_reads_only_the_logs_that_may_match(store, monkeypatch):
     read, find = [], module.find
     monkeypatch.setattr(module, "find", lambda lines, query: read.append(query) or find(lines, query))
     async with open_sessions(store) as sessions:
-        for id, text in {"a": "我在北京工作", "b": "Hello there", "c": "Goodbye"}.items():
+        for id, text in {"a": "我在北京工作", "b": "Hello there", "c": "The red fox and the old dog"}.items():
             await say(sessions, id, text)
-    found = [len(await store.search_text(query, None)) for query in ("北京", "LO  TH", "nowhere")]
-    assert (found, read) == ([1, 1, 0], ["北京", "LO  TH"])
+    found = [
+        len(await store.search_text(query, None)) for query in ("北京", "LO  TH", "nowhere", "the red dog")
+    ]
+    assert (found, read) == ([1, 1, 0, 0], ["北京", "LO  TH"])
 
 
 async def test_deleting_leaves_no_text_however_the_sessions_were_interleaved(store, file):
