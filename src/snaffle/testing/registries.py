@@ -64,7 +64,7 @@ class ToolRegistryContract:
 
     async def test_tools_are_offered_and_listed_by_name(self, registry: ToolRegistry, tmp_path: Path) -> None:
         async with _open(registry, tmp_path) as harness:
-            agent, names = await harness.agent(), []
+            agent, names = await harness.agent(), list[str]()
             for name in ("b", "c", "a"):
                 harness.tools.register(_saying(name))
                 names = sorted([*names, name])
