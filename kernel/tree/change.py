@@ -120,9 +120,11 @@ class Change:
 
 async def wait_ready(mounts: Iterable[Mount]) -> None:
     """Wait until each row is active, or raise an error that names the first which cannot be."""
+    await trio.lowlevel.checkpoint()
     for mount in mounts:
         try:
-            await mount.plugin.ready()
+            if not mount.plugin.active:
+                await mount.plugin.ready()
         except Exception as error:
             if error is mount.plugin.error:
                 raise note_row(mount.spec.row, error) from error.__cause__

@@ -21,6 +21,7 @@ MAX_CHARACTERS = 4_000_000
 """This and `MAX_VALUES` count a value again for each alias of it."""
 
 _CORE = "tag:yaml.org,2002:"
+_NO_TAGS = 'a patch takes no YAML tags, and runs no code. If this is text that starts with "!", quote it.'
 _TOO_DEEP = f"this is nested more than {MAX_DEPTH} deep, or an alias is inside its own anchor."
 
 
@@ -41,6 +42,12 @@ def parse(path: Path, content: bytes) -> Patch:
         context = f" ({error.context}{began})" if error.context else ""
         tabs = " Indent with spaces, not tabs." if "'\\t'" in error.problem else ""
         origin = Origin(path, error.problem_mark.line + 1)
+        if "undefined alias" in error.problem:  # It names the alias, which may be a password.
+            raise origin.error(
+                'this alias has no anchor. If it is text that starts with "*", quote it.'
+            ) from None
+        if "tag handle" in error.problem:
+            raise origin.error(_NO_TAGS) from None
         advice = tabs or _lookalike(content)
         raise origin.error(f"this is not valid YAML: {error.problem}{context}.{advice}") from None
     except ReaderError as error:
@@ -96,9 +103,7 @@ class _Walk:
                     raise origin.error(
                         f"this is not a valid {tag}. If it is text, put it in quotes."
                     ) from None
-        raise origin.error(
-            'a patch takes no YAML tags, and runs no code. If this is text that starts with "!", quote it.'
-        )
+        raise origin.error(_NO_TAGS)
 
     def _mapping(self, node: Node, origins: dict[Hashable, Origin], depth: int) -> dict[Hashable, Any]:
         values: dict[Hashable, Any] = {}

@@ -45,6 +45,8 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._files = files
         self._prefix = f"_snaffle_{id(self):x}_"
         self._folders: dict[str, Path] = {}
+        self._packages: dict[Path, str] = {}
+        """The reverse of `_folders`."""
         self._named: dict[str, Path] = {}
         """The files that rows name, which can have names that `import` could not spell."""
         self._loaded: dict[str, _Loaded] = {}
@@ -54,9 +56,8 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         place = path.parent if path.name == "__init__.py" else path.with_suffix("")
-        if place.parent not in self._folders.values():
-            self._folders[f"{self._prefix}{len(self._folders)}"] = place.parent
-        package = next(name for name, folder in self._folders.items() if folder == place.parent)
+        package = self._packages.setdefault(place.parent, f"{self._prefix}{len(self._packages)}")
+        self._folders[package] = place.parent
         name = f"{package}.{place.name.replace('.', '/')}"
         if _source_of(place) != path:  # There is a package of the same name beside it.
             name += "/py"

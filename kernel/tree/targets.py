@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -21,12 +22,30 @@ from snaffle.kernel import (
     structure_config,
     suggest,
 )
-from snaffle.kernel.tree.files import Files
+from snaffle.kernel.tree.files import Files, Stamp, stamp
 from snaffle.kernel.tree.rows import Row
 from snaffle.kernel.tree.sources import Sources
 from snaffle.kernel.tree.variables import expand
 
 ENTRY_POINTS = "snaffle.plugins"
+
+
+@attrs.frozen
+class Found:
+    """The code that a row's name led to."""
+
+    name: tuple[str, Path | str]
+    """The name, with its variables read, and where it was written."""
+    module: ModuleType
+    target: Target
+    file: Path | None
+    """As it was named. None for an installed module."""
+    stamp: Stamp
+
+    def is_current(self) -> bool:
+        """Say whether the name would lead to the same code now."""
+        loaded = sys.modules.get(self.module.__name__) is self.module
+        return loaded and (self.file is None or stamp(self.file) == self.stamp)
 
 
 @attrs.frozen
@@ -38,6 +57,7 @@ class PreparedRow:
     target: Target
     fingerprint: object = attrs.field(repr=False)
     config: object = attrs.field(eq=False, repr=False)
+    found: Found | None = attrs.field(default=None, eq=False, repr=False)
     isolate: frozenset[Key] = frozenset()
 
 
@@ -45,11 +65,14 @@ def prepare(row: Row, sources: Sources, files: Files, known: PreparedRow | None)
     """Import and check a row. `known` is what it came to last time, which saves checking it again."""
     if not row.name:
         return PreparedRow(row, None, _group, None, None)
-    module, target = _find(row, sources, files)
+    if known and known.row is row and known.found and known.found.is_current():
+        return known
+    found = _find(row, sources, files, known.found if known else None)
+    module, target = found.module, found.target
     raw = expand(dict(row.config), row.origin.at("config"))
     fingerprint = _fingerprint(raw)
     if known and (known.module, known.target, known.fingerprint) == (module, target, fingerprint):
-        return PreparedRow(row, module, target, fingerprint, known.config)
+        return PreparedRow(row, module, target, fingerprint, known.config, found)
     try:
         config = structure_config(row.id, manifest_of(target).config_type, raw or None)
     except FieldError as error:
@@ -58,7 +81,7 @@ def prepare(row: Row, sources: Sources, files: Files, known: PreparedRow | None)
         raise PluginError(f"{row.origin.at('name')}: {error}") from None
     except Exception as error:
         raise note_row(row, error) from error.__cause__
-    return PreparedRow(row, module, target, fingerprint, config)
+    return PreparedRow(row, module, target, fingerprint, config, found)
 
 
 def isolated_keys(row: Row, members: Iterable[PreparedRow]) -> frozenset[Key]:
@@ -90,9 +113,12 @@ def _group() -> None:
     """A group is a plugin that does nothing. The tree mounts its rows as its children."""
 
 
-def _find(row: Row, sources: Sources, files: Files) -> tuple[ModuleType, Target]:
+def _find(row: Row, sources: Sources, files: Files, known: Found | None) -> Found:
     origin = row.origin.at("name")
     name = expand(row.name, origin)
+    if known and known.name == (name, origin.source) and known.is_current():
+        return known
+    given, given_stamp = None, None
     split = re.fullmatch(r"(.+):([\w.]+)", name)
     place, attribute = split.groups() if split else (str(name), "")
     shown, folder = f'"{row.name}"', origin.folder or Path()
@@ -100,6 +126,7 @@ def _find(row: Row, sources: Sources, files: Files) -> tuple[ModuleType, Target]
         given = folder / os.path.expanduser(place)
         given = given / "__init__.py" if given.is_dir() else given
         files.note(given)  # Unresolved, so that pointing a link elsewhere is a change.
+        given_stamp = stamp(given)
         if not given.is_file() or given.suffix != ".py":
             nearby = sorted(path.name for path in given.parent.glob("*.py"))
             looked = "" if getattr(name, "template", None) else f" (looked for {given})"
@@ -130,7 +157,7 @@ def _find(row: Row, sources: Sources, files: Files) -> tuple[ModuleType, Target]
             public = [key for key in dir(target) if not key.startswith("_")]
             raise origin.error(f'{shown}: there is no "{part}" in it.{suggest(part, public)}')
         target = getattr(target, part)
-    return module, target
+    return Found((name, origin.source), module, target, given and given.absolute(), given_stamp)
 
 
 def _entry_points() -> dict[str, Any]:
@@ -141,7 +168,6 @@ def _entry_points() -> dict[str, Any]:
 
 def _advice(name: str, folder: Path) -> str:
     import pkgutil
-    import sys
 
     for path in (f"{name}.py", name):
         if (folder / path).exists():

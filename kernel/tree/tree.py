@@ -52,6 +52,8 @@ class Tree:
         self._patches = [Path(os.path.expanduser(path)).absolute() for path in patches]
         self._overrides = Patch(list(overrides), Origin("options"))
         self._parsed: dict[Path, tuple[bytes, Patch]] = {}
+        self._merged: tuple[object, tuple[Row, ...]] = None, ()
+        """The inputs and the rows of the last merge, which saving a plugin's file need not repeat."""
         self._in_force: dict[Path, bytes] = {}
         """What each patch said when the rows last changed."""
         self._files = Files()
@@ -251,8 +253,11 @@ class Tree:
         }
 
     def _merge(self, contents: Mapping[Path, bytes]) -> tuple[Row, ...]:
-        patches = [self._parse(path, content) for path, content in contents.items() if content]
-        return merge(self._profile, [*patches, self._overrides])
+        inputs = list(contents.items()), dict(os.environ)  # A row's `disabled` may read a variable.
+        if inputs != self._merged[0]:
+            patches = [self._parse(path, content) for path, content in contents.items() if content]
+            self._merged = inputs, merge(self._profile, [*patches, self._overrides])
+        return self._merged[1]
 
     def _parse(self, path: Path, content: bytes) -> Patch:
         from snaffle.kernel.tree.reading import parse

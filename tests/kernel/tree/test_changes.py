@@ -1,6 +1,7 @@
 """Law 18, and the tree's share of laws 17 and 21."""
 
 import contextlib
+import cProfile
 
 import pytest
 import trio
@@ -231,6 +232,23 @@ async def test_law_21_a_policy_that_cannot_be_put_back_stays_shut(project, autoj
             await tree.apply()
         with pytest.raises(NotReady, match="policy has failed"):
             await project.kernel.serial(Permit())
+
+
+async def test_a_reload_does_not_look_up_the_other_rows_again(project):
+    async def calls_to_reload_among(count):
+        ids = [f"p{number}" for number in range(count)]
+        for id in ids:
+            project.plugin(f"{id}.py")
+        project.rows(*ids)
+        async with project.open() as tree:
+            project.news()
+            with cProfile.Profile() as profile:
+                await tree.reload("p0")
+            assert project.news() == ["-p0", "+p0"]
+        return sum(entry.callcount for entry in profile.getstats())
+
+    few = await calls_to_reload_among(10)
+    assert (await calls_to_reload_among(110) - few) / 100 < 120  # Finding a row's code takes over 300.
 
 
 async def test_reloading_revives_a_crashed_row(project):

@@ -211,3 +211,10 @@ LAUGHS = "- &a0 [x, x]\n" + "".join(f"- &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in
 async def test_limits(project, text, limit):
     project.write("patch.yml", text)
     assert limit in await project.error()
+
+
+@pytest.mark.parametrize("form", ["*{}", "!{}", "!{}!x", "@{}", "%{}", "|{}", '"{}', "[{}", "!!int {}"])
+async def test_a_password_that_is_not_valid_yaml_is_not_repeated(project, form):
+    project.write("patch.yml", f"- id: db\n  config:\n    password: {form.format('hunter2hunter2')}\n")
+    message = await project.error()
+    assert message.startswith("patch.yml:") and "hunter2" not in message
