@@ -99,6 +99,13 @@ LINES = [json.dumps(task, ensure_ascii=False) for task in TASKS]
         b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES),
         "".join(f"# A note\n  {line},\n" for line in LINES).encode(),
         json.dumps(TASKS).encode(),
+        ("[" + ",\n ".join(LINES) + "]").encode(),
+        ("[" + "\n, ".join(LINES) + "\n]").encode(),
+        ("[" + ", ".join(json.dumps(task, indent=2) for task in TASKS) + "]").encode(),
+        json.dumps(TASKS, indent=0).encode(),
+        json.dumps(TASKS, separators=("\n,\n", "\n:\n")).encode(),
+        " ".join(LINES).encode(),
+        "\n".join(f"[{line}]" for line in LINES).encode(),
         json.dumps(TASKS, indent=2).encode(),
         "\n".join(json.dumps(task, indent="\t") for task in TASKS).encode(),
         b'{"ID": 1.0, "Prompt": "\\u5317\\u4eac\\u2028a", "model": ""}\n'
@@ -114,6 +121,44 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, data):
 
     assert [task[:3] for task in read(data)] == [(1, "北京\u2028a", None), (None, "b", 3)]
     assert read(data) == read("\n".join(LINES).encode())
+
+
+@pytest.mark.parametrize(
+    ("text", "tasks", "line", "cause"),
+    [
+        ('[{"prompt": "a"},\n {"prompt": b},\n {"prompt": "c"}]', [(1, "a"), (3, "c")], 2, "column 13"),
+        ('[{\n  "prompt": b,\n  "x": {"prompt": "no"}\n}, {\n  "prompt": "c"\n}]', [(4, "c")], 2, "JSON"),
+        ('{"prompt": "a"\n{"prompt": "c"}', [(2, "c")], 1, "closing brace"),
+        ('[\n{"prompt": "a"},\n', [(2, "a")], 1, "cut short"),
+    ],
+)
+def test_a_broken_task_costs_only_itself(tmp_path, text, tasks, line, cause):
+    (tmp_path / "tasks").write_text(text)
+    found = read_tasks(tmp_path / "tasks")
+    assert [(task.line, task.prompt) for task in found.tasks] == tasks
+    assert [(number, cause in problem) for number, problem in found.problems] == [(line, True)]
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_another_model_is_never_credited_with_earlier_results(batch, tmp_path, server, released):
+    write_tasks(tmp_path, "a")
+    batch()
+    path = tmp_path / "tasks.results.jsonl"
+    if released:  # Those lines had no "model".
+        path.write_text(path.read_text().replace('"model":"compatible/x",', ""))
+        assert "model" not in results(tmp_path)[0]
+        assert batch().returncode == 0
+    before = path.read_text()
+    write_tasks(tmp_path, "a", "b")
+    done = batch("--model", "compatible/y")
+    assert (done.returncode, path.read_text(), len(server.requests)) == (2, before, 2)
+    assert "results from compatible/x, and this run is for compatible/y" in done.stderr
+    done = batch("--model", "compatible/y", "--mix-models")
+    assert (done.returncode, "1 of them came from compatible/x" in done.stderr) == (0, True)
+    path.write_text(path.read_text().splitlines()[1])
+    assert "1 of them came from compatible/x" in batch("--model", "compatible/y").stderr
+    assert [result["model"] for result in results(tmp_path)] == ["compatible/x", "compatible/y"]
+    assert [request.body["model"] for request in server.requests] == ["x", "x", "y", "y"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
@@ -164,6 +209,7 @@ def test_a_failed_task_goes_on_from_where_it_failed(batch, tmp_path, server):
     )
     assert [result["reason"] for result in results(tmp_path)] == ["completed", "step-limit"]
     assert traces(tmp_path) == {"a": 1, "b": 1}
+    assert results(tmp_path)[0]["usage"]["input"] == 20
 
 
 def test_a_lost_line_comes_from_the_log_and_a_new_file_starts_afresh(batch, tmp_path):

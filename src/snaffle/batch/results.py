@@ -8,7 +8,7 @@ import contextlib
 import fcntl
 import os
 import re
-import shutil
+import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import msgspec
 
 from snaffle.batch.tasks import Task
 from snaffle.kernel import ConfigError, SnaffleError
+from snaffle.kernel.atomic import write_atomically
 from snaffle.services.agents import Reply
 from snaffle.services.content import well_formed
 from snaffle.services.log import EndReason
@@ -30,18 +31,29 @@ class Result(msgspec.Struct):
     session: str
     reason: EndReason
     id: str | int | None = None
+    model: str | None = None
+
+    @property
+    def final(self) -> bool:
+        """False if a rerun goes on with the task."""
+        return self.reason not in ("error", "stopped", "interrupted")
 
 
 class Results:
+    """A results file that this process has locked. `open_results` makes one."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.old = path.with_name(f"{path.name}.old")
         self.ended: dict[str, Result] = {}
         """By session."""
         self.batch = ""
+        self.resumed = False
+        """True if an earlier run began this batch."""
         self._lines: dict[str, bytes] = {}
 
     def session(self, task: Task) -> str:
+        """Return the id of the task's session in this batch."""
         return f"batch-{self.batch}-{task.name}"
 
     def start(self, tasks: Sequence[Task]) -> tuple[list[Task], int]:
@@ -51,25 +63,28 @@ class Results:
         edited = []
         for session, result in list(self.ended.items()):
             if session in current:
-                if result.reason in ("error", "stopped", "interrupted"):
+                if not result.final:
                     del self.ended[session], self._lines[session]
             elif result.id is not None and str(result.id) in ids:
                 del self.ended[session]
                 edited.append(self._lines.pop(session))
         if edited:
-            self._write(self.old, "ab", edited)
+            with _explained(self.old):
+                earlier = self.old.read_bytes() if self.old.exists() else b""
+            self._save(self.old, [earlier, *edited])
         self.rewrite(tasks)
         return [task for task in tasks if self.session(task) not in self.ended], len(edited)
 
-    def add(self, task: Task, reply: Reply) -> None:
-        """It needs no fsync: a line that is lost is made again from the session's log."""
-        result = Result(self.session(task), reply.reason, task.id)
+    def add(self, task: Task, reply: Reply, model: str | None) -> None:
+        """Append a line. It needs no fsync: a line that is lost is made again from the session's log."""
+        result = Result(self.session(task), reply.reason, task.id, model)
         fields = {
             "id": task.id,
             "prompt": task.prompt,
             "text": reply.text,
             "reason": reply.reason,
             "detail": well_formed(reply.detail),
+            "model": model,
             "steps": reply.steps,
             "usage": msgspec.structs.asdict(reply.usage),
             "session": result.session,
@@ -80,19 +95,18 @@ class Results:
         self.ended[result.session], self._lines[result.session] = result, line
 
     def rewrite(self, tasks: Sequence[Task]) -> None:
-        """In the tasks' order, and then the results of tasks that have left the file."""
+        """Save the lines in the tasks' order, and then the results of tasks that have left the file."""
         order = {self.session(task): place for place, task in enumerate(tasks)}
         sessions = sorted(self._lines, key=lambda session: order.get(session, len(order)))
-        draft = self.path.with_name(f".{self.path.name}.draft")
-        self._write(draft, "wb", [self._lines[session] for session in sessions])
+        self._save(self.path, [self._lines[session] for session in sessions])
         with _explained(self.path):
-            draft.replace(self.path)
             folder = os.open(self.path.parent, os.O_RDONLY)
             with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
                 os.fsync(folder)
             os.close(folder)
 
     def read(self) -> None:
+        """Take in the lines on disk, but for a last one that a crash has torn."""
         data = self.path.read_bytes().removeprefix(b"\xef\xbb\xbf")
         for number, line in enumerate(data.splitlines(keepends=True), 1):
             try:
@@ -112,17 +126,18 @@ class Results:
             self.batch = named[1]
             self.ended[result.session], self._lines[result.session] = result, line.rstrip() + b"\n"
 
-    def _write(self, path: Path, mode: str, lines: Sequence[bytes]) -> None:
-        with _explained(path), open(path, mode) as file:
+    def _save(self, path: Path, lines: Sequence[bytes]) -> None:
+        def keep_mode(draft: int) -> None:
             with contextlib.suppress(OSError):
-                shutil.copymode(self.path, path)
-            file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
+                os.fchmod(draft, stat.S_IMODE(self.path.stat().st_mode))
+
+        with _explained(path):
+            write_atomically(path.resolve(), b"".join(lines), mode=0o666, before_replace=keep_mode)
 
 
 @contextlib.contextmanager
 def open_results(path: Path) -> Iterator[Results]:
+    """Lock and read a results file, which need not exist yet."""
     if path.exists() and not path.is_file():
         raise ConfigError(f"The results need a regular file, which {path} is not.")
     results = Results(path.resolve())
@@ -147,6 +162,7 @@ def open_results(path: Path) -> Iterator[Results]:
             if path.exists():
                 results.read()
                 results.batch = results.batch or noted
+            results.resumed = bool(results.batch)
             results.batch = results.batch or os.urandom(6).hex()
             if results.batch != noted:
                 lock.truncate(0)

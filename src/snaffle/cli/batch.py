@@ -3,22 +3,23 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
-import attrs
 import click
 
-from snaffle.batch import Take, run_all
+from snaffle.batch import Runner, other_models, run_all
 from snaffle.batch.results import open_results
 from snaffle.batch.tasks import Task, TaskFile, read_tasks
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import DONE, FAILED, run_command
 from snaffle.cli.start import announce_plugins
 from snaffle.cli.terminal import one_line, say
-from snaffle.cluster.turn import Turn
-from snaffle.kernel import ConfigError
+from snaffle.harness import Harness
+from snaffle.kernel import ConfigError, SnaffleError
 from snaffle.services.agents import Reply
 from snaffle.services.llm import Llm
+from snaffle.services.log import PromptSnapshot
 
 _SHOWN = 100
 """Bad lines. A file with more is no task file."""
@@ -31,6 +32,7 @@ _SHOWN = 100
     "--concurrency", "-j", type=click.IntRange(1), default=8, metavar="N", help="Tasks at a time: 8."
 )
 @click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Requests to the model for a task.")
+@click.option("--mix-models", is_flag=True, help="Keep the results that another model gave, and do the rest.")
 @click.option("--temporal", metavar="HOST:PORT", help="Run on the workers of this Temporal server.")
 @click.option("--queue", default="snaffle", metavar="NAME", help="The workers' task queue: snaffle.")
 @common_options
@@ -40,6 +42,7 @@ def command(
     results: str | None,
     concurrency: int,
     max_steps: int | None,
+    mix_models: bool,
     temporal: str | None,
     queue: str,
 ) -> None:
@@ -59,22 +62,23 @@ def command(
                 f"Give --{option} to the workers." if temporal else "--queue needs --temporal."
             )
 
-    async def run(found: TaskFile, take: Take) -> int:
-        def with_defaults(turn: Turn) -> Turn:
-            return attrs.evolve(
-                turn, model=turn.model or options.model, max_steps=turn.max_steps or max_steps
-            )
-
+    async def run(found: TaskFile, runner: Runner) -> int:
         path = Path(results or f"{tasks.removesuffix('.jsonl')}.results.jsonl")
-        return await _run(tasks, found, path, lambda turn: take(with_defaults(turn)), concurrency)
+        return await _run(tasks, found, path, runner, concurrency, mix_models)
 
     async def here() -> int:
         found = _read(tasks)
         async with options.open() as harness:
             announce_plugins(harness)
-            if not all(task.model for task in found.tasks):
-                say(f"model: {harness.kernel.get(Llm).resolve()}", dim=True)
-            return await run(found, lambda turn: turn.take(harness))
+            needs_default = not all(task.model for task in found.tasks)
+            runner = Runner(
+                take=lambda turn: turn.take(harness),
+                model=harness.kernel.get(Llm).resolve() if needs_default else None,
+                max_steps=max_steps,
+                logged_model=partial(_logged_model, harness),
+                mask=harness.mask,
+            )
+            return await run(found, runner)
 
     if not temporal:
         run_command(here)
@@ -90,12 +94,21 @@ def command(
             say(f"Waiting for a worker on the queue {queue}. `snaffle worker` starts one.", fg="yellow")
 
         async def under_trio(_: object) -> int:
-            return await run(found, lambda turn: aio.on_host(run_turn)(client, turn, queue=queue))
+            take = partial(aio.on_host(run_turn), client, queue=queue)
+            return await run(found, Runner(take=take, model=options.model, max_steps=max_steps))
 
         async with aio.open_kernel() as kernel:
             return await kernel.call(under_trio)
 
     run_on_asyncio(on_workers)
+
+
+async def _logged_model(harness: Harness, session: str) -> str | None:
+    try:
+        events = await harness.sessions.read(session)
+    except SnaffleError:  # It has been deleted, or was never made.
+        return None
+    return next((event.model for event in reversed(events) if isinstance(event, PromptSnapshot)), None)
 
 
 def _read(path: str) -> TaskFile:
@@ -111,10 +124,22 @@ def _read(path: str) -> TaskFile:
     return found
 
 
-async def _run(source: str, found: TaskFile, path: Path, take: Take, concurrency: int) -> int:
+async def _run(
+    source: str, found: TaskFile, path: Path, runner: Runner, concurrency: int, mix_models: bool
+) -> int:
     total = len(found.tasks)
     with open_results(path) as results:
+        if not mix_models and (others := await other_models(found.tasks, results, runner)):
+            raise ConfigError(
+                f"{path} has results from {' and '.join(others)}, and this run is for {runner.model}."
+                " To run every task on it, name a new file with --results. To keep those results and do"
+                " only the rest, add --mix-models."
+            )
         left, edited = results.start(found.tasks)
+        if runner.model and not all(task.model for task in left):
+            say(f"model: {runner.model}", dim=True)
+        if not left:
+            say("Every task already has a result, so nothing was run.", dim=True)
         if edited:
             say(f"Edited tasks: {edited}. Their earlier results have moved to {results.old}.")
         for task in found.tasks:
@@ -132,7 +157,7 @@ async def _run(source: str, found: TaskFile, path: Path, take: Take, concurrency
                         say(f"{source}:{task.line}: {reply.detail or reply.reason}", fg="red")
                     advance()
 
-                await run_all(left, results, take, concurrency, on_end)
+                await run_all(left, results, runner, concurrency, on_end)
         finally:
             results.rewrite(found.tasks)
             reasons = [
@@ -142,6 +167,8 @@ async def _run(source: str, found: TaskFile, path: Path, take: Take, concurrency
             rest = {"failed": len(reasons) - done, "left": total - len(reasons), "bad": len(found.problems)}
             counts = "".join(f", {count} {what}" for what, count in rest.items() if count)
             say(f"{done} of {total} completed{counts}. Results: {path}")
+        for model, count in (await other_models(found.tasks, results, runner)).items():
+            say(f"{count} of them came from {model}, in an earlier run.", fg="yellow")
     return DONE if done == total and not found.problems else FAILED
 
 
