@@ -17,9 +17,8 @@ from snaffle.cli.start import announce_plugins
 from snaffle.cli.terminal import say, show_notice
 from snaffle.harness import Harness
 from snaffle.kernel import ConfigError
-from snaffle.plugins.jsonl_store import JsonlStore
-from snaffle.plugins.memory_store import MemoryStore
 from snaffle.services.llm import Llm
+from snaffle.services.store import reach_of
 
 
 @click.command("worker")
@@ -31,7 +30,7 @@ from snaffle.services.llm import Llm
 @click.option(
     "--grace", type=click.FloatRange(0), default=20, metavar="SECONDS", help="For turns to end on exit: 20."
 )
-@click.option("--shared-folder", is_flag=True, help="Allow the file store: all workers have the same folder.")
+@click.option("--shared-folder", is_flag=True, help="Allow the file or SQLite store: workers share a folder.")
 @common_options
 def command(
     options: Options, temporal: str, queue: str, concurrency: int, grace: float, shared_folder: bool
@@ -39,12 +38,12 @@ def command(
     """Take turns from a Temporal queue until stopped. If a worker dies, another resumes its turns."""
 
     def check(harness: Harness) -> None:
-        store = harness.sessions.store
-        if isinstance(store, MemoryStore) or (isinstance(store, JsonlStore) and not shared_folder):
+        reach = reach_of(harness.sessions.store)
+        if reach == "process" or (reach == "machine" and not shared_folder):
             raise ConfigError(
                 "Workers must share their sessions, or one would repeat the tool calls of another that died."
-                " Set the row session-store to snaffle.plugins.postgres_store or, for the file store on one"
-                " machine, give --shared-folder."
+                " Set the row session-store to snaffle.plugins.postgres_store or, for the file or SQLite"
+                " store on one machine, give --shared-folder."
             )
         announce_plugins(harness)
         say(f"model: {harness.kernel.get(Llm).resolve()}", dim=True)
