@@ -310,3 +310,14 @@ def test_the_command_exits_with_2_on_bad_input(snaffle, tmp_path, arguments, say
     assert result.returncode == 2
     assert says in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_report_shows_no_secret(monkeypatch):
+    monkeypatch.setenv("ACME_API_KEY", key := "sk-4f9a1c77e2b04d58")
+
+    def apply(ctx: Context):
+        ctx.defer(lambda: int(key))
+
+    with pytest.raises(CheckFailed, match=r"ValueError.*\[secret\]") as caught:
+        check_plugin(apply, sequences=0)
+    assert key not in str(caught.value)

@@ -11,6 +11,7 @@ _WIDTH = 200
 
 
 def headline(card: Card) -> str:
+    """Return the line that sums a card up. The caller still has to clean it for the terminal."""
     match card:
         case GenericCard(title):
             return title
@@ -55,6 +56,7 @@ def block(text: str, max_lines: int | None = None, *, diff: bool = False) -> lis
 
 
 def show(lines: list[str]) -> None:
+    """Print the lines from `draw` or `block` on stderr."""
     if lines:
         say_styled("\n".join(lines))
 

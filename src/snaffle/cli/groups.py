@@ -21,10 +21,13 @@ class Lazy(click.Group):
 
 
 class ListByDefault(Lazy):
+    """A group that runs its `list` command if no other is named."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         named = args and (not args[0].startswith("-") or args[0] in ctx.help_option_names)
         return super().parse_args(ctx, args if named else ["list", *args])
 
 
 def stand_ins(helps: dict[str, str]) -> list[click.Command]:
+    """Make the commands that a `Lazy` group lists in its help without importing them."""
     return [click.Command(name, short_help=text) for name, text in helps.items()]

@@ -15,6 +15,8 @@ from snaffle.kernel import Target
 
 @attrs.frozen
 class Options:
+    """The values of the options that every command with a harness takes."""
+
     patches: tuple[str, ...]
     profile: str
     model: str | None
@@ -25,6 +27,7 @@ class Options:
     def open(
         self, plugins: Iterable[Target] = (), overrides: Sequence[Mapping[str, Any]] = (), **more: Any
     ) -> AbstractAsyncContextManager[Harness]:
+        """Open the harness that they describe, with its notices on stderr. `more` goes to `open_harness`."""
         return open_harness(
             **attrs.asdict(self), plugins=plugins, overrides=overrides, on_notice=show_notice, **more
         )

@@ -8,8 +8,7 @@ from snaffle.cli.groups import ListByDefault, stand_ins
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import run_command
 from snaffle.cli.terminal import keep_stdout, show
-from snaffle.kernel import Plugin
-from snaffle.kernel.manifest import key_name
+from snaffle.kernel import Plugin, key_name
 from snaffle.kernel.tree import Row, Tree
 from snaffle.services.control import clean
 
@@ -35,7 +34,7 @@ def list_plugins(options: Options, mermaid: bool) -> None:
     async def body() -> None:
         async with options.open(allow_waiting=True) as harness:
             for line in _graph(harness.tree) if mermaid else _listing(harness.tree):
-                show(line)
+                show(harness.mask(line))
             await harness.tree.ready()
 
     keep_stdout()

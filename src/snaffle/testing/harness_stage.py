@@ -52,4 +52,4 @@ async def open_harness_stage(
         actions |= {f"call {call.name} {call.arguments}": partial(turn, call) for call in calls}
         if setting.exercise:
             actions[EXERCISE] = partial(setting.exercise, harness)
-        yield Stage(harness.kernel, harness.tree, actions, close_agents)
+        yield Stage(harness.kernel, harness.tree, actions, close_agents, harness.mask)

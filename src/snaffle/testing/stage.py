@@ -34,6 +34,8 @@ class Stage:
     """By what to call each in a report."""
     after_action: Callable[[], Awaitable[None]] | None = None
     """Closes what an action has left open on purpose."""
+    mask: Callable[[str], str] = str
+    """Takes secrets out of a problem's text."""
 
 
 @asynccontextmanager

@@ -111,7 +111,7 @@ class _Trial:
                 try:
                     await self._take(step)
                 except Exception as error:
-                    self.found.problems.append(f'"{step}" raised {describe(error)}')
+                    self.found.problems.append(self.stage.mask(f'"{step}" raised {describe(error)}'))
                     await self._unload()
                     break
             await self._look_for_leaks(partial(leaks.in_kernel, kernel), without_it)
@@ -227,8 +227,9 @@ class _Trial:
         return Counter(entry for entry in held if entry[0] not in ("running", "cleanup"))
 
     def _note(self, failure: Failure) -> None:
-        self.found.problems.append(f"{failure.plugin}, in its {failure.during}: {describe(failure.error)}")
+        problem = f"{failure.plugin}, in its {failure.during}: {describe(failure.error)}"
+        self.found.problems.append(self.stage.mask(problem))
 
     async def _look_for_leaks(self, take_stock: Callable[[], leaks.Stock], before: leaks.Stock) -> None:
         left = await leaks.left_over(take_stock, before, self.subject.grace)
-        self.found.problems += [f"leaked {name}" for name in left]
+        self.found.problems += [self.stage.mask(f"leaked {name}") for name in left]

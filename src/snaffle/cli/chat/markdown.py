@@ -74,6 +74,8 @@ class _Markdown(markdown.Markdown):
 
 
 class MarkdownStream:
+    """Renders a reply as it streams in, printing each part once it can no longer change."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._open = ""

@@ -15,6 +15,8 @@ from snaffle.support.threads import in_thread
 
 
 class Plain:
+    """Chat without a line editor or Markdown, for a pipe or a dumb terminal."""
+
     def __init__(self) -> None:
         self.show = TurnPrinter(live=True)
         # Not sys.stdin, whose lock a blocked thread would hold while Python shuts down.
