@@ -16,6 +16,8 @@ def _url(_: object, __: object, endpoint: str | None) -> None:
 
 @attrs.frozen
 class Config:
+    """Where spans go, and what they hold."""
+
     endpoint: str | None = attrs.field(default=None, validator=_url)
     """An OTLP/HTTP collector. Without one, spans go to the host program's tracer provider."""
     headers: dict[str, str] = attrs.Factory(dict)
@@ -24,6 +26,7 @@ class Config:
 
 
 def apply(ctx: Context, config: Config) -> None:
+    """Start making spans."""
     require("otel", "opentelemetry")
     from opentelemetry import trace
 

@@ -9,6 +9,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 from snaffle.kernel import Context, Next
 from snaffle.services.agents import TurnEnded, TurnStarted
 from snaffle.services.content import Image, ReplyBlock, ToolCall, text_of
+from snaffle.services.credentials import Credentials
 from snaffle.services.llm import Completion, Stream
 from snaffle.services.log import AssistantMessage, Message, ToolResult, Usage
 from snaffle.services.tools import Call, Execute, Finished, Outcome
@@ -18,6 +19,7 @@ class Spans:
     """Listens to turns, requests and calls, and keeps a span open for each."""
 
     def __init__(self, ctx: Context, tracer: Tracer, content: bool) -> None:
+        self._ctx = ctx
         self._tracer = tracer
         self._content = content
         self._turns: dict[str | None, Span] = {}
@@ -40,6 +42,11 @@ class Spans:
         parent = trace.set_span_in_context(turn) if turn else None
         return self._tracer.start_span(f"{operation} {subject}".strip(), parent, kind, attributes)
 
+    def _quote(self, span: Span, attribute: str, text: str) -> None:
+        """Put part of the conversation in a span, without the secrets in it."""
+        credentials = self._ctx.find(Credentials)
+        span.set_attribute(attribute, credentials.mask(text) if credentials else text)
+
     def _turn_started(self, event: TurnStarted) -> None:
         self._turns[event.agent.id] = span = self._start("invoke_agent", "", event.agent.id)
         _set_model(span, event.agent.model)
@@ -56,10 +63,10 @@ class Spans:
         span = self._start("chat", request.model_name, event.session, SpanKind.CLIENT)
         _set_model(span, request.model)
         if self._content:
-            span.set_attribute(
-                "gen_ai.system_instructions", _json([{"type": "text", "content": request.system}])
+            self._quote(
+                span, "gen_ai.system_instructions", _json([{"type": "text", "content": request.system}])
             )
-            span.set_attribute("gen_ai.input.messages", _json([*map(_message, request.messages)]))
+            self._quote(span, "gen_ai.input.messages", _json([*map(_message, request.messages)]))
         # An exception's text may quote the conversation, so only its type is recorded.
         with trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False):
             try:
@@ -70,7 +77,7 @@ class Spans:
             _set_ending(span, reply.finish, reply.usage)
             if self._content:
                 said = {"role": "assistant", "parts": _parts(reply.content), "finish_reason": reply.finish}
-                span.set_attribute("gen_ai.output.messages", _json([said]))
+                self._quote(span, "gen_ai.output.messages", _json([said]))
             return reply
 
     def _call_span(self, call: Call) -> Span:
@@ -81,7 +88,7 @@ class Spans:
         if call.tool:
             span.set_attribute("gen_ai.tool.name", call.name)
         if self._content:
-            span.set_attribute("gen_ai.tool.call.arguments", call.json)
+            self._quote(span, "gen_ai.tool.call.arguments", call.json)
         return span
 
     async def _execute(self, event: Execute, next: Next[Execute, Outcome]) -> Outcome:
@@ -99,7 +106,7 @@ class Spans:
             denied = any(decision.verdict == "deny" for decision in event.result.decisions)
             _fail(span, "denied" if denied else "tool_error")
         if self._content:
-            span.set_attribute("gen_ai.tool.call.result", text_of(event.result.content))
+            self._quote(span, "gen_ai.tool.call.result", text_of(event.result.content))
         span.end()
 
     def _end_all(self) -> None:

@@ -73,7 +73,9 @@ def draw(events: Sequence[SessionEvent], log: Log) -> Chart:
 def _call_bars(call: ToolCalled, log: Log, now: float) -> list[Bar]:
     if not (result := log.uses[call.seq].result):
         return [Bar(call.seq, call.name, now)]
-    waited, kind = result.timings.get("approval", 0), "failed" if result.is_error else ""
+    # Only a call that is logged as waiting is logged before its approval.
+    waited = result.timings.get("approval", 0) if call.waiting else 0
+    kind = "failed" if result.is_error else ""
     ran = Bar(call.seq, call.name, now + waited, result.timings.get("execute", 0), kind)
     return [Bar(call.seq, f"Approval of {call.name}", now, waited, "waiting"), ran] if waited > 0.1 else [ran]
 

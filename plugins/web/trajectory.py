@@ -34,6 +34,8 @@ MAX_ROWS = 1000
 
 @attrs.frozen
 class Change:
+    """One way in which a step's request differs from the one before."""
+
     verb: str
     what: str
     diff: str = ""
@@ -41,6 +43,8 @@ class Change:
 
 @attrs.frozen
 class Step:
+    """A step's request, as the inspector shows it."""
+
     number: int
     request: llm.Request
     sections: Sequence[Section]
@@ -106,10 +110,12 @@ def _compare(noun: str, before: Mapping[str, str], after: Mapping[str, str]) -> 
 
 
 async def page(site: Site, request: Request) -> Response:
+    """Serve the Trajectory view."""
     return site.page("trajectory.html", log=await site.log(request), query=request.query_params)
 
 
 async def rows(site: Site, request: Request) -> Response:
+    """Render a window of the events that match the filters."""
     log, query = await site.log(request), request.query_params
     found = await in_thread(_matching, log.events[:], log, query)
     count, start = (
@@ -129,6 +135,7 @@ async def rows(site: Site, request: Request) -> Response:
 
 
 async def overview(site: Site, request: Request) -> Response:
+    """Render the timeline, and list what the filters can choose from."""
     log = await site.log(request)
     chart = timeline.draw(_matching(log.events, log, {"turn": request.query_params.get("turn", "")}), log)
     return json(
@@ -142,6 +149,7 @@ async def overview(site: Site, request: Request) -> Response:
 
 
 async def inspect(site: Site, request: Request) -> Response:
+    """Render one event in the inspector."""
     log, seq = await site.log(request), number(request.path_params["seq"], "The event")
     if not 1 <= seq <= len(log.events):
         raise HTTPException(404, f"This session has no event {seq}.")

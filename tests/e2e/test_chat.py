@@ -147,7 +147,7 @@ def test_ctrl_c_stops_the_turn_and_what_was_typed_meanwhile_waits(chat):
         tty.type("Go.\r")
         tty.until("Half of")
         tty.type(CTRL_C * 2)
-        tty.until(f"Half of\nStopped.*{EMPTY_PROMPT}")
+        tty.until(f"Half of\n.The reply was cut short..\nStopped.*{EMPTY_PROMPT}")
         tty.type("Ask.\r")
         tty.until("Answer:")
         tty.type(CTRL_C)
@@ -326,5 +326,5 @@ def test_the_start_of_an_id_names_a_session_and_continue_skips_an_empty_one(snaf
 def test_a_reply_that_breaks_off_stays_above_its_error(chat, tmp_path):
     (patch := tmp_path / "patch.yml").write_text("- {id: retry, disabled: true}")
     with ModelServer([Reply("Half", cut=True), "Whole."]) as server, chat(server, "--patch", patch) as tty:
-        tty.send("Go.", "\nHalf\nerror: ")
+        tty.send("Go.", "\nHalf\n.The reply was cut short..\nerror: ")
         tty.send("Again.", "Whole.")

@@ -78,10 +78,11 @@ async def test_content_is_recorded_when_asked_for_and_secrets_stay_masked(monkey
     monkeypatch.setenv("OPENAI_API_KEY", "sk-0123456789abcdef")
     with collector() as (url, spans, bodies):
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", url)
-        async with open_harness(**options([call("leak"), "Done."], content=True)) as harness:
+        async with open_harness(**options([call("leak"), "Done.", "Ok."], content=True)) as harness:
             harness.tools.register(leak)
             await (await harness.agent()).run("北京")
-    _, called, answered, _ = map(attributes, spans)
+            await (await harness.agent()).run("Use sk-0123456789abcdef.")
+    _, called, answered, *_ = map(attributes, spans)
     user, assistant, result = json.loads(answered["gen_ai.input.messages"])
     assert user == {"role": "user", "parts": [{"type": "text", "content": "北京"}]}
     assert (assistant["parts"][0]["name"], result["role"]) == ("leak", "tool")

@@ -98,7 +98,9 @@ def content_of(message: Input) -> tuple[Content, ...]:
     blocks = [Text(message)] if isinstance(message, str) else message
     if not isinstance(blocks, list | tuple):
         raise SnaffleError(f"A message is a string, or a list of Text and Image blocks, not {_kind(blocks)}.")
-    content = tuple(block for block in map(_checked, blocks) if type(block) is Image or block.text.strip())
+    content = tuple(
+        block for block in map(_checked, blocks) if isinstance(block, Image) or block.text.strip()
+    )
     if not content:
         raise SnaffleError("The message is empty.")
     return content

@@ -134,7 +134,7 @@ class LoopContract:
             await steps_with_steering_at(step + 1)
 
     async def test_agents_that_run_together_keep_apart(self, open_with: _Open) -> None:
-        replies = {}
+        replies: dict[str, str] = {}
 
         async def run(prompt: str) -> None:
             replies[prompt] = (await (await harness.agent()).run(prompt)).text

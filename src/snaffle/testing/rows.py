@@ -15,8 +15,8 @@ async def open_with_row(
 ) -> AsyncIterator[Harness]:
     """Open the minimal profile in a scratch folder, with `plugin` as `row` and sessions kept in memory."""
     name = str(plugin.resolve()) if isinstance(plugin, Path) else plugin
-    overrides = [
-        {"id": row, "name": name} | ({"config": config} if config else {}),
+    overrides: list[Mapping[str, object]] = [
+        {"id": row, "name": name, "config": config} if config else {"id": row, "name": name},
         {"id": "session-store", "name": "snaffle.plugins.memory_store"},
     ]
     with TemporaryDirectory(prefix="snaffle-contract-") as home:

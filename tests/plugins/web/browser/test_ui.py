@@ -200,7 +200,7 @@ def test_a_reload_a_second_tab_steering_queueing_and_a_stop(open_ui, model):
     press(page, "Stop")
     for tab in (page, other):
         expect(tab.locator("#transcript > *")).to_have_text(
-            ["Count.", "One two.", "In French.", "Un", "Stopped."]
+            ["Count.", "One two.", "In French.", "Un The reply was cut short.", "Stopped."]
         )
         expect(tab.locator("#draft")).to_be_empty()
         idle(tab)
