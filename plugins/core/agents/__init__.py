@@ -12,7 +12,7 @@ from snaffle.kernel import ConfigError, Context, Service
 from snaffle.plugins.core.agents.agent import LiveAgent
 from snaffle.plugins.core.agents.steps import Spine
 from snaffle.services.agents import Agent, AgentClosed, AgentOpened, Agents
-from snaffle.services.credentials import Credentials
+from snaffle.services.credentials import ErrorMasker
 from snaffle.services.host import Host
 from snaffle.services.llm import Llm
 from snaffle.services.loop import Loop
@@ -112,8 +112,5 @@ def apply(
     ctx: Context, llm: Llm, tools: Tools, prompt: Prompt, loop: Loop, sessions: Sessions, host: Host
 ) -> None:
     """Provide `Agents`."""
-
-    def mask(text: str) -> str:
-        return credentials.mask(text) if (credentials := ctx.find(Credentials)) else text
-
-    ctx.provide(Agents, LiveAgents(ctx, Spine(llm, tools, prompt, loop, mask), sessions, host))
+    spine = Spine(llm, tools, prompt, loop, ErrorMasker(ctx))
+    ctx.provide(Agents, LiveAgents(ctx, spine, sessions, host))

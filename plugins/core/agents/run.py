@@ -12,6 +12,7 @@ from snaffle.plugins.core.agents.watcher import Watcher
 from snaffle.services.agents import Agent, OnEvent, Reply, TurnEnded, TurnStarted
 from snaffle.services.content import Content, well_formed
 from snaffle.services.log import TurnEnd, TurnStart, UserMessage
+from snaffle.support.tracebacks import mask_error
 
 
 @attrs.define(eq=False)
@@ -83,6 +84,8 @@ class Run:
                 end = tally.answered or await self._steps(watcher).take_all(never_started)
         except Exception as error:
             end = TurnEnd("error", self._mask(_text_of(error)))
+            if (masked := mask_error(error, self._mask)) is not error:  # The caller may well print it.
+                raise masked from masked.__cause__
             raise
         finally:
             session.answer_open_calls("The turn ended")

@@ -285,7 +285,7 @@ async def test_a_malformed_message_is_refused_to_its_sender_and_harms_no_later_t
     assert all(json.loads(adapter.body(model.requests[0])) for adapter in ADAPTERS.values())
 
 
-async def test_errors_are_masked_before_they_reach_the_log(home, monkeypatch):
+async def test_errors_are_masked_before_they_reach_the_log_or_the_caller(home, monkeypatch):
     monkeypatch.setenv("ACME_API_KEY", key := "q7Zp-41xk+93/LmA0vT2")
 
     def leaky(prompt: Prompt):
@@ -294,8 +294,9 @@ async def test_errors_are_masked_before_they_reach_the_log(home, monkeypatch):
     async with scripted(Breaking([Retrying(1, 0, f"Bad key {key}")]), plugins=[leaky]) as (harness, _):
         agent = await harness.agent()
         for error in (ModelError, KeyError):
-            with pytest.raises(error):
+            with pytest.raises(error) as raised:
                 await agent.run("Go.")
+            assert key not in repr(raised.value)
     log = (home / f"sessions/{agent.id}.jsonl").read_text()
     assert key not in log and log.count("[secret]") == 2
 
