@@ -143,6 +143,7 @@ def test_no_module_uses_the_private_names_of_another():
                 yield node.attr
 
     documented = {"_exit", "_getframe", "_current_frames", "_replace", "_asdict", "_fields"}  # By Python.
+    documented.add("_run")  # trio's only hook for seeded scheduling, which pytest-trio uses too.
     expect_none(
         f"{name}: {private}"
         for name, tree in modules().items()
