@@ -1,18 +1,30 @@
-"""The `llm` service: a registry of model providers, and the `llm/stream` waterfall around them."""
+"""The `llm` service: a registry of model providers, and the `llm/stream` waterfall around them.
+
+SnaffleError
+├── NoModel             nothing was sent
+└── ModelError          a request failed
+    └── ContextOverflow
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 import msgspec
 
-from snaffle.kernel import Context, Handle, Service, SnaffleError, Waterfall
+from snaffle.kernel import Handle, SnaffleError, Waterfall
 from snaffle.services.content import ReplyBlock
 from snaffle.services.log import FinishReason, Message, ToolSchema, Usage
 
+if TYPE_CHECKING:
+    import httpx2
+
 
 class ModelError(SnaffleError):
-    """A request to a model failed. The message is one line that says why."""
+    """A request to a model failed. The message is one line that says why.
+
+    `retryable` says that the same request may succeed later, and `retry_after` after how many seconds.
+    """
 
     def __init__(self, message: str, *, retryable: bool = False, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -23,6 +35,9 @@ class ModelError(SnaffleError):
 class ContextOverflow(ModelError):
     """The request is longer than the model's context."""
 
+    window: int | None = None
+    """The tokens that the model is known to take, where the failure shows that."""
+
 
 class NoModel(SnaffleError):
     """No model is chosen, or the one chosen cannot be used as things are set up."""
@@ -30,6 +45,8 @@ class NoModel(SnaffleError):
 
 @attrs.frozen
 class Request:
+    """All that a model is asked, in no provider's format."""
+
     model: str
     """As `provider/name`."""
     system: str
@@ -41,6 +58,7 @@ class Request:
 
     @property
     def model_name(self) -> str:
+        """The model's name without its provider."""
         return self.model.partition("/")[2]
 
 
@@ -49,14 +67,19 @@ class _Chunk(msgspec.Struct, frozen=True, tag_field="type"):
 
     @property
     def type(self) -> str:
+        """The chunk's tag, such as `chunk/text`."""
         return str(self.__struct_config__.tag)
 
 
 class TextDelta(_Chunk, frozen=True, tag="chunk/text"):
+    """The next piece of the reply's text."""
+
     text: str
 
 
 class ReasoningDelta(_Chunk, frozen=True, tag="chunk/reasoning"):
+    """The next piece of the model's reasoning."""
+
     text: str
 
 
@@ -82,6 +105,8 @@ class Completion:
 
 
 class Adapter(Protocol):
+    """Talks to one kind of model server. `snaffle.testing.AdapterContract` tests one."""
+
     async def stream(self, request: Request, on_chunk: OnChunk) -> Completion:
         """Ask the model once, passing on text as it comes. Raises `ModelError`."""
 
@@ -91,6 +116,8 @@ class Adapter(Protocol):
 
 @attrs.frozen
 class Provider:
+    """An adapter under the name that comes before the slash in `provider/name`."""
+
     name: str
     adapter: Adapter
     default_model: str | None = None
@@ -101,94 +128,71 @@ class Provider:
     """A model's context in tokens, where that is known."""
     last_resort: bool = False
     """Chosen unasked only when no other provider is ready."""
+    url: str | None = attrs.field(default=None, repr=False)
+    """The base URL that its requests go to, if it has one. A key that is stored for it is bound to this."""
+    key_variable: str | None = None
+    """The name under which `Credentials` has its key, if it takes one."""
 
 
 @attrs.frozen
 class Stream(Waterfall[Completion], name="llm/stream"):
+    """A request on its way to the adapter. Middleware may change it, repeat it or answer it."""
+
     request: Request
     on_chunk: OnChunk
     session: str | None = None
 
 
-class Llm(Service):
-    def __init__(self, ctx: Context) -> None:
-        super().__init__(ctx)
-        self._defaults: list[str] = []
-        self._providers: dict[str, tuple[Provider, Context]] = {}
+class Llm(Protocol):
+    """Knows the providers, chooses the default model, and sends requests.
+
+        def apply(llm: Llm) -> None:
+            llm.register(Provider("mine", MyAdapter(), default_model="small"))
+
+    What a plugin registers goes when it unloads. Order is that of the plugins in the tree and not that of
+    the calls, so a reload changes nothing.
+    """
 
     def register(self, provider: Provider) -> Handle:
-        if taken := self._providers.get(provider.name):
-            raise SnaffleError(
-                f'{self.owner.name} and {taken[1].name} both register the provider "{provider.name}".'
-            )
-        handle = self.owner.register(lambda: self._providers.pop(provider.name), "provider", provider.name)
-        self._providers[provider.name] = provider, self.owner
-        return handle
+        """Add a provider. Raises `SnaffleError` if its name is taken."""
 
     def prefer(self, model: str) -> Handle:
-        """Make `model` the default. The latest preference stands."""
-        handle = self.owner.register(lambda: self._defaults.remove(model), "default model", model)
-        self._defaults.append(model)
-        return handle
+        """Make `model` the default. The last preference in order stands."""
 
     def providers(self) -> list[Provider]:
-        return [provider for provider, _ in self._providers.values()]
+        """Return the providers in order, whether or not they are ready."""
 
     def provider(self, model: str) -> Provider:
-        """Return the provider that `model` names."""
-        return self._find(model)[0]
+        """Return the provider that `model` names. Raises `NoModel`."""
 
     def resolve(self, model: str | None = None) -> str:
-        """Return `model`, or else the default, as a usable `provider/name`. Raises `NoModel`."""
-        model = model or (self._defaults[-1] if self._defaults else self._first_ready())
-        provider = self.provider(model)
-        if step := provider.lacks():
-            raise NoModel(f"To use {model}, {step}.")
-        name = model.partition("/")[2] or provider.default_model
-        if not name:
-            raise NoModel(f"Name one of the provider's models, as in {provider.name}/NAME.")
-        return f"{provider.name}/{name}"
+        """Return `model`, or else the default, as a usable `provider/name`. Raises `NoModel`.
+
+        With no preference, the default is that of the first provider which has one and lacks nothing.
+        """
 
     async def stream(
         self,
         request: Request,
-        on_chunk: OnChunk = lambda chunk: None,
+        on_chunk: OnChunk = ...,
         *,
         session: str | None = None,
         on_send: Callable[[Request], Awaitable[None]] | None = None,
     ) -> Completion:
-        """Ask a model. `on_send` sees the request as the middleware left it, just before it goes."""
+        """Ask a model, by way of the `Stream` waterfall. Raises `ModelError` or `NoModel`.
 
-        async def send(event: Stream) -> Completion:
-            provider, owner = self._find(event.request.model)
-            if on_send:
-                await on_send(event.request)
-            with owner.call(f"request to {event.request.model}"):
-                return await provider.adapter.stream(event.request, event.on_chunk)
-
-        return await self.ctx.waterfall(Stream(request, on_chunk, session), send)
-
-    def _find(self, model: str) -> tuple[Provider, Context]:
-        name = model.partition("/")[0]
-        if name not in self._providers:
-            known = ", ".join(self._providers) or "none"
-            raise NoModel(f'Unknown provider "{name}". Write the model as PROVIDER/NAME. Providers: {known}.')
-        return self._providers[name]
-
-    def _first_ready(self) -> str:
-        ways = []
-        for provider in sorted(self.providers(), key=lambda provider: provider.last_resort):
-            if provider.default_model is None:
-                continue
-            if (step := provider.lacks()) is None:
-                return provider.name
-            ways.append(f"\n  {provider.name}: {step}")
-        raise NoModel(
-            f"No model is set up. Ways to get one:{''.join(ways)}"
-            "\n  Ollama: pass --model ollama/NAME"
-            "\n  any chat-completions server: pass --model compatible/NAME --base-url URL"
-        )
+        Before each attempt, `on_send` is awaited with the request as the middleware left it.
+        """
 
 
-def apply(ctx: Context) -> None:
-    ctx.provide(Llm, Llm(ctx))
+class ModelTransport(Protocol):
+    """Carries the HTTP providers' requests, if a plugin provides one. Any async httpx2 transport fits.
+
+        def apply(ctx: Context) -> None:
+            ctx.provide(ModelTransport, httpx2.MockTransport(answer))
+
+    The plugin that provides it closes it.
+    """
+
+    async def handle_async_request(self, request: "httpx2.Request") -> "httpx2.Response":
+        """Send the request, and return as soon as the response's headers have come."""

@@ -1,3 +1,162 @@
 """The default `llm` service."""
 
-from snaffle.services.llm import apply as apply
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+import attrs
+import trio
+
+from snaffle.kernel import Context, Emit, Handle, Service, SnaffleError, Unloaded
+from snaffle.kernel.tree import Tree
+from snaffle.services.llm import Completion, Llm, NoModel, OnChunk, Provider, Request, Retrying, Stream
+
+T = TypeVar("T")
+
+_RELOADS = 5
+"""How many reloads one request outlasts."""
+_RELOAD_SECONDS = 30
+
+
+@attrs.frozen(eq=False)
+class _Entry(Generic[T]):
+    value: T
+    owner: Context
+
+
+@attrs.frozen
+class _RollCall(Emit, name="llm/roll-call"):
+    """Each entry listens to this. The bus calls listeners in the tree's order, which a reload keeps."""
+
+    answered: list[object]
+
+
+class ProviderRegistry(Service):
+    """Implements `Llm`, whose docstrings say what each method does."""
+
+    gate_methods = ()
+
+    def __init__(self, ctx: Context) -> None:
+        super().__init__(ctx)
+        self._preferences: list[_Entry[str]] = []
+        self._providers: list[_Entry[Provider]] = []
+
+    def register(self, provider: Provider) -> Handle:
+        for taken in self._providers:
+            if taken.value.name == provider.name:
+                raise SnaffleError(
+                    f'{self.owner.name} and {taken.owner.name} both register the provider "{provider.name}".'
+                )
+        return self._add(self._providers, provider, "provider", provider.name)
+
+    def prefer(self, model: str) -> Handle:
+        return self._add(self._preferences, model, "default model", model)
+
+    def providers(self) -> list[Provider]:
+        return self._in_order(self._providers)
+
+    def provider(self, model: str) -> Provider:
+        return self._find(model).value
+
+    def resolve(self, model: str | None = None) -> str:
+        if not model:
+            preferred = self._in_order(self._preferences)
+            model = preferred[-1] if preferred else self._first_ready()
+        provider = self.provider(model)
+        if step := provider.lacks():
+            raise NoModel(f"To use {model}, {step}.")
+        name = model.partition("/")[2] or provider.default_model
+        if not name:
+            raise NoModel(f"Name one of the provider's models, as in {provider.name}/NAME.")
+        return f"{provider.name}/{name}"
+
+    async def stream(
+        self,
+        request: Request,
+        on_chunk: OnChunk = lambda chunk: None,
+        *,
+        session: str | None = None,
+        on_send: Callable[[Request], Awaitable[None]] | None = None,
+    ) -> Completion:
+
+        sent: Request | None = None
+        interruption: Unloaded | None = None
+
+        async def send(event: Stream) -> Completion:
+            nonlocal sent, interruption
+            if interruption and event.request != sent:
+                raise interruption  # Middleware that changed the request, such as a redactor, has gone.
+            sent, interruption = event.request, None
+            if not self._has(sent.model):
+                await self._wait_for_reloads()
+            entry = self._find(sent.model)
+            if on_send:
+                await on_send(sent)
+            with entry.owner.call(f"request to {sent.model}"):
+                return await entry.value.adapter.stream(sent, event.on_chunk)
+
+        attempt = 0
+        while True:
+            try:
+                return await self.ctx.waterfall(Stream(request, on_chunk, session), send)
+            except Unloaded as error:
+                if error is interruption or sent is None or (attempt := attempt + 1) > _RELOADS:
+                    raise
+                # The provider or some middleware may only be reloading, as when its settings are saved.
+                await self._wait_for_reloads()
+                if self.ctx.closed or not self._has(sent.model):
+                    raise
+                interruption = error
+                on_chunk(Retrying(attempt, 0, str(error)))
+
+    async def _wait_for_reloads(self) -> None:
+        if tree := self.ctx.find(Tree):
+            with trio.move_on_after(_RELOAD_SECONDS):
+                await tree.wait_for_replacements()
+
+    def _has(self, model: str) -> bool:
+        return any(entry.value.name == model.partition("/")[0] for entry in self._providers)
+
+    def _find(self, model: str) -> _Entry[Provider]:
+        name = model.partition("/")[0]
+        for entry in self._providers:
+            if entry.value.name == name:
+                return entry
+        known = ", ".join(provider.name for provider in self.providers()) or "none"
+        raise NoModel(f'Unknown provider "{name}". Write the model as PROVIDER/NAME. Providers: {known}.')
+
+    def _first_ready(self) -> str:
+        ways = []
+        for provider in sorted(self.providers(), key=lambda provider: provider.last_resort):
+            if provider.default_model is None:
+                continue
+            if (step := provider.lacks()) is None:
+                return provider.name
+            ways.append(f"\n  {provider.name}: {step}")
+        raise NoModel(
+            f"No model is set up. Ways to get one:{''.join(ways)}"
+            "\n  Ollama: pass --model ollama/NAME"
+            "\n  any chat-completions server: pass --model compatible/NAME --base-url URL"
+        )
+
+    def _add(self, entries: list[_Entry[T]], value: T, kind: str, label: str) -> Handle:
+        def withdraw() -> None:
+            entries.remove(entry)
+            listener.undo()
+
+        entry = _Entry(value, self.owner)
+        handle = self.owner.register(withdraw, kind, label)
+        listener = self.owner.on(_RollCall, lambda roll_call: roll_call.answered.append(entry))
+        entries.append(entry)
+        return handle
+
+    def _in_order(self, entries: list[_Entry[T]]) -> list[T]:
+        """Sort by the owners' places in the tree. What the host program itself adds comes last."""
+        self.ctx.emit(roll_call := _RollCall([]))
+        place = roll_call.answered.index
+        ordered = sorted(entries, key=lambda entry: (entry.owner is self.ctx.kernel, place(entry)))
+        return [entry.value for entry in ordered]
+
+
+def apply(ctx: Context) -> None:
+    """Provide `Llm`."""
+    ctx.provide(Llm, ProviderRegistry(ctx))

@@ -3,16 +3,19 @@
 Only what the model sees gets shorter. The log keeps everything, the requests for a summary too.
 """
 
+import re
 import weakref
 from collections.abc import Sequence
 
 import attrs
+import msgspec
 
 from snaffle.kernel import Context
+from snaffle.plugins.models.wire.errors import Unexplained
 from snaffle.services.agents import Agent, Compact, PreStep, StepFailed
 from snaffle.services.commands import Commands
 from snaffle.services.content import Image, Text, ToolCall, text_of, well_formed
-from snaffle.services.history import History, is_summary, prunable
+from snaffle.services.history import PRUNED, History, is_summary, prunable
 from snaffle.services.host import Notice
 from snaffle.services.llm import Completion, ContextOverflow, Llm, ModelError, Request
 from snaffle.services.log import (
@@ -34,12 +37,15 @@ INSTRUCTIONS = (
     " Be brief, write in the user's language, and reply with the summary alone."
 )
 
+_THINKING = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
 _BYTES_A_TOKEN = 3
 """About right for Chinese, and on the safe side for English and code."""
 _IMAGE_TOKENS = 1500
 _RESULT_TOKENS = 600
 """How much of each result the summary's writer reads."""
 _SMALLEST_PART = 200
+_SMALLEST_CONTEXT = 1500
+"""A history of fewer tokens is too long for no model."""
 _WORTHWHILE = 0.1
 """The least share of the context that is worth a request to the model, or the loss of its cache."""
 
@@ -48,6 +54,8 @@ _share = [attrs.validators.gt(0.0), attrs.validators.lt(1.0)]
 
 @attrs.frozen
 class Config:
+    """When to compact, and how much to leave."""
+
     threshold: float = attrs.field(default=0.8, validator=_share)
     """The share of the context at which to compact."""
     keep: float = attrs.field(default=0.2, validator=_share)
@@ -79,13 +87,18 @@ class _Gauge:
 
 
 class Compactor:
+    """Decides when a history is too long, and shortens it."""
+
     def __init__(self, ctx: Context, llm: Llm, config: Config) -> None:
         self._ctx = ctx
         self._llm = llm
         self._config = config
         self._gauges = weakref.WeakKeyDictionary[History, _Gauge]()
+        self._learned = weakref.WeakKeyDictionary[History, dict[str, int]]()
+        """By model, the context that its server turned out to have."""
 
     async def before_step(self, event: PreStep) -> None:
+        """Compact a history that nears the context."""
         agent, history = event.agent, event.agent.session.history
         if not (window := self._window(agent)) or not history.snapshot:
             return
@@ -103,26 +116,58 @@ class Compactor:
 
     async def on_failure(self, event: StepFailed) -> bool | None:
         """Take one measure each time the model says that the request is too long, the mildest first."""
-        if not isinstance(event.error, ContextOverflow):
+        agent, error, history = event.agent, event.error, event.agent.session.history
+        if isinstance(error, ContextOverflow) and error.window:
+            self._learn(agent, error.window)
+        elif not isinstance(error, ContextOverflow | Unexplained):
             return None
-        agent, messages = event.agent, event.agent.session.history.messages
+        messages = history.messages
         window = _tokens(messages)
         window = min(window, self._window(agent) or window)
         old = _old(messages, self._config.keep * window)
-        shorter = (
-            self._prune(agent, old, window)
-            or await self._summarise(agent, old, window, _WORTHWHILE * window)
-            or self._prune(agent, messages, 0)
-        )
-        return True if shorter else None
+        if isinstance(error, Unexplained) and not await self._shorter_passes(agent, len(old)):
+            return None
+        try:
+            if self._prune(agent, old, window) or await self._summarise(
+                agent, old, window, _WORTHWHILE * window
+            ):
+                return True
+        except ModelError:
+            if not self._prune(agent, messages, 0):
+                raise
+            return True
+        return True if self._prune(agent, messages, 0) else None
 
     async def on_request(self, event: Compact) -> bool:
+        """Summarise the whole history now."""
         agent, history = event.agent, event.agent.session.history
         window = self._window(agent) or 4 * _tokens(history.messages)
         return await self._summarise(agent, history.messages[:], window, 1, event.focus)
 
     def _window(self, agent: Agent) -> int | None:
-        return self._llm.provider(agent.model).context_window(agent.model.partition("/")[2])
+        stated = self._llm.provider(agent.model).context_window(agent.model.partition("/")[2])
+        learned = self._learned.get(agent.session.history, {}).get(agent.model)
+        return min(filter(None, (stated, learned)), default=None)
+
+    def _learn(self, agent: Agent, window: int) -> None:
+        learned = self._learned.setdefault(agent.session.history, {})
+        learned[agent.model] = max(window, learned.get(agent.model, 0))
+
+    async def _shorter_passes(self, agent: Agent, cut: int) -> bool:
+        """Find out whether the history is why a request was rejected, by sending it without its bulk."""
+        request = agent.session.history.request()
+        kept = [
+            msgspec.structs.replace(m, content=PRUNED) if prunable(m) else m for m in request.messages[cut:]
+        ]
+        size = _tokens(request.messages)
+        if size < _SMALLEST_CONTEXT or size - _tokens(kept) < _WORTHWHILE * size:
+            return False
+        opening = UserMessage((Text("[Earlier messages are left out.]"),))
+        try:
+            await self._ask(agent, Request(request.model, request.system, request.tools, (opening, *kept)))
+        except ModelError:
+            return False
+        return True
 
     def _gauge(self, history: History) -> _Gauge:
         gauge = self._gauges.get(history)
@@ -154,14 +199,12 @@ class Compactor:
             part = _first_part(passages, room)
             so_far = [f"A summary of what came earlier:\n{summary}"] if summary else []
             try:
-                reply = await self._ask(agent, system, "\n\n".join([*so_far, *part]))
-            except ContextOverflow:
+                summary, used = await self._summary(agent, system, "\n\n".join([*so_far, *part]))
+            except (ContextOverflow, Unexplained):
                 if (room := min(room, _size("".join(part))) // 2) < _SMALLEST_PART // 2:
                     raise
                 continue
-            if not (summary := text_of(reply.content).strip()) or reply.finish == "refusal":
-                raise ModelError(f"{agent.model} wrote no summary of the history.")
-            usage += reply.usage
+            usage += used
             del passages[: len(part)]
         if asked := _clip(_asked(agent, old[-1].seq), room // 4):
             summary += f"\n\nThe request in hand, in the user's own words:\n{asked}"
@@ -169,11 +212,25 @@ class Compactor:
         await session.flush()
         return True
 
-    async def _ask(self, agent: Agent, system: str, transcript: str) -> Completion:
+    async def _summary(self, agent: Agent, system: str, transcript: str) -> tuple[str, Usage]:
+        """Return a whole summary, asking again for a shorter one if it is cut. Raises `ModelError`."""
+        usage = Usage()
+        for length in ("", ", in under 150 words"):
+            text = Text(f"<conversation>\n{transcript}\n</conversation>\n\nNow write the summary{length}.")
+            reply = await self._ask(agent, Request(agent.model, system, (), (UserMessage((text,)),)))
+            usage += reply.usage
+            if reply.finish != "length":
+                break
+        else:
+            raise ModelError(f"{agent.model} reached its token limit in the summary, so the history is kept.")
+        summary = _THINKING.sub("", text_of(reply.content)).strip()
+        if not summary or reply.finish != "stop" or any(type(block) is ToolCall for block in reply.content):
+            raise ModelError(f"{agent.model} wrote no summary of the history.")
+        return summary, usage
+
+    async def _ask(self, agent: Agent, request: Request) -> Completion:
         """It is logged as a step, so that it can be rebuilt like any other request."""
         session, history = agent.session, agent.session.history
-        text = Text(f"<conversation>\n{transcript}\n</conversation>\n\nNow write the summary.")
-        request = Request(agent.model, system, (), (UserMessage((text,)),))
         session.append(StepStart(history.step + 1), self._ctx.name)
         session.append(history.describe(request), self._ctx.name)
         sending = Sending(session, request, self._ctx.name)
@@ -253,6 +310,8 @@ def _tokens(messages: Sequence[Message]) -> int:
 
 
 def apply(ctx: Context, llm: Llm, commands: Commands | None, config: Config) -> None:
+    """Listen for long histories, and add `/compact`."""
+
     async def compact(agent: Agent, focus: str) -> str:
         return "The history is summarised." if await agent.compact(focus) else "Nothing was compacted."
 

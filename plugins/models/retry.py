@@ -20,6 +20,8 @@ _NO_IMAGE = Text("[An image is left out here: the model's server refused it.]")
 
 @attrs.frozen
 class Config:
+    """How often to ask again, and how long to wait."""
+
     retries: int = attrs.field(default=5, validator=attrs.validators.ge(0))
     first_delay: float = attrs.field(default=0.5, validator=attrs.validators.ge(0))
     """Seconds. Each delay is about twice the one before."""
@@ -28,6 +30,8 @@ class Config:
 
 
 def apply(ctx: Context, config: Config) -> None:
+    """Wrap every request in retries."""
+
     async def retry(event: Stream, next: Next[Stream, Completion]) -> Completion:
         request = event.request
         refused = dict(request.memo.get((__name__, request.model), {}))

@@ -4,13 +4,16 @@ Small models' chat templates often have no place for tools, or drop the calls fr
 all of it goes into ordinary messages, in the `<tool_call>` form that the SmolLM models were trained on.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 from snaffle.plugins.models.local.protocol import Done, Piece
 from snaffle.plugins.models.wire.draft import Draft, as_json
-from snaffle.services.content import Content, Text, ToolCall, text_of
+from snaffle.plugins.models.wire.transcript import in_call_order
+from snaffle.services.content import Content, ReplyBlock, Text, ToolCall, text_of
 from snaffle.services.llm import Completion, OnChunk, Request
 from snaffle.services.log import AssistantMessage, Message, ToolResult, ToolSchema, Usage, UserMessage
 
@@ -42,7 +45,12 @@ def messages(request: Request) -> list[dict[str, str]]:
     """Return the conversation with its roles alternating, as some chat templates demand."""
     system = [text for text in (request.system, _offer(request.tools)) if text]
     turns = [("system", system)] if system else []
-    history = request.messages
+    history: list[Message] = []
+    reply: Sequence[ReplyBlock] = ()
+    for kind, group in itertools.groupby(request.messages, type):
+        run = list(group)
+        history += in_call_order(cast(list[ToolResult], run), reply) if kind is ToolResult else run
+        reply = run[-1].content if kind is AssistantMessage else reply
     for message, following in zip(history, [*history[1:], None], strict=False):
         role = "assistant" if isinstance(message, AssistantMessage) else "user"
         if not (text := _text(message)):

@@ -12,20 +12,25 @@ import msgspec
 from snaffle.kernel import ConfigError, Context, suggest
 from snaffle.plugins.models.providers.settings import BUILT_IN, Settings, url_fault
 from snaffle.services.credentials import Credentials, looks_secret, variable_of
-from snaffle.services.llm import Adapter, Completion, Llm, NoModel, OnChunk, Provider, Request
+from snaffle.services.llm import Adapter, Completion, Llm, ModelTransport, NoModel, OnChunk, Provider, Request
 
 if TYPE_CHECKING:
     from snaffle.plugins.models.wire.http import Endpoint
 
 
-def apply(ctx: Context, llm: Llm, credentials: Credentials, config: dict[str, Settings]) -> None:
+def apply(
+    ctx: Context,
+    llm: Llm,
+    credentials: Credentials,
+    transport: ModelTransport | None,
+    config: dict[str, Settings],
+) -> None:
+    """Register the built-in providers and those in `config`."""
     for name in {**BUILT_IN, **config}:
         _check(name, given := config.get(name, Settings()))
-        remote = _Remote(name, given, credentials)
+        remote = _Remote(name, given, credentials, transport)
         ctx.defer(remote.aclose)
-        llm.register(
-            Provider(name, remote, remote.settings.default_model, remote.lacks, remote.context_window)
-        )
+        llm.register(remote.provider())
 
 
 def _check(name: str, settings: Settings) -> None:
@@ -42,10 +47,13 @@ def _check(name: str, settings: Settings) -> None:
 class _Remote:
     """A provider's adapter. It imports HTTP and its API's codec on first use, to keep start-up short."""
 
-    def __init__(self, name: str, given: Settings, credentials: Credentials) -> None:
+    def __init__(
+        self, name: str, given: Settings, credentials: Credentials, transport: ModelTransport | None
+    ) -> None:
         self.settings = settings = given.over(BUILT_IN.get(name, Settings()))
         self._name = name
         self._credentials = credentials
+        self._transport = transport
         self._key_variable = settings.api_key_env or variable_of(name)
         self._url_variable = variable_of(name).removesuffix("API_KEY") + "BASE_URL"
         # A key that was set for a gateway, as the providers' own SDKs do it, must not go anywhere else.
@@ -61,12 +69,18 @@ class _Remote:
             if looks_secret(label) and value and value.strip():
                 credentials.protect(value.split()[-1])  # Without a "Bearer" before it.
 
+    def provider(self) -> Provider:
+        known = self._name, self, self.settings.default_model, self.lacks, self.context_window
+        return Provider(*known, url=self._url or None, key_variable=self._key_variable)
+
     def lacks(self) -> str | None:
         if not self._url:
             return self._url_step
-        if self.settings.api_key_env and not self._credentials.get(self._key_variable):
+        if not self.settings.api_key_env:
+            return None
+        if not self._credentials.get(self._key_variable):
             return self._key_step()
-        return None
+        return self._credentials.withheld(self._key_variable, self._url)
 
     def context_window(self, model: str) -> int | None:
         windows = self.settings.context_windows
@@ -77,8 +91,13 @@ class _Remote:
         return self._adapter.body(request)
 
     async def stream(self, request: Request, on_chunk: OnChunk) -> Completion:
-        if not self._url:
-            raise NoModel(f"To use {request.model}, {self._url_step}.")
+        bound_elsewhere = (
+            self.settings.api_key_env
+            and self._url
+            and self._credentials.withheld(self._key_variable, self._url)
+        )
+        if step := bound_elsewhere if self._url else self._url_step:
+            raise NoModel(f"To use {request.model}, {step}.")
         return await self._adapter.stream(request, on_chunk)
 
     async def aclose(self) -> None:
@@ -87,6 +106,8 @@ class _Remote:
 
     def _key_step(self) -> str:
         name, variable = self._name, self._key_variable
+        if step := self._credentials.withheld(variable, self._url):
+            return step
         by_name = name in BUILT_IN and variable == variable_of(name)
         return f"set {variable}, or run: snaffle auth set {name if by_name else variable}"
 
@@ -98,12 +119,13 @@ class _Remote:
         self._endpoint = endpoint = Endpoint(
             self._name,
             self._url,
-            key=functools.partial(self._credentials.get, self._key_variable),
-            key_step=f"To mend it, {self._key_step()}. ",
+            key=functools.partial(self._credentials.key_for, self._key_variable, self._url),
+            key_step=lambda: f"To mend it, {self._key_step()}. ",
             headers=settings.headers,
             connect_timeout=settings.connect_timeout,
             idle_timeout=settings.idle_timeout,
             mask=self._credentials.mask,
+            transport=self._transport,
         )
         match settings.api:
             case "messages":
@@ -117,4 +139,5 @@ class _Remote:
             case "chat" | None:
                 from snaffle.plugins.models.wire.chat import ChatAdapter
 
-                return ChatAdapter(endpoint, settings.body, bool(settings.needs_reasoning))
+                is_openai = self._name == "openai" or urlsplit(self._url).hostname == "api.openai.com"
+                return ChatAdapter(endpoint, settings.body, bool(settings.needs_reasoning), is_openai)

@@ -7,38 +7,52 @@ from typing import Any
 import attrs
 import msgspec
 
-from snaffle.plugins.models.wire.draft import Draft, Part, Wire, as_json, is_json
+from snaffle.plugins.models.wire.draft import Draft, Part, Wire, as_json, finish_of, is_json
 from snaffle.plugins.models.wire.errors import WrongUrl, cut_short, failure
 from snaffle.plugins.models.wire.http import Endpoint, bearer
 from snaffle.plugins.models.wire.transcript import (
     Exchange,
     Transcript,
+    cache_key,
     data_url,
     request_body,
     tool_list,
     tool_name,
 )
+from snaffle.plugins.models.wire.truncation import check_all_was_read
 from snaffle.services.content import Content, Image, Reasoning, Text, ToolCall, text_of
 from snaffle.services.llm import Completion, ModelError, OnChunk, Request
-from snaffle.services.log import FinishReason, ToolSchema, Usage
+from snaffle.services.log import ToolSchema, Usage
 
 
 @attrs.frozen
 class ChatAdapter:
+    """The adapter for chat completions."""
+
     endpoint: Endpoint
     extra: Mapping[str, object] = attrs.field(factory=dict)
     """Fields to add to every request."""
     needs_reasoning: bool = False
     """The server wants `reasoning_content` on every reply in the history, also on another model's."""
+    takes_cache_key: bool = False
+    """The server is OpenAI's. Others may refuse the field."""
 
     def body(self, request: Request) -> bytes:
-        return encode(request, self.extra, needs_reasoning=self.needs_reasoning)
+        """Return the JSON that `stream` sends."""
+        extra = {"prompt_cache_key": cache_key(request), **self.extra} if self.takes_cache_key else self.extra
+        return encode(request, extra, needs_reasoning=self.needs_reasoning)
 
     async def stream(self, request: Request, on_chunk: OnChunk) -> Completion:
-        return await self.endpoint.post("/chat/completions", self.body(request), Reader(on_chunk), bearer)
+        """Ask the model once."""
+        reader = Reader(on_chunk)
+        completion = await self.endpoint.post("/chat/completions", self.body(request), reader, bearer)
+        if reader.from_ollama or request.model.startswith("ollama/"):
+            check_all_was_read(request, completion.usage.input, on_chunk)
+        return completion
 
 
 def encode(request: Request, extra: Mapping[str, object] = {}, *, needs_reasoning: bool = False) -> bytes:
+    """Return the body of a request."""
     system: list[object] = [{"role": "system", "content": request.system}] if request.system else []
     history = Transcript.of(request, _messages_with_reasoning if needs_reasoning else _messages)
     fields = {
@@ -138,12 +152,16 @@ class _Delta(Wire):
     reasoning_details: list[dict[str, Any] | None] | None = None
     extra_content: Any = None
     tool_calls: list[_Fragment | None] | None = None
+    function_call: _Function | None = None
 
 
 class _Choice(Wire):
     delta: _Delta | None = None
     message: _Delta | None = None
+    text: Any = None
     finish_reason: str | None = None
+    native_finish_reason: Any = None
+    stop_reason: Any = None
     error: Any = None
 
 
@@ -165,14 +183,16 @@ class _Chunk(Wire):
     usage: _Usage | None = None
     error: Any = None
     object: Any = None
+    system_fingerprint: Any = None
 
 
 _CHUNK = msgspec.json.Decoder(_Chunk)
-_FINISH: dict[str, FinishReason] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
 _ABANDONED = ("error", "insufficient_system_resource", "aborted", "abort")
 
 
 class Reader:
+    """Reads one reply in the chat-completions format."""
+
     def __init__(self, on_chunk: OnChunk) -> None:
         self.done = False
         self._draft = Draft(on_chunk)
@@ -181,9 +201,13 @@ class Reader:
         self._details: list[dict[str, Any]] = []
         self._calls = _Calls(self._draft)
         self._finish: str | None = None
+        self._streamed = False
+        """Deltas have come, so a `message` beside or after them only repeats them."""
+        self.from_ollama = False
         self._usage = _Usage()
 
     def feed(self, data: bytes) -> None:
+        """Take the JSON of one event."""
         if data == b"[DONE]":
             self.done = True
             return
@@ -192,20 +216,31 @@ class Reader:
             raise failure(chunk.error or data)
         if chunk.usage and (chunk.usage.prompt_tokens or chunk.usage.completion_tokens):
             self._usage = chunk.usage
+            self.from_ollama = chunk.system_fingerprint == "fp_ollama"
         if chunk.choices and (choice := chunk.choices[0]):
             if choice.error:
                 raise failure(choice.error)
-            if delta := choice.delta or choice.message:
-                self._take(delta, len(data))
-            self._finish = self._finish if self._finish in _FINISH else choice.finish_reason or self._finish
+            if choice.delta:
+                self._take(choice.delta, len(data))
+                self._streamed = bool(self._draft.parts)
+            if choice.message and not self._streamed:
+                self._take_whole(choice.message, len(data))
+            elif type(choice.text) is str and not self._streamed:
+                self._say(choice.text)
+            if choice.finish_reason and finish_of(self._finish) == "stop":
+                self._finish = choice.finish_reason
+            for reason in (choice.finish_reason, choice.native_finish_reason, choice.stop_reason):
+                if reason and finish_of(str(reason)) == "refusal":
+                    self._draft.refused = True
 
-    def feed_whole(self, data: bytes) -> None:
-        self.feed(data)
+    def end_whole(self) -> None:
+        """End a body that was plain JSON, and so has no last event."""
         if not self._draft.parts and not self._finish:
             raise WrongUrl("the answer is JSON, but not a completion")
         self.done = True
 
     def completion(self) -> Completion:
+        """Return the reply. Raises `ModelError` if it was cut short."""
         if not self._finish and not self.done:
             raise cut_short()
         if self._finish in _ABANDONED:
@@ -228,7 +263,7 @@ class Reader:
             cached.cached_tokens or counts.prompt_cache_hit_tokens or 0,
             cached.cache_write_tokens or 0,
         )
-        return self._draft.completion(_FINISH.get(self._finish or "", "stop"), usage)
+        return self._draft.completion(finish_of(self._finish), usage)
 
     def _take(self, delta: _Delta, size: int) -> None:
         if delta.reasoning_content:
@@ -246,11 +281,21 @@ class Reader:
                 for thought in part.thinking if isinstance(part.thinking, list) else [part.thinking]:
                     self._think("content", thought.text if isinstance(thought, _ContentPart) else thought)
                 self._say(part.text or part.refusal or "")
+                self._draft.refused |= bool(part.refusal)
         if delta.refusal:
             self._say(delta.refusal)
+            self._draft.refused = True
+        if delta.function_call and not delta.tool_calls:
+            self._calls.add(_Fragment(function=delta.function_call), 0, size)
         if delta.tool_calls:
             for position, fragment in enumerate(filter(None, delta.tool_calls)):
                 self._calls.add(fragment, position, size)
+
+    def _take_whole(self, message: _Delta, size: int) -> None:
+        """Each call of a whole message is one of its own, whatever index it has."""
+        for call in filter(None, message.tool_calls or ()):
+            call.index = None
+        self._take(message, size)
 
     def _say(self, text: str) -> None:
         if text:

@@ -10,6 +10,7 @@ import msgspec
 from snaffle.services.content import Reasoning, ReplyBlock, Text, ToolCall, well_formed
 from snaffle.services.llm import Completion, ModelError, OnChunk, ReasoningDelta, TextDelta
 from snaffle.services.log import FinishReason, Usage
+from snaffle.support.nesting import MAX_DEPTH, too_deep
 
 T = TypeVar("T")
 Kind = Literal["text", "reasoning", "call"]
@@ -17,13 +18,25 @@ Kind = Literal["text", "reasoning", "call"]
 MAX_REPLY = 16 * 2**20
 """Characters of text, reasoning and arguments in one reply."""
 MAX_BLOCKS = 10_000
-MAX_NESTING = 100
 
-_CUT = {
-    "length": "This call did not run: the reply reached its token limit before the call was complete. "
-    "Make it again, with shorter arguments or as several smaller calls.",
-    "refusal": "This call did not run: the provider stopped the reply before the call was complete.",
+_FINISHES: dict[str, FinishReason] = {
+    **dict.fromkeys(
+        ["length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"],
+        "length",
+    ),
+    **dict.fromkeys(
+        ["refusal", "schema_enforcement_failed", "content_filter", "content_filtered"], "refusal"
+    ),
+    **dict.fromkeys(["safety", "recitation", "blocklist", "prohibited_content", "spii"], "refusal"),  # Gemini
+    **dict.fromkeys(["guardrail_intervened", "sensitive"], "refusal"),  # Bedrock, Z.ai
 }
+"""Why a reply was not finished. Gateways pass one API's words through another, so all readers know all."""
+
+_CUT = (
+    "This call did not run: the reply reached its token limit before the call was complete. "
+    "Make it again, with shorter arguments or as several smaller calls."
+)
+_REFUSED = "This call did not run: the provider refused the reply that made it."
 
 
 class Wire(msgspec.Struct, gc=False):
@@ -32,6 +45,8 @@ class Wire(msgspec.Struct, gc=False):
 
 @attrs.define(eq=False)
 class Part:
+    """One block of a reply, as far as it has come."""
+
     kind: Kind
     call_id: str = ""
     name: str = ""
@@ -44,17 +59,23 @@ class Part:
 
     @property
     def text(self) -> str:
+        """All that was written."""
         return self.buffer.getvalue()
 
 
 class Draft:
+    """Gathers a reply's parts within the limits, and passes text on as it is written."""
+
     def __init__(self, on_chunk: OnChunk) -> None:
         self.parts: list[Part] = []
+        self.refused = False
+        """The model declined or the provider stepped in, whatever reason the reply then ends with."""
         self._on_chunk = on_chunk
         self._room = MAX_REPLY
         self._surrogates = False
 
     def decode(self, data: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+        """Decode one event. Raises `ModelError`."""
         try:
             try:
                 return decoder.decode(data)
@@ -69,6 +90,7 @@ class Draft:
             ) from None
 
     def open(self, kind: Kind) -> Part:
+        """Start the next block."""
         if len(self.parts) == MAX_BLOCKS:
             raise ModelError(f"the reply went past the limit of {MAX_BLOCKS:,} blocks.")
         self.parts.append(part := Part(kind))
@@ -81,6 +103,7 @@ class Draft:
             raise ModelError(f"the reply went past the limit of {MAX_REPLY >> 20} MB.")
 
     def write(self, part: Part, piece: str) -> None:
+        """Add to a block."""
         self.spend(len(piece))
         if self._surrogates:
             piece, part.held = part.held + piece, ""
@@ -96,6 +119,8 @@ class Draft:
                 self._on_chunk(ReasoningDelta(piece))
 
     def completion(self, finish: FinishReason, usage: Usage) -> Completion:
+        """Return the reply, with a fault on each call that must not run."""
+        finish = "refusal" if self.refused else finish
         blocks: list[ReplyBlock] = []
         for part in self.parts:
             if self._surrogates:
@@ -108,9 +133,11 @@ class Draft:
             text = part.text
             if part.kind == "call":
                 arguments, fault = _arguments(text)
+                if finish == "refusal":
+                    arguments, fault = "{}", _REFUSED
                 # Some servers close the JSON of a call that was cut, so the last one is never trusted.
-                if finish in _CUT and (fault or part is self.parts[-1]):
-                    arguments, fault = "{}", _CUT[finish]
+                elif finish == "length" and (fault or part is self.parts[-1]):
+                    arguments, fault = "{}", _CUT
                 blocks.append(ToolCall(part.call_id, part.name, arguments, fault, part.opaque or None))
             elif part.kind == "reasoning" and (text or part.opaque):
                 blocks.append(Reasoning(text, part.opaque))
@@ -119,12 +146,18 @@ class Draft:
         return Completion(tuple(blocks), finish, usage)
 
 
+def finish_of(reason: str | None) -> FinishReason:
+    """Translate a server's reason for ending a reply. Some add a detail, as in `content_filter: OTHER`."""
+    return _FINISHES.get((reason or "").partition(":")[0].lower(), "stop")
+
+
 def as_json(value: object) -> str:
     """Encode what may hold lone surrogates."""
     return well_formed(json.dumps(value, ensure_ascii=False))
 
 
 def is_json(text: str | bytes) -> bool:
+    """Say whether this is one whole JSON value."""
     try:
         msgspec.json.decode(text, type=msgspec.Raw)
     except (ValueError, RecursionError):
@@ -142,12 +175,12 @@ def _arguments(text: str) -> tuple[str, str | None]:
             return "{}", None
         if not isinstance(value, dict):
             problem = "are not a JSON object"
-        elif text.count("[") + text.count("{") > MAX_NESTING and _too_deep(value):
+        elif too_deep(text, value):
             raise RecursionError
         else:
             return text, None
     except RecursionError:
-        problem = f"are nested more than {MAX_NESTING} deep"
+        problem = f"are nested more than {MAX_DEPTH} deep"
     except ValueError as error:
         problem = f"are not valid JSON ({error})"
     shown = text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
@@ -163,11 +196,3 @@ def _parse(text: str) -> tuple[str, object]:
     except msgspec.DecodeError:
         text = as_json(json.loads(text))  # Mends an escaped lone surrogate, and fails on anything else.
         return text, msgspec.json.decode(text)
-
-
-def _too_deep(value: object) -> bool:
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-    return bool(level)

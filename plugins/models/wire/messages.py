@@ -7,13 +7,13 @@ from typing import Any
 import attrs
 import msgspec
 
-from snaffle.plugins.models.wire.draft import Draft, Part, Wire, as_json
+from snaffle.plugins.models.wire.draft import Draft, Part, Wire, as_json, finish_of
 from snaffle.plugins.models.wire.errors import WrongUrl, cut_short, failure
 from snaffle.plugins.models.wire.http import Endpoint
 from snaffle.plugins.models.wire.transcript import Exchange, Transcript, request_body, tool_list, tool_name
 from snaffle.services.content import Content, Image, Reasoning, Text, ToolCall
 from snaffle.services.llm import Completion, OnChunk, Request
-from snaffle.services.log import FinishReason, ToolSchema, Usage
+from snaffle.services.log import ToolSchema, Usage
 
 MAX_TOKENS = 32_000
 _CACHE = {"type": "ephemeral"}
@@ -21,13 +21,17 @@ _CACHE = {"type": "ephemeral"}
 
 @attrs.frozen
 class MessagesAdapter:
+    """The adapter for the Messages API."""
+
     endpoint: Endpoint
     extra: Mapping[str, object] = attrs.field(factory=dict)
 
     def body(self, request: Request) -> bytes:
+        """Return the JSON that `stream` sends."""
         return self._encode(request)[0]
 
     async def stream(self, request: Request, on_chunk: OnChunk) -> Completion:
+        """Ask the model once."""
         body, checksum = self._encode(request)
         return await self.endpoint.post("/v1/messages", body, Reader(on_chunk, checksum), _sign)
 
@@ -150,21 +154,18 @@ class _Event(Wire):
     delta: _Block | None = None
     content_block: _Block | None = None
     message: "_Event | str | None" = None
-    content: list[_Block | None] | None = None
+    content: list[_Block | None] | str | None = None
     stop_reason: str | None = None
     usage: _Usage | None = None
     error: Any = None
 
 
 _EVENT = msgspec.json.Decoder(_Event)
-_FINISH: dict[str, FinishReason] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "refusal": "refusal",
-}
 
 
 class Reader:
+    """Reads one reply in the Messages format. `checksum` is of all that its thinking is bound to."""
+
     def __init__(self, on_chunk: OnChunk, checksum: int = 0) -> None:
         self.done = False
         self._draft = Draft(on_chunk)
@@ -174,6 +175,7 @@ class Reader:
         self._usage = _Usage()
 
     def feed(self, data: bytes) -> None:
+        """Take the JSON of one event."""
         if data == b"[DONE]":
             return
         event = self._draft.decode(data, _EVENT)
@@ -185,34 +187,41 @@ class Reader:
             case "content_block_start" if event.content_block:
                 self._start(event.index, event.content_block)
             case "message_start" if isinstance(event.message, _Event):
-                self._count(event.message.usage)
+                self._take_message(event.message)
             case "message_delta":
                 self._stop = (event.delta and event.delta.stop_reason) or self._stop
                 self._count(event.usage)
             case "message_stop":
                 self.done = True
-            case "message":
-                for index, block in enumerate(filter(None, event.content or ())):
-                    self._start(index, block)
-                self._stop, self.done = event.stop_reason, True
-                self._count(event.usage)
+            case "message" | None if event.content is not None or event.stop_reason:
+                if not self._draft.parts:
+                    self._take_message(event)
+                self.done = True
 
-    def feed_whole(self, data: bytes) -> None:
-        self.feed(data)
-        if not self.done:
+    def end_whole(self) -> None:
+        """End a body that was plain JSON, and so has no last event."""
+        if not self.done and not self._stop:
             raise WrongUrl("the answer is JSON, but not a message")
 
     def completion(self) -> Completion:
+        """Return the reply. Raises `ModelError` if it was cut short."""
         if not self._stop and not self.done:
             raise cut_short()
         counts = self._usage
         read, written = counts.cache_read_input_tokens or 0, counts.cache_creation_input_tokens or 0
         usage = Usage((counts.input_tokens or 0) + read + written, counts.output_tokens or 0, read, written)
-        return self._draft.completion(_FINISH.get(self._stop or "", "stop"), usage)
+        return self._draft.completion(finish_of(self._stop), usage)
+
+    def _take_message(self, message: _Event) -> None:
+        blocks = [_Block("text", message.content)] if isinstance(message.content, str) else message.content
+        for index, block in enumerate(filter(None, blocks or ())):
+            self._start(index, block)
+        self._stop = message.stop_reason
+        self._count(message.usage)
 
     def _start(self, index: int | None, block: _Block) -> None:
         match block.type:
-            case "text":
+            case "text" | None:
                 part = self._draft.open("text")
             case "thinking":
                 part = self._draft.open("reasoning")

@@ -6,12 +6,13 @@ from typing import Any
 import attrs
 import msgspec
 
-from snaffle.plugins.models.wire.draft import Draft, Kind, Part, Wire, as_json
+from snaffle.plugins.models.wire.draft import Draft, Kind, Part, Wire, as_json, finish_of
 from snaffle.plugins.models.wire.errors import WrongUrl, cut_short, failure
 from snaffle.plugins.models.wire.http import Endpoint, bearer
 from snaffle.plugins.models.wire.transcript import (
     Exchange,
     Transcript,
+    cache_key,
     data_url,
     request_body,
     tool_list,
@@ -24,16 +25,20 @@ from snaffle.services.log import FinishReason, ToolSchema, Usage
 
 @attrs.frozen
 class ResponsesAdapter:
+    """The adapter for the Responses API."""
+
     endpoint: Endpoint
     extra: Mapping[str, object] = attrs.field(factory=dict)
 
     def body(self, request: Request) -> bytes:
+        """Return the JSON that `stream` sends."""
         reasons = not request.model_name.startswith(("gpt-3", "gpt-4"))  # These refuse the `include`.
         fields = {
             "model": request.model_name,
             "stream": True,
             "store": False,
             "include": ["reasoning.encrypted_content"] if reasons else None,
+            "prompt_cache_key": cache_key(request),
             "tools": tool_list(request, _tools),
             "instructions": request.system or None,
             "input": Transcript.of(request, _items).items,
@@ -41,6 +46,7 @@ class ResponsesAdapter:
         return request_body(fields, self.extra)
 
     async def stream(self, request: Request, on_chunk: OnChunk) -> Completion:
+        """Ask the model once."""
         return await self.endpoint.post("/responses", self.body(request), Reader(on_chunk), bearer)
 
 
@@ -110,7 +116,7 @@ class _Item(Wire):
     type: str | None = None
     id: str | None = None
     phase: str | None = None
-    content: list[_Piece | None] | None = None
+    content: list[_Piece | None] | str | None = None
     summary: list[_Piece | None] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
@@ -141,18 +147,18 @@ class _Response(Wire):
     error: Any = None
 
 
-class _Event(Wire):
+class _Event(_Response):
+    """An event, or a whole response."""
+
     type: str | None = None
     output_index: int | None = None
     summary_index: int | None = None
     delta: Any = None
     item: _Item | None = None
     response: _Response | None = None
-    error: Any = None
 
 
 _EVENT = msgspec.json.Decoder(_Event)
-_RESPONSE = msgspec.json.Decoder(_Response)
 _DELTAS: dict[str | None, Kind] = {
     "response.output_text.delta": "text",
     "response.refusal.delta": "text",
@@ -164,6 +170,8 @@ _KINDS: dict[str | None, Kind] = {"message": "text", "reasoning": "reasoning", "
 
 
 class Reader:
+    """Reads one reply in the Responses format."""
+
     def __init__(self, on_chunk: OnChunk) -> None:
         self.done = False
         self._draft = Draft(on_chunk)
@@ -173,11 +181,14 @@ class Reader:
         self._usage = _Usage()
 
     def feed(self, data: bytes) -> None:
+        """Take the JSON of one event."""
         if data == b"[DONE]":
             return
         event = self._draft.decode(data, _EVENT)
         if (kind := _DELTAS.get(event.type)) and type(event.delta) is str:
             self._draft.write(self._part(event.output_index, kind), event.delta)
+            if event.type == "response.refusal.delta" and event.delta:
+                self._draft.refused = True
             return
         if event.error or event.type == "error":
             raise failure(data)
@@ -187,16 +198,20 @@ class Reader:
                 self._note(event.output_index, event.item, whole=event.type.endswith("done"))
             case "response.reasoning_summary_part.added" if event.summary_index:
                 self._draft.write(self._part(event.output_index, "reasoning"), "\n\n")
-            case "response.completed" | "response.incomplete" | "response.failed":
+            case "response.refusal.done":
+                self._draft.refused = True
+            case "response.completed" | "response.incomplete" | "response.failed" | "response.done":
                 self._end(event.response or _Response(), event.type.removeprefix("response."))
+            case None | "response" if event.output is not None or event.status in ("failed", "incomplete"):
+                self._end(event, event.status)
 
-    def feed_whole(self, data: bytes) -> None:
-        response = self._draft.decode(data, _RESPONSE)
-        if response.output is None and not response.error:
+    def end_whole(self) -> None:
+        """End a body that was plain JSON, and so has no last event."""
+        if not self.done:
             raise WrongUrl("the answer is JSON, but not a response")
-        self._end(response, response.status)
 
     def completion(self) -> Completion:
+        """Return the reply. Raises `ModelError` if it was cut short."""
         if not self.done:
             raise cut_short()
         counts, cached = self._usage, self._usage.input_tokens_details or _Cached()
@@ -224,6 +239,7 @@ class Reader:
     def _note(self, index: int | None, item: _Item, *, whole: bool) -> None:
         if not (kind := _KINDS.get(item.type)):
             return
+        self._draft.refused |= any(piece.refusal for piece in _pieces(item.content))
         if index is None and (item_id := item.call_id or item.id):  # llama.cpp numbers nothing.
             if item_id not in self._by_id:
                 if not whole or kind == "call":
@@ -237,23 +253,37 @@ class Reader:
         part.opaque = _opaque(item, whole) or part.opaque
         self._draft.spend(sum(len(text or "") for text in (item.id, item.phase, item.call_id, item.name)))
         if whole and not part.last:  # It came in one piece.
-            pieces = [piece for piece in item.summary or item.content or () if piece]
+            pieces = _pieces(item.summary or item.content)
             text = ("\n\n" if item.summary else "").join(
                 piece.text or piece.refusal or "" for piece in pieces
             )
             arguments = as_json(item.arguments) if isinstance(item.arguments, dict) else item.arguments
             self._draft.write(part, str(arguments or text))
 
+    def _lacks_content(self, index: int, item: _Item) -> bool:
+        """Say whether this item was announced, and none of it was streamed."""
+        part = self._parts.get((index, _KINDS[item.type]))
+        return part is not None and not part.last and part.call_id == (item.call_id or "")
+
     def _end(self, response: _Response, status: object) -> None:
-        if response.error or status in ("failed", "cancelled"):
-            raise failure(response.error or f"the response was {status}")
-        if not self._parts:
-            for index, item in enumerate(filter(None, response.output or ())):
+        if response.error or {str(status), str(response.status)} & {"failed", "cancelled"}:
+            raise failure(response.error or "the response failed or was cancelled")
+        if status in ("queued", "in_progress"):
+            raise cut_short()
+        # Some servers stream the text, or nothing, and give the rest only here.
+        streamed = {kind for (_, kind), part in self._parts.items() if part.last or part.name or part.opaque}
+        for index, item in enumerate(filter(None, response.output or ())):
+            if _KINDS.get(item.type) not in streamed or self._lacks_content(index, item):
                 self._note(index, item, whole=True)
-        if status == "incomplete" or response.status == "incomplete":
-            filtered = response.incomplete_details == _Incomplete("content_filter")
-            self._finish = "refusal" if filtered else "length"
+            self._draft.refused |= any(piece.refusal for piece in _pieces(item.content))
+        if "incomplete" in (status, response.status):
+            reason = (response.incomplete_details or _Incomplete()).reason
+            self._finish = "refusal" if finish_of(reason) == "refusal" else "length"
         self._usage, self.done = response.usage or self._usage, True
+
+
+def _pieces(content: list[_Piece | None] | str | None) -> list[_Piece]:
+    return [_Piece(text=content)] if isinstance(content, str) else list(filter(None, content or ()))
 
 
 def _opaque(item: _Item, whole: bool) -> object:

@@ -4,6 +4,7 @@ import re
 import zlib
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from hashlib import sha256
 
 import attrs
 import msgspec
@@ -14,6 +15,7 @@ from snaffle.services.log import AssistantMessage, Message, ToolResult, ToolSche
 
 _encode = msgspec.json.Encoder().encode
 _PORTABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
+_GO_ON = UserMessage((Text("Your reply was cut off. Go on."),))
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
@@ -33,8 +35,6 @@ class Exchange:
         """Return an id that this provider takes, whichever one made the call."""
         if self.own or _PORTABLE_ID.fullmatch(call_id):
             return call_id
-        from hashlib import sha256
-
         return f"call_{sha256(call_id.encode()).hexdigest()[:24]}"
 
 
@@ -73,6 +73,9 @@ class Transcript:
         del seen[done:]
         while done < len(messages):
             exchange, end = self._exchange(messages, done)
+            exchange.results = in_call_order(exchange.results, exchange.reply)
+            if exchange.reply and not exchange.results and not exchange.inputs and _was_cut(messages[done]):
+                exchange.inputs.append(_GO_ON)  # Many servers refuse a reply that nothing follows.
             items = [_encode(item) for item in self._encode(exchange)]
             self._marks.append((done, len(self.items), self.checksum))
             for item in items:
@@ -105,6 +108,24 @@ def _is_reply(message: Message) -> bool:
     )
 
 
+def in_call_order(results: list[ToolResult], reply: Sequence[ReplyBlock]) -> list[ToolResult]:
+    """Results are logged as their calls end, but a chat template without ids pairs them by position."""
+    if len(results) < 2:
+        return results
+    places = {block.call_id: place for place, block in enumerate(reply) if type(block) is ToolCall}
+    return sorted(results, key=lambda result: places.get(result.call_id, len(reply)))
+
+
+def _was_cut(message: Message) -> bool:
+    return type(message) is AssistantMessage and message.finish != "stop"
+
+
+def cache_key(request: Request) -> str | None:
+    """Name the conversation for OpenAI's cache, without giving the session's id away."""
+    session = request.messages[0].session if request.messages else ""
+    return sha256(session.encode()).hexdigest()[:32] if session else None
+
+
 def tool_list(request: Request, encode: Callable[[Sequence[ToolSchema]], object]) -> msgspec.Raw | None:
     """Encode the request's tools, once for as long as they stay the same."""
     if not request.tools:
@@ -127,4 +148,5 @@ def tool_name(name: str) -> str:
 
 
 def data_url(image: Image) -> str:
+    """Return the image as a URL that holds it."""
     return f"data:{image.media_type};base64,{b64encode(image.data).decode()}"

@@ -18,7 +18,7 @@ TOOLS = (ToolSchema("weather", "Get the weather.", CITY),)
 
 
 @contextlib.asynccontextmanager
-async def open_llm(config=None, *, retries=None, home=None):
+async def open_llm(config=None, *, retries=None, home=None, plugins=()):
     """`retries` is the config of the retry row, which is left out without one."""
     with tempfile.TemporaryDirectory() as folder:
 
@@ -26,7 +26,7 @@ async def open_llm(config=None, *, retries=None, home=None):
             ctx.provide(Host, Host(Path(home or folder), Path(folder)))
 
         async with open_kernel() as kernel:
-            for plugin in (host, llm, credentials):
+            for plugin in (host, llm, credentials, *plugins):
                 await kernel.load(plugin)
             await kernel.load(providers, config)
             if retries is not None:
@@ -65,6 +65,6 @@ def read(reader_type, *pieces):
     splitter = Splitter(reader.feed)
     for piece in pieces:
         splitter.feed(piece)
-    if (whole := splitter.close()) is not None:
-        reader.feed_whole(whole)
+    if splitter.close():
+        reader.end_whole()
     return reader.completion(), chunks

@@ -12,6 +12,7 @@ import ssl
 import time
 from urllib.parse import urlsplit
 
+import httpx2
 import pytest
 import trio
 import trio.testing
@@ -389,7 +390,7 @@ async def test_the_proxy_variables_are_honoured_except_for_loopback(server, monk
 def test_no_proxy_takes_domains_and_networks(monkeypatch, host, proxied):
     monkeypatch.setenv("all_proxy", "http://proxy.invalid")
     monkeypatch.setenv("no_proxy", ".a.invalid, 192.0.2.0/24")
-    assert Connections(urlsplit(f"http://{host}:8000")).proxied == proxied
+    assert Connections(httpx2.URL(f"http://{host}:8000")).proxied == proxied
 
 
 @pytest.mark.parametrize("proxy", ["ftp://proxy.invalid", "http://me:Secret-1@proxy.invalid:port"])
@@ -398,7 +399,7 @@ def test_a_bad_proxy_is_named_and_not_quoted(monkeypatch, proxy):
     with pytest.raises(
         ModelError, match=r"^the proxy in HTTP_PROXY or ALL_PROXY is not an http or socks5 URL"
     ):
-        Connections(urlsplit("http://model.invalid"))
+        Connections(httpx2.URL("http://model.invalid"))
 
 
 @pytest.fixture

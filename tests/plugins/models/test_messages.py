@@ -59,7 +59,10 @@ def test_text_thinking_calls_and_usage_are_read():
 )
 def test_a_call_that_the_reply_stopped_in_never_runs(stop, finish):
     completion, _ = read(Reader, stream(use("1", "{}"), use("2"), stop=stop))
-    assert (completion.finish, [bool(call.fault) for call in completion.content]) == (finish, [False, True])
+    assert (completion.finish, [bool(call.fault) for call in completion.content]) == (
+        finish,
+        [finish == "refusal", True],
+    )
 
 
 @pytest.mark.parametrize(

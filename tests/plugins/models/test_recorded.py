@@ -27,7 +27,7 @@ def outcome(completion, chunks):
     assert "".join(chunk.text for chunk in chunks if isinstance(chunk, TextDelta)) == text
     calls = [block for block in completion.content if isinstance(block, ToolCall)]
     return {
-        "outcome": {"stop": "ok", "length": "token-limit"}[completion.finish],
+        "outcome": {"stop": "ok", "refusal": "ok", "length": "token-limit"}[completion.finish],
         "text": text,
         "calls": [{"name": c.name, "arguments": json.loads(c.arguments)} for c in calls if not c.fault],
         **({"cut_call": calls[-1].name} if calls and calls[-1].fault else {}),

@@ -1,0 +1,64 @@
+"""Law 1 for the default model: loading, unloading and reloading leave it as it was."""
+
+import pytest
+
+from snaffle.kernel import SnaffleError, open_kernel
+from snaffle.plugins.core import llm as llm_row
+from snaffle.services.llm import Llm, Provider
+from snaffle.testing import ScriptedModel
+
+
+def prefers(model):
+    def apply(llm: Llm):
+        llm.prefer(model)
+
+    return apply
+
+
+def registers(name):
+    def apply(llm: Llm):
+        llm.register(Provider(name, ScriptedModel(), default_model="m"))
+
+    return apply
+
+
+async def test_a_preference_that_comes_and_goes_changes_nothing():
+    async with open_kernel() as kernel:
+        for plugin in (llm_row, registers("p"), prefers("p/big"), prefers("p/small")):
+            await kernel.load(plugin)
+        visitor = await kernel.load(prefers("p/big"))
+        assert kernel.get(Llm).resolve() == "p/big"
+        await visitor.unload()
+        assert kernel.get(Llm).resolve() == "p/small"
+
+
+@pytest.mark.parametrize(
+    "more, default",
+    [([], "a/m"), ([prefers("a/x"), prefers("b/y")], "b/y")],
+    ids=["first ready", "preferred"],
+)
+async def test_no_reload_changes_the_default_or_the_order(more, default):
+    async with open_kernel() as kernel:
+        for plugin in [await kernel.load(each) for each in (llm_row, registers("a"), registers("b"), *more)]:
+            await plugin.reload()
+            await kernel.settle()
+            assert kernel.get(Llm).resolve() == default
+            assert [provider.name for provider in kernel.get(Llm).providers()] == ["a", "b"]
+
+
+async def test_the_hosts_own_preference_stands_until_it_is_undone():
+    async with open_kernel() as kernel:
+        for plugin in (llm_row, registers("p"), prefers("p/row")):
+            await kernel.load(plugin)
+        handle = kernel.get(Llm).prefer("p/host")
+        assert kernel.get(Llm).resolve() == "p/host"
+        handle.undo()
+        assert kernel.get(Llm).resolve() == "p/row"
+
+
+async def test_a_name_that_is_taken_is_refused_with_both_plugins_named():
+    async with open_kernel() as kernel:
+        await kernel.load(llm_row)
+        await kernel.load(registers("p"), name="first")
+        with pytest.raises(SnaffleError, match='second and first both register the provider "p"'):
+            await kernel.load(registers("p"), name="second")
