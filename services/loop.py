@@ -54,5 +54,6 @@ class Loop(Protocol):
         """Answer the prompt, which is in the history. The model's last message is the turn's reply.
 
         It is called again if a user's steering is still unanswered when it returns, and to resume a turn
-        that was cut short. If it raises, the turn ends as an `error`.
+        that was cut short. If a crash left a whole reply as the last word, the first `ask_model` returns that
+        one. If `run` raises, the turn ends as an `error`.
         """

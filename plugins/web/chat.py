@@ -87,7 +87,7 @@ def model_of(site: Site, log: Log) -> str:
 def regions(site: Site, log: Log) -> dict[str, str]:
     """Render the parts of a chat that change in place, by their element's id."""
     conversation = site.conversations.open.get(log.id)
-    waiting = [(event, text_of(event.content)) for event in log.queued.values()]
+    waiting = [(event, text_of(event.content)) for event in log.queued.values() if event.key is None]
     window = None
     with contextlib.suppress(SnaffleError):
         window = site.kernel.get(Llm).provider(log.model).context_window(log.model.partition("/")[2])

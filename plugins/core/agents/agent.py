@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -29,10 +29,10 @@ T = TypeVar("T")
 class _Receipt:
     """Awaiting it waits until the log is on disk. Unlike a coroutine, it need not be awaited."""
 
-    _session: Session
+    _stored: Callable[[], Coroutine[Any, Any, None]]
 
     def __await__(self) -> Generator[Any, None, None]:
-        return self._session.flush(sync=True).__await__()
+        return self._stored().__await__()
 
 
 class LiveAgent:
@@ -109,9 +109,9 @@ class LiveAgent:
 
     def steer(self, message: Input) -> Awaitable[None]:
         """Log a user's message for the next step, and start storing it."""
-        self.inbox.steer(message)
+        queued = self.inbox.steer(message)
         self._store_soon(self.session)
-        return _Receipt(self.session)
+        return _Receipt(partial(self._acknowledge, queued))
 
     def inject(self, context: Input, source: str) -> None:
         """Hold a plugin's context for the next step."""
@@ -120,11 +120,7 @@ class LiveAgent:
     async def queue(self, prompt: Input) -> UserQueued:
         """Store a prompt for a later `run`."""
         queued = self.inbox.queue(content_of(prompt))
-        try:
-            await self.session.flush(sync=True)
-        except StoreError:
-            self.inbox.unqueue(queued.seq)  # Its sender is told that it was not accepted.
-            raise
+        await self._acknowledge(queued)
         return queued
 
     async def unqueue(self, seq: int) -> bool:
@@ -190,6 +186,14 @@ class LiveAgent:
         finally:
             self._stops.remove(stop)
             self._report_usage()
+
+    async def _acknowledge(self, queued: UserQueued) -> None:
+        """Wait until a message is on disk. If that fails its sender is told so, and it is taken back."""
+        try:
+            await self.session.flush(sync=True)
+        except StoreError:
+            self.inbox.unqueue(queued.seq)
+            raise
 
     def _store_soon(self, session: Session) -> None:
         """Store a log without making the caller wait. What fails here is tried again by the next flush."""

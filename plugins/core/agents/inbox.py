@@ -25,11 +25,12 @@ class Inbox:
                 self._keyed.setdefault(queued.key, []).append(queued.seq)
         self._closed = False
 
-    def steer(self, message: Input) -> None:
+    def steer(self, message: Input) -> UserQueued:
         """Hold a user's message for the next step."""
         self._check_open()
         queued = self._session.append(UserQueued(content_of(message), steering=True), "user")
         self._hold(queued)
+        return queued
 
     def inject(self, context: Input, source: str) -> None:
         """Hold a plugin's context for the next step."""

@@ -76,12 +76,15 @@ class Run:
             elif reminder := tally.reminder(session.history):
                 session.append(reminder, "agent")
             self._inbox.forget(self.key, self.queued)
-            never_started = tally.never_started(session.history)
+            never_started, recalled = tally.never_started(session.history), tally.recalled(session.history)
             agent.ctx.emit(TurnStarted(agent))
             tally.add(session.events[counted:])
             counted = len(session.events)
             with self._scope:
-                end = tally.answered or await self._steps(watcher).take_all(never_started)
+                if tally.answered and not recalled:
+                    end = tally.answered
+                else:
+                    end = await self._steps(watcher).take_all(never_started, recalled)
         except Exception as error:
             end = TurnEnd("error", self._mask(_text_of(error)))
             if (masked := mask_error(error, self._mask)) is not error:  # The caller may well print it.

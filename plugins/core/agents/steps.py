@@ -62,12 +62,17 @@ class Steps:
     _scope: trio.CancelScope = attrs.field(init=False, factory=trio.CancelScope)
     _ending: TurnEnd | None = attrs.field(init=False, default=None)
     _last: AssistantMessage | None = attrs.field(init=False, default=None)
+    _recalled: AssistantMessage | None = attrs.field(init=False, default=None)
     _taken: int = attrs.field(init=False, default=0)
     _free: bool = attrs.field(init=False, default=True)
     _over: bool = attrs.field(init=False, default=False)
 
-    async def take_all(self, first: Sequence[ToolCall] = ()) -> TurnEnd:
-        """Make the calls `first` again, run the loop until nothing is unanswered, and say how that ended."""
+    async def take_all(self, first: Sequence[ToolCall], recalled: AssistantMessage | None) -> TurnEnd:
+        """Run the loop until nothing is unanswered, and say how that ended.
+
+        A resumed turn makes the calls `first` again, or its first step returns the `recalled` reply.
+        """
+        self._recalled = recalled
         with self._scope:
             try:
                 if first:
@@ -86,6 +91,9 @@ class Steps:
         """Take one step, or more if a `StepFailed` listener mends a failure."""
         agent = self.agent
         with self._alone("ask_model"):
+            if message := self._recalled:
+                self._last, self._recalled = message, None
+                return message
             agent.session.answer_open_calls("The loop went on")
             while True:
                 if self._taken >= self._max_steps:

@@ -81,6 +81,13 @@ class Tally:
         last = history.messages[-1]
         return UserMessage((CUT,)) if type(last) is AssistantMessage and last.finish == "stopped" else None
 
+    def recalled(self, history: History) -> AssistantMessage | None:
+        """Return the reply that a crash left as the last word. Only the loop knows if it was the answer."""
+        last = history.messages[-1]
+        if self.answered and type(last) is AssistantMessage and history.turn == self._turn + 1:
+            return last
+        return None
+
     def never_started(self, history: History) -> Sequence[ToolCall]:
         """Return the calls that a crash kept from starting, which a resumed turn makes again.
 

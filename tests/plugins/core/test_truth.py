@@ -15,6 +15,7 @@ from snaffle.services.agents import StepFailed
 from snaffle.services.content import Reasoning
 from snaffle.services.llm import Completion, ModelError, ReasoningDelta, Retrying, TextDelta
 from snaffle.services.log import AssistantMessage, ToolCalled, ToolResult, Usage, UserQueued
+from snaffle.services.store import StoreError
 from snaffle.services.tools import Ask, PreExecute
 from snaffle.testing import ScriptedModel, call
 from tests.agent_rig import assert_sound, of, scripted, texts
@@ -329,3 +330,38 @@ async def test_law_20_a_loop_cannot_run_a_call_twice_or_leave_one_unanswered():
     assert_sound(agent.session.events)
     for request in model.requests:
         assert_every_provider_accepts(request)
+
+
+async def test_a_reply_in_the_middle_of_a_loop_does_not_pass_for_the_answer_after_a_crash(home):
+    async def two_drafts(turn):
+        await turn.ask_model()
+        if turn.agent.id != "crashed":
+            await turn.agent.session.flush()
+            crash_copy(home, turn.agent.id)
+        turn.agent.inject("Improve it.", "drafts")
+        await turn.ask_model()
+
+    async with scripted(["Rough.", "Polished.", "Polished again."], **looping(two_drafts)) as (
+        harness,
+        model,
+    ):
+        await harness.tree.ready()
+        await (await harness.agent()).run("Write.", key="k")
+        reply = await (await harness.agent(session="crashed")).run("Write.", key="k")
+    assert reply.text == "Polished again."
+    assert texts(model.requests[-1].messages) == ["Write.", "Rough.", "Improve it."]
+
+
+async def test_a_message_that_could_not_be_stored_is_refused_and_never_said(monkeypatch):
+    def disk_full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    async with scripted(["Ok."]) as (harness, model):
+        agent = await harness.agent()
+        with monkeypatch.context() as patch:
+            patch.setattr("os.pwrite", disk_full)
+            for send in (agent.steer, agent.queue):
+                with pytest.raises(StoreError, match="No space"):
+                    await send("Lost.")
+        await agent.run("Go.")
+    assert texts(model.requests[-1].messages) == ["Go."] and not agent.session.history.queued
