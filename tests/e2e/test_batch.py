@@ -202,6 +202,7 @@ def test_a_failed_task_goes_on_from_where_it_failed(batch, tmp_path, server):
     assert done.returncode == 1
     assert "tasks.jsonl:1: " in done.stderr
     assert "No credit." in results(tmp_path)[0]["detail"]
+    assert (results(tmp_path)[0]["steps"], results(tmp_path)[0]["usage"]["input"]) == (1, 10)
     server.script = rig.script
     said = batch().stderr
     assert (

@@ -8,7 +8,7 @@ import trio
 
 from snaffle.batch.results import Results
 from snaffle.batch.tasks import Task
-from snaffle.cluster.turn import Turn
+from snaffle.cluster.turn import Turn, TurnFailed
 from snaffle.services.agents import Reply
 from snaffle.support.tracebacks import describe
 
@@ -32,7 +32,7 @@ class Runner:
         try:
             return await self.take(turn)
         except Exception as error:
-            reply = Reply("", "error", describe(error))
+            reply = error.reply if isinstance(error, TurnFailed) else Reply("", "error", describe(error))
             return attrs.evolve(reply, detail=self.mask(reply.detail))
 
 

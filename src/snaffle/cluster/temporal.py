@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from snaffle import aio
-from snaffle.cluster.turn import Turn
+from snaffle.cluster.turn import Turn, TurnFailed
 from snaffle.kernel import ConfigError, NotReady, SnaffleError, Unloaded
 from snaffle.services.agents import Reply
 from snaffle.services.host import Notice
@@ -87,6 +87,8 @@ async def run_turn(client: Client, turn: Turn, *, queue: str = QUEUE) -> Reply:
         raise
     except WorkflowFailureError as error:
         cause = getattr(error.cause, "cause", None) or error.cause
+        if isinstance(cause, ApplicationError) and cause.details:
+            raise TurnFailed(msgspec.convert(cause.details[0], Reply)) from None
         raise SnaffleError(getattr(cause, "message", str(cause))) from None
     except TemporalError as error:
         raise SnaffleError(f"Temporal: {error}") from None
@@ -103,6 +105,8 @@ async def has_workers(client: Client, queue: str = QUEUE) -> bool:
 
 @workflow.defn(name=NAME, sandboxed=False)
 class TurnWorkflow:
+    """Runs the one activity that takes a turn, again on another worker if the first dies."""
+
     @workflow.run
     async def run(self, turn: dict[str, Any]) -> Any:
         return await workflow.execute_activity(
@@ -128,10 +132,14 @@ def make_worker(
 
     async def failure(turn: dict[str, Any], error: Exception) -> ApplicationError:
         await harness.kernel.emit(Notice(f"Session {turn.get('session')}: {describe(error)}", "warning"))
+        cause, details = error, []
+        if isinstance(error, TurnFailed) and isinstance(error.__cause__, Exception):
+            cause, details = error.__cause__, [msgspec.to_builtins(error.reply)]
         return ApplicationError(
             describe(error),
-            type=type(error).__name__,
-            non_retryable=not _passing(error),
+            *details,
+            type=type(cause).__name__,
+            non_retryable=not _passing(cause),
             category=ApplicationErrorCategory.BENIGN,  # Or the SDK would log it too, with a traceback.
         )
 
