@@ -30,9 +30,12 @@ def weather(home):
 
 
 def test_a_stored_key_reaches_its_provider_and_nothing_else(snaffle, home):
-    runs = [snaffle("auth", "set", "deepseek", input=f"{KEY}\n"), snaffle("auth")]
-    assert [line.split()[0] for line in runs[1].stdout.splitlines() if "stored" in line] == ["deepseek"]
     with ModelServer(["Hello", failure(401, f"Incorrect API key: {KEY}")]) as server:
+        runs = [
+            snaffle("auth", "set", "deepseek", "--base-url", server.url, input=f"{KEY}\n"),
+            snaffle("auth"),
+        ]
+        assert [line.split()[0] for line in runs[1].stdout.splitlines() if "stored" in line] == ["deepseek"]
         for _ in range(2):
             runs.append(snaffle("run", "Hi", "--model", "deepseek", "--base-url", server.url))
     assert server.requests[0].headers["authorization"] == f"Bearer {KEY}"
