@@ -7,7 +7,7 @@ import pytest
 
 from snaffle.services.credentials import Credentials, KeyStore
 from snaffle.services.llm import Llm
-from tests.model_server import ModelServer, failure
+from tests.model_server import Hold, ModelServer, Reply, failure
 from tests.plugins.web.rig import open_rig
 from tests.plugins.web.test_views import tags
 
@@ -137,3 +137,20 @@ async def test_what_cannot_be_a_key_saves_nothing(servers, home):
         assert "mine" not in await rig.html("/settings/models")
         assert "base URL" in await rig.refused("POST", "/ui/providers", name="compatible", key=KEY)
         assert rig.harness.kernel.get(KeyStore).stored() == {}
+
+
+async def test_a_reply_goes_on_while_a_provider_is_saved_or_a_save_is_refused(monkeypatch):
+    hold = Hold()
+    with ModelServer([Reply(["Half", hold, " and half."])]) as server:
+        monkeypatch.setenv("DEEPSEEK_BASE_URL", server.url)
+        async with open_rig(model=None) as rig:
+            await save(rig, "deepseek", key=KEY)
+            id = await rig.session()
+            await rig.say(id, "Hi.")
+            await hold.wait_async()
+            await save(rig, "deepseek", model="another")
+            await rig.refused("POST", "/ui/providers", name="no spaces", base_url=server.url, model="m")
+            hold.release()
+            async with rig.stream(f"/api/sessions/{id}/stream") as stream:
+                assert (await stream.until("turn/end")).get("reason", "completed") == "completed"
+                assert "Half and half." in str(stream.seen)
