@@ -1,22 +1,31 @@
 """What the program that runs the harness gives to its plugins: two folders, and a way to tell the user."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 import attrs
 
 from snaffle.kernel import Emit
 
 
+class Host(Protocol):
+    """The folders that the program gives to every plugin."""
+
+    @property
+    def home(self) -> Path:
+        """Where state is kept. It may not exist yet."""
+
+    @property
+    def workspace(self) -> Path:
+        """Where agents work, unless their session names another folder."""
+
+
 @attrs.frozen
-class Host:
+class Folders:
+    """A `Host`, for a program with its own kernel: `kernel.provide(Host, Folders(home, workspace))`."""
+
     home: Path
-    """Where state is kept. It may not exist yet."""
     workspace: Path
-    """Where agents work, unless their session names another folder."""
-
-
-Folders = Host
 
 
 @attrs.frozen

@@ -9,7 +9,7 @@ from snaffle.plugins.core import credentials, llm
 from snaffle.plugins.models import providers, retry
 from snaffle.plugins.models.wire.sse import Splitter
 from snaffle.services.content import Text
-from snaffle.services.host import Host
+from snaffle.services.host import Folders, Host
 from snaffle.services.llm import Llm, Request
 from snaffle.services.log import AssistantMessage, ToolResult, ToolSchema, UserMessage
 
@@ -23,7 +23,7 @@ async def open_llm(config=None, *, retries=None, home=None, plugins=()):
     with tempfile.TemporaryDirectory() as folder:
 
         def host(ctx: Context):
-            ctx.provide(Host, Host(Path(home or folder), Path(folder)))
+            ctx.provide(Host, Folders(Path(home or folder), Path(folder)))
 
         async with open_kernel() as kernel:
             for plugin in (host, llm, credentials, *plugins):

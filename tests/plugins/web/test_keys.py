@@ -139,9 +139,9 @@ async def test_what_cannot_be_a_key_saves_nothing(servers, home):
         assert rig.harness.kernel.get(KeyStore).stored() == {}
 
 
-async def test_a_reply_goes_on_while_a_provider_is_saved_or_a_save_is_refused(monkeypatch):
+async def test_a_turn_outlasts_the_saving_of_a_provider_and_a_refused_save(monkeypatch):
     hold = Hold()
-    with ModelServer([Reply(["Half", hold, " and half."])]) as server:
+    with ModelServer(lambda received: Reply(["Half", hold, " and half."])) as server:
         monkeypatch.setenv("DEEPSEEK_BASE_URL", server.url)
         async with open_rig(model=None) as rig:
             await save(rig, "deepseek", key=KEY)
