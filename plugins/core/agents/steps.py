@@ -17,7 +17,7 @@ from snaffle.plugins.core.agents.watcher import Watcher
 from snaffle.services.agents import Agent, PreStep, StepFailed, Streamed
 from snaffle.services.content import ReplyBlock, Text, ToolCall, well_formed
 from snaffle.services.lines import encode
-from snaffle.services.llm import Chunk, Llm, ModelError, Retrying
+from snaffle.services.llm import Chunk, ContextOverflow, Llm, ModelError, Retrying
 from snaffle.services.log import (
     AssistantMessage,
     EndReason,
@@ -163,8 +163,9 @@ class Steps:
             reply = await self._spine.llm.stream(
                 sending.request, on_chunk, session=session.id, on_send=sending
             )
-        except BaseException:
-            if content := draft.content():
+        except BaseException as error:
+            # A reply to a request that did not fit was made from only part of it.
+            if not isinstance(error, ContextOverflow) and (content := draft.content()):
                 seconds = round(time.perf_counter() - started, 6)
                 cut = AssistantMessage(content, sending.request.model, "stopped", seconds=seconds)
                 self._last = session.append(cut, "model")
