@@ -1,11 +1,15 @@
 """Law 1 for the default model: loading, unloading and reloading leave it as it was."""
 
+import attrs
 import pytest
+import trio
 
-from snaffle.kernel import SnaffleError, open_kernel
+from snaffle import open_harness
+from snaffle.kernel import Context, SnaffleError, Unloaded, open_kernel
 from snaffle.plugins.core import llm as llm_row
-from snaffle.services.llm import Llm, Provider
+from snaffle.services.llm import Llm, Provider, Request, Stream
 from snaffle.testing import ScriptedModel
+from tests.model_server import Hold, ModelServer, Reply
 
 
 def prefers(model):
@@ -62,3 +66,37 @@ async def test_a_name_that_is_taken_is_refused_with_both_plugins_named():
         await kernel.load(registers("p"), name="first")
         with pytest.raises(SnaffleError, match='second and first both register the provider "p"'):
             await kernel.load(registers("p"), name="second")
+
+
+@pytest.mark.parametrize("row", ["providers", "retry"])
+async def test_a_reply_outlasts_the_reload_of_a_row_that_it_runs_in(row):
+    async def reload():
+        await hold.wait_async()
+        await harness.tree.reload(row)
+
+    with ModelServer([Reply("Half", hold=(hold := Hold())), "Whole"]) as server:
+        async with (
+            open_harness(profile="minimal", model="compatible/x", base_url=server.url) as harness,
+            trio.open_nursery() as nursery,
+        ):
+            nursery.start_soon(reload)
+            assert (await (await harness.agent()).run("Hi")).text == "Whole"
+
+
+async def test_a_request_is_not_sent_again_without_the_middleware_that_redacted_it():
+    def redactor(ctx: Context):
+        async def redact(event, next):
+            return await next(attrs.evolve(event, request=attrs.evolve(event.request, system="[redacted]")))
+
+        ctx.on(Stream, redact)
+
+    async def unload_in_mid_reply(request):
+        nursery.start_soon(plugin.unload)
+        await trio.sleep_forever()
+
+    model = ScriptedModel([unload_in_mid_reply, "Leaked"])
+    async with open_kernel() as kernel, trio.open_nursery() as nursery:
+        *_, plugin = [await kernel.load(each) for each in (llm_row, model, redactor)]
+        with pytest.raises(Unloaded):
+            await kernel.get(Llm).stream(Request(model.name, "Private", (), ()))
+    assert [request.system for request in model.requests] == ["[redacted]"]

@@ -7,8 +7,8 @@ from snaffle import ConfigError, Llm, SnaffleError, Tools, open_harness, tool
 from snaffle.plugins.models.compaction import INSTRUCTIONS
 from snaffle.services.commands import Commands
 from snaffle.services.history import PRUNED, request_at
-from snaffle.services.llm import ContextOverflow
-from snaffle.services.log import Compaction, ToolResult
+from snaffle.services.llm import ContextOverflow, ModelError
+from snaffle.services.log import Compaction, RequestRetry, ToolResult
 from tests.agent_rig import assert_sound, of, scripted, texts
 from tests.model_server import Hold, ModelServer, Reply, call, failure
 
@@ -167,3 +167,72 @@ async def test_keeping_more_than_the_threshold_is_refused():
     with pytest.raises(ConfigError, match="keep must be less than threshold"):
         async with scripted([], overrides=[{"id": "compaction", "config": {"keep": 0.9}}]):
             pass
+
+
+@pytest.mark.parametrize(
+    "summary",
+    [
+        Reply("The user", finish="length"),
+        Reply("No.", finish="refusal"),
+        Reply("<think>Hm</think>"),
+        Reply(" "),
+    ],
+    ids=["cut", "refused", "only thinking", "empty"],
+)
+async def test_only_a_whole_summary_replaces_the_history(summary):
+    model = SmallModel(10**6, [("One.",), ("Two.",)], summary=summary)
+    async with talking_to(model, told=False) as (_, agent, server):
+        await agent.run("Never touch prod.")
+        with pytest.raises(ModelError, match="summary"):
+            await agent.compact()
+        await agent.run("Next.")
+    assert server.requests[-1].user_texts == ["Never touch prod.", "Next."]
+
+
+async def test_an_overflow_in_unknown_words_is_found_out_by_a_shorter_request():
+    def answer(request):
+        return failure(400, "Error 1261") if len(request.raw) > 12_000 else "word " * 300
+
+    answer.window = None
+    async with talking_to(answer, told=False) as (_, agent, _):
+        for _ in range(12):
+            assert (await agent.run("more " * 100)).reason == "completed"
+    assert of(Compaction, agent.session.events)
+
+
+async def test_a_rejection_that_is_not_about_length_leaves_the_history():
+    def answer(request):
+        return failure(400, "Error 7") if b"Forbidden" in request.raw else "word " * 300
+
+    answer.window = None
+    async with talking_to(answer, told=False) as (_, agent, _):
+        for _ in range(6):
+            await agent.run("more " * 100)
+        with pytest.raises(ModelError, match="Error 7"):
+            await agent.run("Forbidden")
+    assert not of(Compaction, agent.session.events)
+
+
+def like_ollama(request):
+    """Drops the oldest messages until the rest fit in 4,096 tokens, and counts what is left."""
+    sizes = [len(str(message["content"])) // 4 + 4 for message in request.messages]
+    whole = sum(sizes) <= 4096
+    while sum(sizes) > 4096 and len(sizes) > 2:
+        del sizes[1]
+    return Reply("Read all." if whole else "Guessed.", usage=(min(sum(sizes), 4096), 3))
+
+
+@pytest.mark.parametrize("settings", [{}, {"context_window": 32768}])
+async def test_no_answer_stands_that_ollama_gave_to_part_of_the_history(server, settings):
+    server.script, overrides = like_ollama, [{"id": "providers", "config": {"ollama": settings}}]
+    async with open_harness(
+        profile="minimal", model="ollama/x", base_url=server.url, overrides=overrides
+    ) as harness:
+        agent = await harness.agent()
+        for _ in range(20):
+            assert (await agent.run("some ordinary words here " * 100)).text == "Read all."
+        assert len(of(RequestRetry, agent.session.events)) == 1  # From then on, the context is known.
+        with pytest.raises(ContextOverflow, match="OLLAMA_CONTEXT_LENGTH"):
+            await agent.run("word " * 9000)
+        assert (await agent.run("Never mind.")).text == "Read all."
+        assert "Guessed." not in str(agent.session.events)

@@ -10,18 +10,18 @@ import itertools
 import socket
 import ssl
 import time
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import httpx2
 import pytest
 import trio
 import trio.testing
 
-from snaffle.kernel import SnaffleError
+from snaffle.kernel import Context, SnaffleError
 from snaffle.plugins.models.wire import http
 from snaffle.plugins.models.wire.connections import Connections
 from snaffle.services.content import Text
-from snaffle.services.llm import ContextOverflow, ModelError, NoModel
+from snaffle.services.llm import ContextOverflow, ModelError, ModelTransport, NoModel
 from tests.model_server import Hold, ModelServer, Raw, Reply, chunk, failure, sse
 from tests.plugins.models.rig import at, open_llm, request, user
 
@@ -466,3 +466,40 @@ async def test_a_certificate_is_checked_against_the_ca_variable(certificate, tls
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         async with open_llm(at(server)) as llm:
             assert (await llm.stream(request())).content == (Text("Hi"),)
+
+
+async def test_a_plugin_can_provide_the_transport(server):
+    seen = []
+
+    def answer(request):
+        seen.append(request)
+        return httpx2.Response(200, content=sse(chunk("stop", content="Mocked")))
+
+    def transport(ctx: Context):
+        ctx.provide(ModelTransport, httpx2.MockTransport(answer))
+
+    async with open_llm(at(server), plugins=[transport]) as llm:
+        assert (await llm.stream(request())).content == (Text("Mocked"),)
+    assert [str(each.url) for each in seen] == [f"{server.url}/chat/completions"]
+    assert not server.requests
+
+
+async def test_a_name_is_looked_up_while_all_of_trios_threads_are_taken(server):
+    limiter = trio.to_thread.current_default_thread_limiter()
+    server.script += ["Hi"]
+    async with open_llm({"compatible": {"base_url": server.url.replace("127.0.0.1", "localhost")}}) as llm:
+        for borrower in range(limiter.total_tokens):
+            limiter.acquire_on_behalf_of_nowait(borrower)
+        try:
+            assert (await llm.stream(request())).content == (Text("Hi"),)
+        finally:
+            for borrower in range(limiter.total_tokens):
+                limiter.release_on_behalf_of(borrower)
+    assert await trio.socket.getaddrinfo("localhost", 80)
+
+
+async def test_a_quoted_key_is_masked_before_the_error_is_cut(server, monkeypatch):
+    monkeypatch.setenv("COMPATIBLE_API_KEY", key := "dummy+key/made+up/0123456789==")
+    server.script += [failure(400, "x" * size + quote(key, "")) for size in (1, 775)]
+    for _ in range(2):
+        assert "dummy" not in str(await error_of(at(server)))
