@@ -7,7 +7,7 @@ SnaffleError
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import attrs
 import msgspec
@@ -15,9 +15,6 @@ import msgspec
 from snaffle.kernel import Handle, SnaffleError, Waterfall
 from snaffle.services.content import ReplyBlock
 from snaffle.services.log import FinishReason, Message, ToolSchema, Usage
-
-if TYPE_CHECKING:
-    import httpx2
 
 
 class ModelError(SnaffleError):
@@ -194,5 +191,5 @@ class ModelTransport(Protocol):
     The plugin that provides it closes it.
     """
 
-    async def handle_async_request(self, request: "httpx2.Request") -> "httpx2.Response":
-        """Send the request, and return as soon as the response's headers have come."""
+    async def handle_async_request(self, request: Any) -> Any:
+        """Send an `httpx2.Request`, and return an `httpx2.Response` as soon as its headers have come."""

@@ -24,6 +24,8 @@ _DEFAULT_MODELS_CONTEXT = 8192
 
 @attrs.frozen
 class Config:
+    """Which model to run, and how."""
+
     model: str = DEFAULT_MODEL
     """What a bare `local` stands for."""
     quantization: str | None = "Q8_0"
@@ -33,6 +35,8 @@ class Config:
 
 
 class LocalAdapter:
+    """The adapter for a model in a child process."""
+
     def __init__(self, ctx: Context, config: Config) -> None:
         self._ctx = ctx
         self._config = config
@@ -47,15 +51,18 @@ class LocalAdapter:
         return engine
 
     def context_window(self, name: str) -> int | None:
+        """Return a model's context, which is known once it has loaded."""
         return self._contexts.get(name)
 
     def body(self, request: Request) -> bytes:
+        """Return the JSON that the worker is sent."""
         from snaffle.plugins.models.local.dialect import messages
         from snaffle.plugins.models.local.protocol import Ask, encode
 
         return encode(Ask(messages(request), self._config.max_tokens, self._config.temperature))
 
     async def stream(self, request: Request, on_chunk: OnChunk) -> Completion:
+        """Ask the model once, loading it first if need be."""
         from snaffle.plugins.models.local.dialect import Reader
 
         reader = Reader(on_chunk, [tool.name for tool in request.tools])
@@ -68,5 +75,6 @@ def _lacks() -> str | None:
 
 
 def apply(ctx: Context, llm: Llm, config: Config) -> None:
+    """Register the `local` provider."""
     adapter = LocalAdapter(ctx, config)
     llm.register(Provider("local", adapter, config.model, _lacks, adapter.context_window, last_resort=True))

@@ -88,6 +88,8 @@ class _Worker:
 
 
 class Engine:
+    """Keeps one worker process with one model loaded, and gives it requests in turn."""
+
     def __init__(
         self, ctx: Context, quantization: str | None, on_context: Callable[[str, int], None]
     ) -> None:

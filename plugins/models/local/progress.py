@@ -11,12 +11,15 @@ if TYPE_CHECKING:
 
 
 class DownloadProgress:
+    """Shows one download. Where there is no terminal, it speaks through `tell`."""
+
     def __init__(self, tell: Callable[[str], None]) -> None:
         self._tell = tell
         self._quarters = 0
         self._bar: Progress | None = None
 
     def show(self, done: int, total: int) -> None:
+        """Show that `done` of `total` bytes have come."""
         if sys.stderr.isatty():
             self._bar = self._bar or _open_bar()
             self._bar.update(self._bar.task_ids[0], completed=done, total=total, refresh=True)
@@ -25,6 +28,7 @@ class DownloadProgress:
             self._tell(f"Downloaded {100 * done // total}%.")
 
     def close(self) -> None:
+        """Take the bar off the terminal."""
         if self._bar:
             self._bar.stop()
             self._bar = None

@@ -6,6 +6,8 @@ encode = msgspec.json.encode
 
 
 class Ask(msgspec.Struct, frozen=True):
+    """A request for one reply."""
+
     messages: list[dict[str, str]]
     max_tokens: int
     temperature: float
@@ -22,20 +24,28 @@ class Status(_Report, frozen=True):
 
 
 class Downloaded(_Report, frozen=True):
+    """How many bytes of the weights have come."""
+
     done: int
     total: int
 
 
 class Loaded(_Report, frozen=True):
+    """The model is ready, with a context of this many tokens."""
+
     context: int | None
 
 
 class Piece(_Report, frozen=True):
+    """The next piece of the reply."""
+
     text: str
     thinking: bool = False
 
 
 class Done(_Report, frozen=True):
+    """The reply has ended, with these token counts."""
+
     cut: bool
     """The reply reached the token limit, or filled the context."""
     input: int
@@ -44,6 +54,8 @@ class Done(_Report, frozen=True):
 
 
 class Overflow(_Report, frozen=True):
+    """The request does not fit the context."""
+
     context: int | None
 
 

@@ -24,6 +24,7 @@ from snaffle.plugins.models.local.protocol import (
 
 
 def main(model: str, quantization: str) -> None:
+    """Load the model, and answer each line of standard input until it closes."""
     reports = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever the libraries print must not land among the reports.
 

@@ -143,7 +143,7 @@ class Endpoint:
         splitter, patience = Splitter(reader.feed), _Patience(self._idle_timeout)
         with patience.scope as scope:
             with unqueued_lookups():
-                response = await self._transport.handle_async_request(request)
+                response: httpx2.Response = await self._transport.handle_async_request(request)
             self._has_answered, pieces = True, _pieces(response)
             try:
                 patience.renew()
