@@ -96,11 +96,11 @@ class _Body(httpx2.AsyncByteStream):
 class _Resolver(trio.abc.HostnameResolver):
     """Looks names up as trio does, except that a model's host does not wait for one of trio's 40 threads."""
 
-    async def getaddrinfo(self, *args: Any) -> Any:  # type: ignore[override]
+    async def getaddrinfo(self, *args: Any) -> Any:
         run = in_thread if _for_a_model.get() else trio.to_thread.run_sync
         return await run(functools.partial(socket.getaddrinfo, *args), abandon_on_cancel=True)
 
-    async def getnameinfo(self, *args: Any) -> Any:  # type: ignore[override]
+    async def getnameinfo(self, *args: Any) -> Any:
         return await trio.to_thread.run_sync(socket.getnameinfo, *args, abandon_on_cancel=True)
 
 

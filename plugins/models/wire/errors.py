@@ -34,7 +34,7 @@ _OVERFLOW = (
     r"|too large for model|too many (input )?tokens"
     rf"|\b{_SENT}\b.{{0,80}}{_EXCESS}.{{0,60}}\btokens?\b|\b(input|prompt) (token|length).{{0,60}}{_EXCESS}"
     r"|token limit exceeded|reduce the length of the (messages|prompt|input)|range of input length"
-    r"|(上下文|输入|prompt).{0,20}(超|过长)"
+    r"|exceeds? the maximum number of tokens|(上下文|输入|prompt).{0,20}(超|过长)"
 )
 _REPLY_LIMIT = r"^(?!.*(context|prompt|input|messages)).*max_(completion_|output_)?tokens"
 """A complaint about the limit that was set on the reply, which no shorter history mends."""
@@ -54,7 +54,7 @@ _TRANSIENT = r"overloaded|rate[ _]limit|server_error|api_error|timeout|unavailab
 
 def failure(said: Any, status: int | None = None, *, key_step: str = "") -> ModelError:
     """Explain an error body, or an error inside a stream, which has no `status` of its own."""
-    message, code, inner_status, wait = _read(said)
+    message, code, inner_status, delay = _read(said)
     status = status or inner_status
     text = f"{code} {message[:2000]}".lower()
     detail = " ".join(filter(None, [f"HTTP {status}:" if status else "", message or "no reason given"]))
@@ -77,7 +77,7 @@ def failure(said: Any, status: int | None = None, *, key_step: str = "") -> Mode
     # OpenRouter also answers 404 when no host of a model has what the request needs.
     if status in (404, 405) and "no endpoints" not in text:
         return WrongUrl(detail)
-    wait = _wait_in(f"retry in {wait}" if wait else text)
+    wait = _wait_in(f"retry in {delay}" if delay else text)
     if transient or (wait is not None and not status):
         return ModelError(detail, retryable=True, retry_after=wait)
     return Unexplained(detail) if status in (None, 400, 422) else ModelError(detail)
