@@ -82,8 +82,9 @@ class _Worker:
     def _cause(self, status: int) -> str:
         if status == -9:
             return "its process was killed, most likely for lack of memory. Try a smaller model."
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 400))
-        last_words = " ".join(self._log.read().decode(errors="replace").split())
+        start = self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 400))
+        words = self._log.read().decode(errors="replace").split()
+        last_words = " ".join(words[1:] if start else words)  # Half of a secret could not be masked.
         return f"its process ended with status {status}. {last_words}".strip()
 
 
