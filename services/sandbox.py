@@ -24,11 +24,15 @@ class Reads:
 
 @attrs.frozen
 class Writes:
+    """A file that a call creates or changes."""
+
     path: Path
 
 
 @attrs.frozen
 class Runs:
+    """A command that a call runs."""
+
     unconfined: bool = False
     """Whether the command asks to leave the sandbox."""
 
@@ -49,13 +53,25 @@ def covering(path: Path, places: Iterable[Path], workspace: Path) -> Path | None
 
 
 class Sandbox(Protocol):
+    """Judges each call by what its tool claims that it will do, and confines the commands that it runs.
+
+        sandbox.watch(my_tool, lambda call: Reads(sandbox.locate(call, call.arguments["path"])))
+        tools.register(my_tool)
+
+    An implementation listens to `PreExecute`, and answers `Ask` or `Deny` for the tools that it watches.
+    """
+
     def watch(self, tool: Tool, claim: Callable[[Call], Claim]) -> Handle:
         """Judge each call of `tool` by what `claim` says that it will do. Call this before registering it."""
 
-    def workspace(self, call: Call) -> Path: ...
+    def workspace(self, call: Call) -> Path:
+        """Return the folder that a call works in: its agent's, or else the host's."""
 
     def locate(self, call: Call, path: str) -> Path:
-        """Resolve a path once for the whole call, so that its card, its verdict and its work agree."""
+        """Resolve a path once for the whole call, so that its card, its verdict and its work agree.
+
+        The result is for `Fs`. A path in /tmp leads to the /tmp that the session's commands see.
+        """
 
     def match(self, call: Call, path: str, patterns: Sequence[str]) -> Match:
         """Match a path against the patterns of permission rules."""

@@ -30,6 +30,7 @@ Words = list[str | None]
 
 
 def match(line: str, patterns: Sequence[str]) -> Match:
+    """Say whether the patterns cover all of a line's commands, some, none, or whether that is unsure."""
     if "*" in patterns or line.strip() in patterns:
         return "all"
     if len(line) > MAX_LINE:

@@ -4,20 +4,25 @@ import codecs
 from collections import deque
 from collections.abc import Callable
 
+from snaffle.services.credentials import MaskedStream
+
 HALF = 500_000
 """Characters that are kept from each end."""
 
 
 class Transcript:
-    def __init__(self, report: Callable[[str], object]) -> None:
-        self._report = report
+    """Masks output as it comes, passes it to `report`, and keeps both of its ends."""
+
+    def __init__(self, report: Callable[[str], object], masker: MaskedStream) -> None:
+        self._report, self._masker = report, masker
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._head: list[str] = []
         self._tail = deque[str]()
         self._total = self._in_tail = self._dropped = 0
 
     def feed(self, chunk: bytes) -> None:
-        if not (text := self._decoder.decode(chunk)):
+        """Take the next piece of output."""
+        if not (text := self._masker.feed(self._decoder.decode(chunk))):
             return
         self._report(text)
         self._total += len(text)
@@ -32,9 +37,10 @@ class Transcript:
             self._dropped += lost
 
     def text(self) -> str:
-        head, tail = "".join(self._head), "".join(self._tail) + self._decoder.decode(b"", final=True)
+        """Return the output, once it has ended."""
+        if rest := self._masker.feed(self._decoder.decode(b"", final=True)) + self._masker.flush():
+            self._report(rest)
+        head, tail = "".join(self._head), "".join(self._tail) + rest
         if not self._dropped:
             return head + tail
-        # Half a line may be half a secret, which masking would miss.
-        head, tail = head.rpartition("\n")[0] or head, tail.partition("\n")[2] or tail
         return f"{head}\n[{self._total - len(head) - len(tail):,} characters were dropped here.]\n{tail}"

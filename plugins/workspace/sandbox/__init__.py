@@ -7,13 +7,13 @@ from snaffle.services.fs import Fs
 from snaffle.services.host import Host
 from snaffle.services.prompt import Prompt
 from snaffle.services.sandbox import Sandbox
-from snaffle.services.shell import Shell
+from snaffle.services.shell import PrivateTmp, Shell
 
 _RIGHTS: dict[Mode, str] = {
     "read-only": "You can read there but change nothing. Commands have no network.",
     "workspace-write": (
         "You can change files there. Other paths need the user's approval."
-        " Commands have no network, and write only there and in a /tmp that other tools cannot see."
+        " Commands have no network, and write only there and in this session's own /tmp."
     ),
     "full": "There is no sandbox, so take care.",
 }
@@ -24,9 +24,17 @@ _HABITS = (
 
 
 def apply(
-    ctx: Context, host: Host, fs: Fs, shell: Shell, tree: Tree | None, prompt: Prompt | None, config: Config
+    ctx: Context,
+    host: Host,
+    fs: Fs,
+    shell: Shell,
+    tmp: PrivateTmp | None,
+    tree: Tree | None,
+    prompt: Prompt | None,
+    config: Config,
 ) -> None:
-    ctx.provide(Sandbox, Policy(ctx, config, host, fs, shell, tree))
+    """Provide `Sandbox`, and tell the model where it works and what it may do there."""
+    ctx.provide(Sandbox, Policy(ctx, config, host, fs, shell, tmp, tree))
     if prompt:
         rest = f"Mode: {config.mode}. {_RIGHTS[config.mode]}\n{_HABITS}"
         prompt.section(

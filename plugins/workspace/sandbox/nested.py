@@ -1,6 +1,7 @@
-"""Repositories that a command makes. No mount can forbid a name everywhere, so they are checked afterwards.
+"""Repositories that appear while a command runs. No mount can forbid a name everywhere, so they are checked.
 
-One `git status` in the workspace would run what the config of a repository in its index names.
+One `git status` in the workspace would run what the config of a repository in its index names. So those that
+a command made are disarmed when it ends. Those that the user made are never touched.
 """
 
 import os
@@ -9,6 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 import attrs
+import trio
 
 from snaffle.plugins.workspace.sandbox.repositories import IN_GIT_FOLDER, Repositories
 from snaffle.services.fs import Fs
@@ -16,8 +18,8 @@ from snaffle.services.shell import Command, Confinement, NotInstalled, Shell
 
 _PLAIN_SETTING = re.compile(
     r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks)"
-    r"|extensions\.(objectformat|refstorage)|user\.(name|email)"
-    r"|branch\..+\.(remote|merge|rebase|\w+-merge-base)|remote\..+\.(url|fetch|tagopt|gh-resolved)"
+    r"|extensions\.(objectformat|refstorage)|user\.(name|email)|pull\.(rebase|ff)|core\.(autocrlf|eol)"
+    r"|branch\..+\.(remote|merge|rebase|\w+-merge-base)|remote\..+\.(url|fetch|tagopt|mirror|gh-resolved)"
 )
 _UNUSUAL = "-maxdepth 1 ! -name *.sample ! ( -name hooks -type d ) ! ( -name config -type f -links 1 )"
 """For `find`. A file with a second name could be changed through that."""
@@ -25,24 +27,55 @@ _UNUSUAL = "-maxdepth 1 ! -name *.sample ! ( -name hooks -type d ) ! ( -name con
 
 @attrs.frozen
 class Inspection:
+    """Looks after the repositories that appear during one command."""
+
     _fs: Fs
     _shell: Shell
     _repositories: Repositories
     _workspace: Path
     _confinement: Confinement
     """The command's own, so that no link of its making leads these programs out of the workspace."""
+    _known: frozenset[Path]
+    """The markers that were there when the command started."""
+    _made: Collection[Path]
+    """The folders that commands have made or moved. It grows while they run."""
 
-    async def disarm(self, known: Collection[Path]) -> list[str]:
-        """Rename what could make git run something in the new repositories, and say what was done.
+    async def wait_for_users_repository(self) -> Path:
+        """Wait until a repository appears that no command made. No mount keeps this command out of it."""
+        suspects: set[Path] = set()
+        pause = 0.5
+        while True:
+            await trio.sleep(pause)
+            started = trio.current_time()
+            new = await self._repositories.markers(self._workspace) - self._known
+            found = {marker for marker in new if await self._is_the_users(marker)}
+            # Look twice, as the report that a command made it may be on its way.
+            if confirmed := found & suspects:
+                return min(confirmed).parent
+            suspects, pause = found, 0.1 if found else max(0.5, 20 * (trio.current_time() - started))
 
-        The rest stays, as the user may have made a repository in the meantime.
-        """
-        new = await self._repositories.markers(self._workspace) - {*known}
+    async def disarm(self) -> list[str]:
+        """Rename what could make git run something in the commands' new repositories, and say so."""
+        known = self._known
+        new = await self._repositories.markers(self._workspace) - known
         if unlisted := [str(path.parent) for path in new if path.name == "*"]:
             await self._run("chmod", "-R", "u+r", *unlisted)
-            new = await self._repositories.markers(self._workspace) - {*known}
-        found = [path for marker in sorted(new) if marker.name != "*" for path in await self._armed(marker)]
-        return [await self._set_aside(path) for path in found]
+            new = await self._repositories.markers(self._workspace) - known
+        reports = []
+        for marker in sorted(marker for marker in new if marker.name != "*"):
+            if not await self._is_the_users(marker):
+                reports += [await self._set_aside(path) for path in await self._armed(marker)]
+        return reports
+
+    async def _is_the_users(self, marker: Path) -> bool:
+        """Git needs a `.git` or `refs` folder, and a command cannot make or move one unreported."""
+        folder = marker if marker.name == ".git" else marker.with_name("refs")
+        if marker.name == "*" or any(each in self._made for each in (folder, *folder.parents)):
+            return False
+        try:
+            return await self._fs.kind(folder) == "folder"
+        except OSError:
+            return False
 
     async def _set_aside(self, path: Path) -> str:
         aside = path.with_name(f"{path.name}.disarmed-{os.urandom(3).hex()}")
@@ -61,7 +94,7 @@ class Inspection:
                 return [marker] if await self._armed_in(marker.parent) else []
             if await self._fs.kind(marker) == "folder":
                 return await self._armed_in(marker)
-            return [] if await self._is_of_the_workspace(marker) else [marker]
+            return [] if await self._names_a_guarded_folder(marker) else [marker]
         except (OSError, NotInstalled):
             return [marker]
 
@@ -77,13 +110,22 @@ class Inspection:
         status, keys = await self._run("git", "config", "--file", str(path), "-lz", "--name-only")
         return not status and all(map(_PLAIN_SETTING.fullmatch, keys.split("\0")[:-1]))
 
-    async def _is_of_the_workspace(self, file: Path) -> bool:
-        """A submodule's or a linked worktree's .git names a folder that no command can write in."""
-        named = os.fsdecode(await self._fs.read(file, 8192)).removeprefix("gitdir: ").rstrip("\n")
-        if "\0" in named or self._fs.links(named, file.parent):
+    async def _names_a_guarded_folder(self, file: Path) -> bool:
+        """The .git file of a submodule or a linked worktree names a folder that no command has filled."""
+        named = os.fsdecode(await self._fs.read(file, 8192)).removeprefix("gitdir: ").rstrip("\r\n")
+        if "\0" in named:
             return False
-        parents = self._fs.resolve(named, file.parent).parents
-        return any(self._workspace / ".git" / name in parents for name in ("modules", "worktrees"))
+        # A link in the workspace can be repointed, and one in /proc leads elsewhere for each process.
+        links = self._fs.links(named, file.parent)
+        if any(link.is_relative_to(place) for link in links for place in (self._workspace, "/proc")):
+            return False
+        git = self._fs.resolve(named, file.parent)
+        if any(each.path in git.parents for each in self._confinement.protected):
+            return True
+        if any(each in git.parents for each in self._confinement.git_folders):
+            return False
+        shared = git.parent.parent if git.parent.name == "worktrees" else git
+        return await self._is_the_users(shared / "HEAD")
 
     async def _run(self, *argv: str) -> tuple[int, str]:
         said = bytearray()

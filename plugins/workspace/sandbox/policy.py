@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import re
 import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
 from fnmatch import fnmatchcase
@@ -17,19 +18,30 @@ from snaffle.kernel.tree import Tree
 from snaffle.plugins.workspace.sandbox import places
 from snaffle.plugins.workspace.sandbox.nested import Inspection
 from snaffle.plugins.workspace.sandbox.repositories import Repositories
+from snaffle.services.agents import AgentClosed
 from snaffle.services.fs import Fs
 from snaffle.services.host import Host, Notice, RunsOutside
 from snaffle.services.sandbox import Claim, Reads, Runs, Writes, covering
-from snaffle.services.shell import Confinement, Protected, Shell
-from snaffle.services.tools import Ask, Call, Deny, Match, PreExecute, Tool, ToolError
+from snaffle.services.shell import Confinement, PrivateTmp, Protected, Shell
+from snaffle.services.tools import Ask, Call, Deny, Match, Matcher, PreExecute, Tool, ToolError
 
 Mode = Literal["read-only", "workspace-write", "full"]
 
 MAX_PATH = 4096
+_MAX_TMP_LINKS = 8
+_WHOLE_TREE_GIT = [
+    *(f"git {verb} *" for verb in ("checkout", "switch", "merge", "rebase", "pull", "cherry-pick", "revert")),
+    *("git stash", "git stash pop *", "git stash apply *", "git stash -*", "git reset --hard *"),
+]
+"""These change files all over a repository, and go on after one that they cannot write."""
+_WHOLE_TREE_VERB = re.compile(r"\bgit (checkout|switch|merge|rebase|pull|cherry-pick|revert|stash|reset)\b")
+_LOCAL_GIT = re.compile(r"\bgit (checkout( \S+)? -- |(checkout -b|switch -c) \S+\s*(?=$|[;&]))")
 
 
 @attrs.frozen
 class Config:
+    """The settings of the `sandbox` row."""
+
     mode: Mode = "workspace-write"
     hidden: tuple[str, ...] = ()
     """Files and folders to hide, beside the usual places for credentials."""
@@ -44,22 +56,39 @@ class _Guard:
     """Links on the way to something protected or hidden. No mount can hold a link in place."""
     markers: frozenset[Path]
     """Of the repositories."""
+    git_folders: list[Path]
 
 
 class Policy(Service):
+    """Implements `Sandbox`, whose docstrings say what each method does."""
+
+    gate_methods = ()
+
     def __init__(
-        self, ctx: Context, config: Config, host: Host, fs: Fs, shell: Shell, tree: Tree | None
+        self,
+        ctx: Context,
+        config: Config,
+        host: Host,
+        fs: Fs,
+        shell: Shell,
+        tmp: PrivateTmp | None,
+        tree: Tree | None,
     ) -> None:
         super().__init__(ctx)
         self._own, self._config, self._mode = ctx, config, config.mode
         self._host, self._fs, self._shell, self._tree = host, fs, shell, tree
-        self._repositories = Repositories(fs, shell)
+        self._repositories, self._tmp = Repositories(fs, shell), None if config.mode == "full" else tmp
+        self._made: set[Path] = set()
+        """The `.git` and `refs` folders that commands have made or moved."""
+        self._running: dict[object, set[Path]] = {}
+        """For each running command, all the folders that any command has made or moved since it started."""
         own = (str(host.home), str(host.home / "credentials.json"))
         self._secrets = (*own, *places.CREDENTIALS, *config.hidden)
         self._claims: dict[Tool | None, Callable[[Call], Claim]] = {}
         self._located: dict[int, dict[str, Path]] = {}
         """By a call's trace, which the copies of one call share."""
         ctx.on(PreExecute, self._judge)
+        ctx.on(AgentClosed, self._free_tmp)
 
     def watch(self, tool: Tool, claim: Callable[[Call], Claim]) -> Handle:
         handle = self.owner.register(lambda: self._claims.pop(tool), "claim", tool.name)
@@ -76,7 +105,7 @@ class Policy(Service):
             self._located[key] = {}
             weakref.finalize(call.trace, self._located.pop, key)
         if path not in (known := self._located[key]):
-            known[path] = self._fs.resolve(path, self.workspace(call))
+            known[path] = self._resolve(call, path)
         return known[path]
 
     def match(self, call: Call, path: str, patterns: Sequence[str]) -> Match:
@@ -101,23 +130,84 @@ class Policy(Service):
 
     @contextlib.asynccontextmanager
     async def confined(self, call: Call, claim: Reads | Runs) -> AsyncIterator[Confinement | None]:
-        workspace, temp = self.workspace(call), call.agent.id if call.agent else ""
+        workspace, temp = self.workspace(call), _tmp_name(call)
         if self._mode == "full" or claim == Runs(unconfined=True) or await self._shell.cannot_confine():
             yield None
-        elif isinstance(claim, Reads) or self._mode == "read-only":
-            yield Confinement(hidden=self.hidden(workspace), temp=None if isinstance(claim, Reads) else temp)
+        elif isinstance(claim, Reads):
+            yield Confinement(
+                hidden=self.hidden(workspace), temp=temp if self._in_tmp(call, claim.path) else None
+            )
+        elif self._mode == "read-only":
+            yield Confinement(hidden=self.hidden(workspace), temp=temp)
         else:
-            guard = await self._guard(workspace)
-            confinement = Confinement(True, guard.protected, self.hidden(workspace), temp)
-            try:
+            async with self._writing(call, workspace) as confinement:
                 yield confinement
+
+    @contextlib.asynccontextmanager
+    async def _writing(self, call: Call, workspace: Path) -> AsyncIterator[Confinement]:
+        """Confine a command that may write, and look after the repositories that appear while it runs."""
+        running, foreign = trio.CancelScope(), list[Path]()
+        made = self._running[running] = {path for path in self._made if path.name == "refs"}
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._running.pop, running)
+            guard, hidden = await self._guard(workspace), self.hidden(workspace)
+            confinement = Confinement(
+                True, guard.protected, hidden, _tmp_name(call), guard.git_folders, self._note_folder
+            )
+            inspection = Inspection(
+                self._fs, self._shell, self._repositories, workspace, confinement, guard.markers, made
+            )
+
+            async def watch() -> None:
+                with watching, contextlib.suppress(OSError):
+                    foreign.append(await inspection.wait_for_users_repository())
+                    running.cancel()
+
+            watching = trio.CancelScope()
+            self._own.spawn(watch)
+            try:
+                with running:
+                    yield confinement
             finally:
+                watching.cancel()
                 with trio.CancelScope(shield=True):
-                    inspection = Inspection(self._fs, self._shell, self._repositories, workspace, confinement)
-                    for report in await inspection.disarm(guard.markers):
+                    for report in await inspection.disarm():
                         self._own.emit(Notice(report, "warning"))
                         if call.agent:
                             call.agent.inject(report, self._own.name)
+        if running.cancelled_caught:
+            raise ToolError(
+                f"The sandbox ended this command, as the repository {foreign[0]} appeared while it ran,"
+                " and could not be kept from it. Run the command again."
+            )
+
+    def _note_folder(self, path: Path) -> None:
+        for made in self._running.values():
+            made.add(path)
+        if path.name in (".git", "refs"):
+            self._made.add(path)
+
+    def _resolve(self, call: Call, path: str) -> Path:
+        """Resolve a path as a command would, for which /tmp is the session's own."""
+        workspace = self.workspace(call)
+        if not self._tmp:
+            return self._fs.resolve(path, workspace)
+        name, place = _tmp_name(call), Path(path)
+        if place.is_absolute() and ".." not in place.parts:  # The real /tmp's links must play no part.
+            path = str(self._tmp.locate(name, place, workspace))
+        for _ in range(_MAX_TMP_LINKS):
+            place = self._fs.resolve(path, workspace)
+            if (moved := self._tmp.locate(name, place, workspace)) == place:
+                return place
+            path = str(moved)
+        raise ToolError(f"{path} has a link that loops.")
+
+    def _in_tmp(self, call: Call, path: Path) -> bool:
+        return self._tmp is not None and self._tmp.holds(_tmp_name(call), path)
+
+    def _free_tmp(self, event: AgentClosed) -> None:
+        if self._tmp and not event.agent.parent and not self._own.closed:
+            self._own.spawn(self._tmp.free, event.agent.id)
 
     async def _judge(self, event: PreExecute) -> Ask | Deny | None:
         call = event.call
@@ -135,6 +225,10 @@ class Policy(Service):
         match claim:
             case Runs(unconfined):
                 return await self._judge_command(call, unconfined)
+            case Reads(path) | Writes(path) if self._in_tmp(call, path) and self._mode != "read-only":
+                return None
+            case Reads(path) if self._in_tmp(call, path):
+                return None
             case Reads(path) | Writes(path) if place := covering(path, self.hidden(workspace), workspace):
                 return Deny(f"{path} is hidden, as {place} may hold secrets.")
             case Reads(path) if not path.is_relative_to(workspace):
@@ -143,19 +237,34 @@ class Policy(Service):
                 return await self._judge_write(workspace, path)
         return None
 
-    async def _judge_command(self, call: Call, unconfined: bool) -> Ask | None:
+    async def _judge_command(self, call: Call, unconfined: bool) -> Ask | Deny | None:
         workspace, waivable = self.workspace(call), self._mode != "read-only"
         if why := await self._shell.cannot_confine():
             return Ask(
                 f"There is no sandbox, as {why}. It would run in {workspace} with full access.", waivable
             )
-        if not unconfined:
-            return await self._judge_confined(workspace) if self._mode == "workspace-write" else None
-        # An allow rule is not enough: whoever allows `pytest *` does not mean it to leave the sandbox.
         matcher = call.tool and call.tool.matchers.get("command")
+        if not unconfined:
+            if self._mode != "workspace-write":
+                return None
+            if matcher and await self._would_half_succeed(call, matcher):
+                return Deny(
+                    "The workspace is only a part of its repository, and this would change files in the rest."
+                    " Ask to leave the sandbox with unsandboxed=true."
+                )
+            return await self._judge_confined(workspace)
+        # An allow rule is not enough: whoever allows `pytest *` does not mean it to leave the sandbox.
         if waivable and matcher and matcher(call, self._config.unsandboxed) == "all":
             return None
         return Ask(f"It asks to run outside the sandbox, in {workspace}, with full access.")
+
+    async def _would_half_succeed(self, call: Call, matcher: Matcher) -> bool:
+        line = str(call.arguments.get("command", ""))
+        if "git" not in line or len(_LOCAL_GIT.findall(line)) == len(_WHOLE_TREE_VERB.findall(line)):
+            return False
+        return matcher(call, _WHOLE_TREE_GIT) in ("all", "some") and await self._repositories.is_subfolder(
+            self.workspace(call)
+        )
 
     async def _judge_confined(self, workspace: Path) -> Ask | None:
         """Ask wherever the sandbox cannot keep what is protected or hidden as it is."""
@@ -193,12 +302,13 @@ class Policy(Service):
 
     async def _guard(self, workspace: Path) -> _Guard:
         markers = await self._repositories.markers(workspace)
+        layout = await self._repositories.layout(workspace, markers, self._made)
         self._own.emit(outside := RunsOutside(list(self._tree.files() if self._tree else ())))
         named = {
             Protected(self._host.home),
             *places.loaded(outside.paths, self._own.kernel.plugins()),
             *await places.dotfiles(self._fs, workspace),
-            *await self._repositories.protected(workspace, markers),
+            *layout.protected,
         }
         protected = {attrs.evolve(each, path=self._fs.resolve(each.path, workspace)) for each in named}
         paths = (*self._secrets, *(str(each.path) for each in named))
@@ -206,7 +316,21 @@ class Policy(Service):
         fixed = [each.path for each in protected]
         loose = [link for link in links if workspace in link.parents and not covering(link, fixed, workspace)]
         ordered = sorted(protected, key=lambda each: (each.path, each.stand_in is None))
-        return _Guard(ordered, sorted(loose), markers)
+        # A submodule's or a worktree's folder is writable, though what holds them all is protected.
+        holders = {folder / name for folder in layout.git_folders for name in ("modules", "worktrees")}
+        closed = [*(path for path in fixed if path not in holders), *self.hidden(workspace)]
+        writable = [
+            path for path in dict.fromkeys(layout.git_folders) if not covering(path, closed, workspace)
+        ]
+        return _Guard(ordered, sorted(loose), markers, writable)
+
+
+def _tmp_name(call: Call) -> str:
+    """A session shares its /tmp with its subagents."""
+    agent = call.agent
+    while agent and agent.parent:
+        agent = agent.parent
+    return agent.id if agent else ""
 
 
 def _anchored(path: str, workspace: str, home: str) -> str:

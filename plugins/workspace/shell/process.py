@@ -1,16 +1,17 @@
 """Runs one process, passes its output on, and leaves nothing of it behind."""
 
 import contextlib
-import math
 import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import trio
 
 from snaffle.services.shell import Sink
+from snaffle.support.threads import in_thread
 
 LINGER = 5
 """Seconds to wait for the pipes to close, in case something that could not be killed holds them."""
@@ -25,8 +26,13 @@ async def run(
     *,
     descriptors: Sequence[int] = (),
     reaper: bool = False,
+    reports: tuple[BinaryIO, BinaryIO, Sink] | None = None,
 ) -> int:
-    """A `reaper` is stopped by closing its stdin. Any other process is killed, with its group."""
+    """Run a process, and return its exit status.
+
+    A `reaper` is stopped by closing its stdin. Any other process is killed, with its group.
+    `reports` is one more pipe to read: our end, the process's end, and what takes the bytes.
+    """
     # Not trio.open_process, which starts it from a worker thread. Linux would take the end of that
     # thread for the death of the parent, and bubblewrap would kill the command.
     await trio.lowlevel.checkpoint()
@@ -40,6 +46,11 @@ async def run(
         pass_fds=descriptors,
         start_new_session=True,  # With no terminal, it can neither prompt on the user's nor type into it.
     )
+    pipes = [(process.stdout, output), (process.stderr, errors)]
+    if reports:
+        ours, theirs, sink = reports
+        theirs.close()
+        pipes.append((ours, sink))
     draining, failures = trio.CancelScope(shield=True), list[Exception]()
 
     async def relay(descriptor: int, sink: Sink) -> None:
@@ -56,14 +67,12 @@ async def run(
         """The pipes close when the last process has gone, so this also waits for that."""
         with draining:
             async with trio.open_nursery() as relays:
-                for pipe, sink in ((process.stdout, output), (process.stderr, errors)):
+                for pipe, sink in pipes:
                     if pipe and sink:
                         relays.start_soon(relay, pipe.fileno(), sink)
 
     async def wait() -> None:
-        await trio.to_thread.run_sync(
-            process.wait, abandon_on_cancel=True, limiter=trio.CapacityLimiter(math.inf)
-        )
+        await in_thread(process.wait, abandon_on_cancel=True)
 
     def stop() -> None:
         if process.stdin:

@@ -1,7 +1,8 @@
 """The system calls that namespaces do not contain.
 
-A Unix socket of the host can be reached through a read-only mount, wherever it is, so a confined command gets
-no socket of that family. Nor does it get io_uring, which can make sockets, or the kernel's keyring.
+A Unix socket of the host can be reached through a read-only mount, wherever it is. So unless Landlock guards
+those, a confined command gets no socket of that family. It never gets io_uring, which goes round these
+filters, or the kernel's keyring.
 """
 
 import errno
@@ -11,30 +12,40 @@ from typing import NamedTuple
 
 
 class Calls(NamedTuple):
+    """The numbers of the system calls on one kind of machine."""
+
     architecture: int
     socket: int
     socketpair: int
     keyring: tuple[int, ...]
+    seccomp: int
+    folders: dict[str, int]
+    """The calls that make or move a folder, by name."""
 
 
+_X86_FOLDERS = {"mkdir": 83, "mkdirat": 258, "rename": 82, "renameat": 264, "renameat2": 316}
+_ARM_FOLDERS = {"mkdirat": 34, "renameat": 38, "renameat2": 276}
 MACHINES = {
-    "x86_64": Calls(0xC000003E, 41, 53, (248, 249, 250)),
-    "aarch64": Calls(0xC00000B7, 198, 199, (217, 218, 219)),
+    "x86_64": Calls(0xC000003E, 41, 53, (248, 249, 250), 317, _X86_FOLDERS),
+    "aarch64": Calls(0xC00000B7, 198, 199, (217, 218, 219), 277, _ARM_FOLDERS),
 }
 _IO_URING_SETUP, _X32 = 425, 0x40000000
 _LOAD, _AND, _EQUALS, _AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 _NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT, _SECOND_ARGUMENT = 0, 4, 16, 24
-_ALLOW, _REFUSE, _KILL = 0x7FFF0000, 0x50000 | errno.EPERM, 0x80000000
+_ALLOW, _HAND_OVER, _REFUSE, _KILL = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.EPERM, 0x80000000
 
 Instruction = tuple[int, int, int, int]
 """An operation, how many instructions to skip if it is true and if it is false, and an operand."""
 
 
-def program(calls: Calls) -> bytes:
-    """Return the filter, as classic BPF."""
-    families = _only(socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
+def refusing(calls: Calls, *, unix_sockets: bool) -> bytes:
+    """Return the filter that every confined command is under, as classic BPF."""
+    families = _only(socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK, *[socket.AF_UNIX] * unix_sockets)
     # One of a pair of datagram sockets could still send to any address.
-    kinds = [(_AND, 0, 0, 0xF), *_only(socket.SOCK_STREAM, socket.SOCK_SEQPACKET)]
+    kinds = [
+        (_AND, 0, 0, 0xF),
+        *_only(socket.SOCK_STREAM, socket.SOCK_SEQPACKET, *[socket.SOCK_DGRAM] * unix_sockets),
+    ]
     instructions = [
         (_LOAD, 0, 0, _ARCHITECTURE),
         (_EQUALS, 1, 0, calls.architecture),
@@ -51,6 +62,16 @@ def program(calls: Calls) -> bytes:
         ),
         (_RETURN, 0, 0, _ALLOW),
     ]
+    return _packed(instructions)
+
+
+def handing_over(calls: Calls) -> bytes:
+    """Return the filter that hands the making and moving of folders to the warden."""
+    steps = [step for call in calls.folders.values() for step in _when(call, (_RETURN, 0, 0, _HAND_OVER))]
+    return _packed([(_LOAD, 0, 0, _NUMBER), *steps, (_RETURN, 0, 0, _ALLOW)])
+
+
+def _packed(instructions: list[Instruction]) -> bytes:
     return b"".join(struct.pack("HBBI", *instruction) for instruction in instructions)
 
 

@@ -18,7 +18,7 @@ def reaped(argv: list[str], stdin: int | None = None) -> list[str]:
     return [sys.executable, "-I", "-S", __file__, "-" if stdin is None else str(stdin), *argv]
 
 
-def kill(pid: int, number: int = signal.SIGKILL) -> bool:
+def _kill(pid: int, number: int = signal.SIGKILL) -> bool:
     try:
         os.kill(pid, number)
     except OSError:
@@ -26,7 +26,7 @@ def kill(pid: int, number: int = signal.SIGKILL) -> bool:
     return True
 
 
-def children() -> list[int]:
+def _children() -> list[int]:
     found = []
     for name in filter(str.isdigit, os.listdir("/proc")):
         try:
@@ -38,24 +38,24 @@ def children() -> list[int]:
     return found
 
 
-def end_orphans() -> None:
+def _end_orphans() -> None:
     try:
         os.waitpid(-1, os.WNOHANG)  # This raises if there are none, which is usual.
-        while killed := [pid for pid in children() if kill(pid)]:
+        while killed := [pid for pid in _children() if _kill(pid)]:
             for pid in killed:
                 os.waitpid(pid, 0)
     except ChildProcessError:
         return
 
 
-def obey(command: int) -> None:
+def _obey(command: int) -> None:
     while os.read(0, 1):
-        kill(-command, signal.SIGTERM)
-    kill(-command)
-    kill(command)
+        _kill(-command, signal.SIGTERM)
+    _kill(-command)
+    _kill(command)
 
 
-def main(stdin: str, argv: list[str]) -> int:
+def _main(stdin: str, argv: list[str]) -> int:
     source = os.open(os.devnull, os.O_RDONLY) if stdin == "-" else int(stdin)
     os.set_inheritable(source, False)
     if sys.platform == "linux":
@@ -70,14 +70,14 @@ def main(stdin: str, argv: list[str]) -> int:
         setpgroup=0,
         setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these, and a child would inherit that.
     )
-    _thread.start_new_thread(obey, (command,))
+    _thread.start_new_thread(_obey, (command,))
     while (ended := os.wait())[0] != command:
         pass
-    kill(-command)
-    end_orphans()
+    _kill(-command)
+    _end_orphans()
     status = os.waitstatus_to_exitcode(ended[1])
     return 128 - status if status < 0 else status
 
 
 if __name__ == "__main__":
-    os._exit(main(sys.argv[1], sys.argv[2:]))
+    os._exit(_main(sys.argv[1], sys.argv[2:]))

@@ -208,7 +208,7 @@ async def test_plain_repositories_and_the_users_own_are_left_alone(bench, work):
     (work / "go").touch()
     await bench.says("job_output", job_id="job-1", wait=60)
     assert all((work / name / ".git").exists() for name in ("mine", "new", "copy", "tree"))
-    assert "Read-only" in await bench.bash("git -C new config core.pager x")
+    assert "refused a change to core.pager" in await bench.bash("git -C new config core.pager x")
 
 
 @needs_git
