@@ -200,10 +200,10 @@ async def test_a_command_with_no_network_gets_no_proxy_password(bench, monkeypat
     assert await bench.bash("cat /proc/*/environ 2>/dev/null | grep -c 'made-u[p]'; true") == "0\n"
 
 
-async def test_a_blocked_bubblewrap_is_explained(work, scratch, monkeypatch):
-    put(scratch, {"bin/bwrap": "#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2; exit 1"})
-    (scratch / "bin/bwrap").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{scratch}/bin:{os.environ['PATH']}")
+async def test_a_blocked_bubblewrap_is_explained(work, tmp_path, monkeypatch):
+    put(tmp_path, {"bin/bwrap": "#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2; exit 1"})
+    (tmp_path / "bin/bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     async with open_bench(work) as bench:
         assert "Denied" in await bench.bash("true")
         assert "AppArmor" in bench.asked[0].reason and "--security-opt" in bench.asked[0].reason
