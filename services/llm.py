@@ -3,7 +3,8 @@
 SnaffleError
 ├── NoModel             nothing was sent
 └── ModelError          a request failed
-    └── ContextOverflow
+    ├── ContextOverflow
+    └── Unsupported     the provider cannot take a setting or a kind of content
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,6 +16,7 @@ import msgspec
 from snaffle.kernel import Handle, SnaffleError, Waterfall
 from snaffle.services.content import ReplyBlock
 from snaffle.services.log import FinishReason, Message, ToolSchema, Usage
+from snaffle.services.model_settings import NO_SETTINGS, ModelSettings
 
 
 class ModelError(SnaffleError):
@@ -22,6 +24,9 @@ class ModelError(SnaffleError):
 
     `retryable` says that the same request may succeed later, and `retry_after` after how many seconds.
     """
+
+    usage = Usage()
+    """The tokens that the failed attempt used, where they are known."""
 
     def __init__(self, message: str, *, retryable: bool = False, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -34,6 +39,10 @@ class ContextOverflow(ModelError):
 
     window: int | None = None
     """The tokens that the model is known to take, where the failure shows that."""
+
+
+class Unsupported(ModelError):
+    """The request holds something that its provider cannot take, so it was not sent."""
 
 
 class NoModel(SnaffleError):
@@ -52,6 +61,9 @@ class Request:
     messages: Sequence[Message]
     memo: dict[object, Any] = attrs.field(factory=dict, eq=False, repr=False)
     """Lasts as long as the conversation, so that an adapter can encode each message once."""
+    settings: ModelSettings = attrs.field(default=NO_SETTINGS, kw_only=True)
+    output_schema: dict[str, Any] | None = attrs.field(default=None, kw_only=True)
+    """A JSON Schema for the reply's text. Ask `Provider.native_output` first, and still check the reply."""
 
     @property
     def model_name(self) -> str:
@@ -86,6 +98,8 @@ class Retrying(_Chunk, frozen=True, tag="chunk/retry"):
     attempt: int
     delay: float
     reason: str
+    usage: Usage = Usage()
+    """The tokens that the void attempt used, where they are known."""
 
 
 Chunk = TextDelta | ReasoningDelta | Retrying
@@ -129,6 +143,8 @@ class Provider:
     """The base URL that its requests go to, if it has one. A key that is stored for it is bound to this."""
     key_variable: str | None = None
     """The name under which `Credentials` has its key, if it takes one."""
+    native_output: Callable[[str, dict[str, Any]], bool] = lambda name, schema: False
+    """Says whether a model can be held to this schema by `Request.output_schema`, also beside tools."""
 
 
 @attrs.frozen

@@ -45,12 +45,13 @@ def apply(ctx: Context, config: Config) -> None:
                     delay, reason = 0.0, f"Leaving out the {error.blocks} in the history. {error}"
                 else:
                     delay, reason = _delay(error, attempt, config), str(error)
+                usage = error.usage
             else:
                 # Only success shows that those blocks were the cause.
                 if refused:
                     request.memo[__name__, request.model] = refused
                 return completion
-            event.on_chunk(Retrying(attempt, delay, reason))
+            event.on_chunk(Retrying(attempt, delay, reason, usage))
             await trio.sleep(delay)
 
     ctx.on(Stream, retry)
