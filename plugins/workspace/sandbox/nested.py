@@ -6,13 +6,13 @@ a command made are disarmed when it ends. Those that the user made are never tou
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
 
 import attrs
 import trio
 
-from snaffle.plugins.workspace.sandbox.repositories import IN_GIT_FOLDER, Repositories
+from snaffle.plugins.workspace.sandbox.repositories import IN_GIT_FOLDER, Repositories, Scan
 from snaffle.services.fs import Fs
 from snaffle.services.shell import Command, Confinement, NotInstalled, Shell
 
@@ -35,10 +35,11 @@ class Inspection:
     _workspace: Path
     _confinement: Confinement
     """The command's own, so that no link of its making leads these programs out of the workspace."""
-    _known: frozenset[Path]
-    """The markers that were there when the command started."""
-    _made: Collection[Path]
-    """The folders that commands have made or moved. It grows while they run."""
+    _before: Scan
+    """What was there when the command started."""
+    _made: dict[Path, object]
+    """The folders that commands have made or moved since then, each with a token of its last report."""
+    _in_tmp: Callable[[Path], bool]
 
     async def wait_for_users_repository(self) -> Path:
         """Wait until a repository appears that no command made. No mount keeps this command out of it."""
@@ -47,8 +48,7 @@ class Inspection:
         while True:
             await trio.sleep(pause)
             started = trio.current_time()
-            new = await self._repositories.markers(self._workspace) - self._known
-            found = {marker for marker in new if await self._is_the_users(marker)}
+            found = {marker for marker in await self._new_markers() if await self._is_the_users(marker)}
             # Look twice, as the report that a command made it may be on its way.
             if confirmed := found & suspects:
                 return min(confirmed).parent
@@ -56,21 +56,38 @@ class Inspection:
 
     async def disarm(self) -> list[str]:
         """Rename what could make git run something in the commands' new repositories, and say so."""
-        known = self._known
-        new = await self._repositories.markers(self._workspace) - known
+        new = await self._new_markers()
         if unlisted := [str(path.parent) for path in new if path.name == "*"]:
             await self._run("chmod", "-R", "u+r", *unlisted)
-            new = await self._repositories.markers(self._workspace) - known
+            new = await self._new_markers()
         reports = []
         for marker in sorted(marker for marker in new if marker.name != "*"):
             if not await self._is_the_users(marker):
                 reports += [await self._set_aside(path) for path in await self._armed(marker)]
         return reports
 
+    async def _new_markers(self) -> frozenset[Path]:
+        """Also narrow each moved folder to the repositories in it, as the user may add one later."""
+        moved = dict(self._made)
+        scan = await self._repositories.scan(self._workspace)
+        signs = {path.parent if path.name == "*" else path for path in scan.markers | scan.refs}
+        unseen = {path.parent for path in scan.markers if path.name == "*"}
+        for path, report in moved.items():
+            if self._made.get(path) is report and unseen.isdisjoint(path.parents):
+                del self._made[path]
+        for path in signs:
+            if not moved.keys().isdisjoint([path, *path.parents]):
+                self._made.setdefault(path, object())
+        return scan.markers - self._before.markers
+
     async def _is_the_users(self, marker: Path) -> bool:
         """Git needs a `.git` or `refs` folder, and a command cannot make or move one unreported."""
         folder = marker if marker.name == ".git" else marker.with_name("refs")
-        if marker.name == "*" or any(each in self._made for each in (folder, *folder.parents)):
+        if (
+            marker.name == "*"
+            or folder in self._before.refs
+            or not self._made.keys().isdisjoint([folder, *folder.parents])
+        ):
             return False
         try:
             return await self._fs.kind(folder) == "folder"
@@ -122,10 +139,13 @@ class Inspection:
         git = self._fs.resolve(named, file.parent)
         if any(each.path in git.parents for each in self._confinement.protected):
             return True
-        if any(each in git.parents for each in self._confinement.git_folders):
+        if self._in_tmp(git) or any(each in git.parents for each in self._confinement.git_folders):
             return False
-        shared = git.parent.parent if git.parent.name == "worktrees" else git
-        return await self._is_the_users(shared / "HEAD")
+        holders = [each for each in git.parents if each.name == ".git" and self._workspace in each.parents]
+        if holders and (holders[-1] in self._before.markers or not await self._is_the_users(holders[-1])):
+            return False
+        # It is out of every command's reach, or else it is checked as a repository in its own right.
+        return await self._fs.kind(git / "HEAD") == "file"
 
     async def _run(self, *argv: str) -> tuple[int, str]:
         said = bytearray()

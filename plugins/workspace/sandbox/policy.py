@@ -1,6 +1,7 @@
 """Judges what tools claim that they will do, by the mode."""
 
 import contextlib
+import functools
 import glob
 import os
 import re
@@ -17,7 +18,7 @@ from snaffle.kernel import Context, Handle, Service
 from snaffle.kernel.tree import Tree
 from snaffle.plugins.workspace.sandbox import places
 from snaffle.plugins.workspace.sandbox.nested import Inspection
-from snaffle.plugins.workspace.sandbox.repositories import Repositories
+from snaffle.plugins.workspace.sandbox.repositories import Repositories, Scan
 from snaffle.services.agents import AgentClosed
 from snaffle.services.fs import Fs
 from snaffle.services.host import Host, Notice, RunsOutside
@@ -54,8 +55,7 @@ class _Guard:
     protected: list[Protected]
     loose: list[Path]
     """Links on the way to something protected or hidden. No mount can hold a link in place."""
-    markers: frozenset[Path]
-    """Of the repositories."""
+    scan: Scan
     git_folders: list[Path]
 
 
@@ -79,8 +79,8 @@ class Policy(Service):
         self._host, self._fs, self._shell, self._tree = host, fs, shell, tree
         self._repositories, self._tmp = Repositories(fs, shell), None if config.mode == "full" else tmp
         self._made: set[Path] = set()
-        """The `.git` and `refs` folders that commands have made or moved."""
-        self._running: dict[object, set[Path]] = {}
+        """The `.git` folders that commands have made."""
+        self._running: dict[object, dict[Path, object]] = {}
         """For each running command, all the folders that any command has made or moved since it started."""
         own = (str(host.home), str(host.home / "credentials.json"))
         self._secrets = (*own, *places.CREDENTIALS, *config.hidden)
@@ -147,7 +147,7 @@ class Policy(Service):
     async def _writing(self, call: Call, workspace: Path) -> AsyncIterator[Confinement]:
         """Confine a command that may write, and look after the repositories that appear while it runs."""
         running, foreign = trio.CancelScope(), list[Path]()
-        made = self._running[running] = {path for path in self._made if path.name == "refs"}
+        made = self._running[running] = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self._running.pop, running)
             guard, hidden = await self._guard(workspace), self.hidden(workspace)
@@ -155,7 +155,14 @@ class Policy(Service):
                 True, guard.protected, hidden, _tmp_name(call), guard.git_folders, self._note_folder
             )
             inspection = Inspection(
-                self._fs, self._shell, self._repositories, workspace, confinement, guard.markers, made
+                self._fs,
+                self._shell,
+                self._repositories,
+                workspace,
+                confinement,
+                guard.scan,
+                made,
+                functools.partial(self._in_tmp, call),
             )
 
             async def watch() -> None:
@@ -183,8 +190,8 @@ class Policy(Service):
 
     def _note_folder(self, path: Path) -> None:
         for made in self._running.values():
-            made.add(path)
-        if path.name in (".git", "refs"):
+            made[path] = object()
+        if path.name == ".git":
             self._made.add(path)
 
     def _resolve(self, call: Call, path: str) -> Path:
@@ -301,8 +308,8 @@ class Policy(Service):
         return None
 
     async def _guard(self, workspace: Path) -> _Guard:
-        markers = await self._repositories.markers(workspace)
-        layout = await self._repositories.layout(workspace, markers, self._made)
+        scan = await self._repositories.scan(workspace)
+        layout = await self._repositories.layout(workspace, scan.markers, self._made)
         self._own.emit(outside := RunsOutside(list(self._tree.files() if self._tree else ())))
         named = {
             Protected(self._host.home),
@@ -322,7 +329,7 @@ class Policy(Service):
         writable = [
             path for path in dict.fromkeys(layout.git_folders) if not covering(path, closed, workspace)
         ]
-        return _Guard(ordered, sorted(loose), markers, writable)
+        return _Guard(ordered, sorted(loose), scan, writable)
 
 
 def _tmp_name(call: Call) -> str:

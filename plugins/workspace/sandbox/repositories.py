@@ -31,6 +31,16 @@ IN_GIT_FOLDER = {
 
 
 @attrs.frozen
+class Scan:
+    """The signs of repositories in a workspace."""
+
+    markers: frozenset[Path]
+    """Each .git, the HEAD of each bare repository, and FOLDER/* for a folder that cannot be listed."""
+    refs: frozenset[Path]
+    """All that is named `refs`, outside the .git folders. A bare repository needs such a folder."""
+
+
+@attrs.frozen
 class Layout:
     """What git uses for one repository or several."""
 
@@ -57,14 +67,17 @@ class Repositories:
     _shell: Shell
     _surveys: dict[Path, _Survey] = attrs.Factory(dict)
 
-    async def markers(self, workspace: Path) -> frozenset[Path]:
-        """Return each .git, the HEAD of each bare repository, and FOLDER/* for what is unseen."""
-        markers = set()
-        for path in await self._fs.find(workspace, (".git", "HEAD")):
-            inner = ".git" in path.parts[len(workspace.parts) : -1]
-            if not inner and (path.name != "HEAD" or await self._beside(path)):
+    async def scan(self, workspace: Path) -> Scan:
+        """Look for repositories at any depth."""
+        markers, refs = set(), set()
+        for path in await self._fs.find(workspace, (".git", "HEAD", "refs")):
+            if ".git" in path.parts[len(workspace.parts) : -1]:
+                continue
+            if path.name == "refs":
+                refs.add(path)
+            elif path.name != "HEAD" or await self._beside(path):
                 markers.add(path)
-        return frozenset(markers)
+        return Scan(frozenset(markers), frozenset(refs))
 
     async def layout(self, workspace: Path, markers: frozenset[Path], favoured: Collection[Path]) -> Layout:
         """Return what git uses in the workspace. If there are too many, `favoured` markers stay writable."""

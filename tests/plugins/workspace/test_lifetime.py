@@ -73,6 +73,27 @@ async def test_a_repository_that_a_command_brings_in_is_disarmed(bench, work, ho
     assert "disarmed" in bench.notices.pop() and "=x" not in git(work / "b", "config", "--list")
 
 
+@needs_git
+async def test_a_repository_that_is_put_together_over_several_commands_is_disarmed(bench, work):
+    await bench.bash("mkdir -p a/refs a/objects; mv a b")
+    await bench.bash("echo 'ref: refs/heads/main' > b/HEAD; git config -f b/config core.pager x")
+    assert "disarmed" in bench.notices.pop() and not (work / "b/HEAD").exists()
+
+
+@needs_git
+async def test_a_git_file_cannot_name_a_repository_in_the_sessions_tmp(bench, work):
+    tmp = Path((await bench.write("/tmp/a", "")).removeprefix("Wrote ")).parent
+    await bench.bash(f"git init -q --bare /tmp/store; mkdir a; echo gitdir: {tmp}/store > a/.git")
+    assert "disarmed" in bench.notices.pop() and not (work / "a/.git").exists()
+
+
+@needs_git
+async def test_a_command_cannot_use_what_the_warden_has_open(clone, bench, work):
+    before = (work / ".git/config").read_text()
+    await bench.bash("for n in $(seq 3 99); do echo '#' >> /proc/1/fd/$n; done 2>/dev/null")
+    assert (work / ".git/config").read_text() == before
+
+
 @pytest.fixture
 def clone(scratch, work, outside):
     put(scratch, {"user/.gitconfig": "[user]\nname = T\nemail = t@example.com\n", "outside/sub/a": "a"})
