@@ -2,8 +2,9 @@
 
 from snaffle.services.tools.call import Call, Outcome, Progress, current_call
 from snaffle.services.tools.definition import Match, Matcher, Tool, ToolError, define_tool, tool
+from snaffle.services.tools.hints import shape_of
 from snaffle.services.tools.registry import ToolEntry, ToolRegistry
-from snaffle.services.tools.schemas import map_text
+from snaffle.services.tools.schemas import Invalid, Shape, json_shape, map_text
 from snaffle.services.tools.service import Listing, Tools
 from snaffle.services.tools.stages import (
     AddContext,
@@ -31,6 +32,7 @@ __all__ = [
     "Execute",
     "Finished",
     "Guard",
+    "Invalid",
     "Listing",
     "Match",
     "Matcher",
@@ -40,6 +42,7 @@ __all__ = [
     "Progress",
     "Replace",
     "Rewrite",
+    "Shape",
     "Tool",
     "ToolEntry",
     "ToolError",
@@ -48,6 +51,8 @@ __all__ = [
     "Tools",
     "current_call",
     "define_tool",
+    "json_shape",
     "map_text",
+    "shape_of",
     "tool",
 ]

@@ -8,11 +8,12 @@ import copy
 import io
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 import attrs
 import msgspec
 import trio
+from typing_extensions import TypeVar
 
 from snaffle.kernel import Context, Emit, SnaffleError
 from snaffle.services.cards import Card
@@ -32,6 +33,8 @@ MAX_LOGGED_VALUE = 4096
 """Bytes of JSON."""
 MAX_OUTPUT = 1_000_000
 """Characters of a call's progress that are kept."""
+
+Deps = TypeVar("Deps", default=Any, covariant=True)
 
 running: contextvars.ContextVar[Call] = contextvars.ContextVar("call")
 
@@ -135,17 +138,20 @@ class Trace:
 
 
 @attrs.frozen(eq=False)
-class Call:
+class Call(Generic[Deps]):
     """One call of a tool, as the tool and the policies see it.
 
     @tool
     async def build(target: str, call: Call) -> str:
         call.progress(f"Building {target} in {call.agent.workspace}\\n")
+
+    Typed as `Call[Customer]`, its `deps` is a `Customer` to the type checker.
     """
 
     call_id: str
     name: str
     json: str
+    """The arguments as the tool will read them, so with 2 where the model sent "2" for a number."""
     agent: Agent | None
     tool: Tool | None
     """None if the agent can see no tool of this name."""
@@ -161,6 +167,11 @@ class Call:
     def arguments(self) -> dict[str, Any]:
         """A fresh copy each time, so that no stage can change what another has checked."""
         return msgspec.json.decode(self.json)  # type: ignore[no-any-return]
+
+    @property
+    def deps(self) -> Deps:
+        """What the program gave this call's agent as `deps`. None if it gave none, or there is no agent."""
+        return getattr(self.agent, "deps", None)  # type: ignore[return-value]
 
     @property
     def cancelled(self) -> bool:

@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Generic, Literal, TypedDict, Unpack, overload
 
 import attrs
+from typing_extensions import ParamSpec, TypeVar
 
 from snaffle.kernel import PluginError, SnaffleError
 from snaffle.services.cards import Card
@@ -12,6 +13,9 @@ from snaffle.services.content import Content
 from snaffle.services.tools.call import Call, current_call
 from snaffle.services.tools.hints import named, read_signature
 from snaffle.services.tools.schemas import ANYTHING, Shape, json_shape
+
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any, covariant=True)
 
 Arguments = dict[str, Any]
 
@@ -39,8 +43,11 @@ class Options(TypedDict, total=False):
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
-class Tool:
-    """A function that a model can call, with its schemas. Make one with `@tool` or `define_tool`."""
+class Tool(Generic[P, R]):
+    """A function that a model can call, with its schemas. Make one with `@tool` or `define_tool`.
+
+    Calling it calls the function, with no checks or policies, as in `assert await greet("Ada") == "Hello"`.
+    """
 
     name: str
     description: str = ""
@@ -48,6 +55,8 @@ class Tool:
     output: Shape = ANYTHING
     execute: Callable[[Any], Any]
     """Gets what `input` has parsed."""
+    function: Callable[P, R] | None = None
+    """The function as it was written, if that is not `execute`."""
     blocking: bool = False
     """Whether `execute` is a plain function, which runs in a worker thread."""
     render: Callable[[Arguments, Any], str | Content | Sequence[Content]] | None = None
@@ -65,6 +74,10 @@ class Tool:
     """By argument: how permission rules are matched against it, where a glob would be unsafe."""
     fault: str | None = None
     """What is wrong with the definition. Registering it raises this, as the plugin can then be named."""
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        function: Callable[..., R] = self.function or self.execute
+        return function(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"
@@ -100,11 +113,11 @@ def define_tool(
 
 
 @overload
-def tool(fn: Callable[..., Any], /) -> Tool: ...
+def tool(fn: Callable[P, R], /) -> Tool[P, R]: ...
 @overload
 def tool(
     *, name: str | None = None, description: str | None = None, **options: Unpack[Options]
-) -> Callable[[Callable[..., Any]], Tool]: ...
+) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(
     fn: Callable[..., Any] | None = None,
     /,
@@ -124,6 +137,10 @@ def tool(
     """
 
     def decorate(fn: Callable[..., Any]) -> Tool:
+        if isinstance(fn, Tool):
+            renamed = fn.name if name is None else name
+            described = fn.description if description is None else description
+            return attrs.evolve(fn, name=renamed, description=described, **options)
         title = str(getattr(named(fn, "__name__"), "__name__", "")) if name is None else name
         try:
             signature = read_signature(fn, Call)
@@ -136,6 +153,7 @@ def tool(
             input=signature.input,
             output=signature.output,
             execute=lambda arguments: fn(**arguments, **dict.fromkeys(injected, current_call())),
+            function=fn,
             blocking=_blocks(fn),
             **options,
         )

@@ -8,6 +8,8 @@ import math
 import os
 import re
 import sys
+import types
+import typing
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Annotated, Any
@@ -16,15 +18,16 @@ import attrs
 import msgspec
 
 from snaffle.services.tools.constraints import is_pydantic, parts_of, pydantic_adapter
+from snaffle.services.tools.conversion import Converter, Schema
 from snaffle.services.tools.schemas import (
     ANYTHING,
     MAX_ERRORS,
     Invalid,
-    Schema,
     Shape,
     checker,
     json_shape,
     problem,
+    read_json,
 )
 
 _TITLE = "(?:Args|Arguments|Parameters|Params|Returns|Raises|Yields)"
@@ -53,7 +56,7 @@ def read_signature(fn: Callable[..., Any], inject: type) -> Signature:
         raise TypeError("it is a generator. Return the result, and report with call.progress()")
     signature = _unbound_signature(fn)
     given = signature.parameters.values()
-    injected = tuple(each.name for each in given if each.annotation in (inject, inject | None))
+    injected = tuple(each.name for each in given if _is(each.annotation, inject))
     description, about = _read_docstring(inspect.getdoc(named(fn, "__doc__")) or "")
     arguments = _arguments([each for each in given if each.name not in injected], about)
     try:
@@ -61,6 +64,43 @@ def read_signature(fn: Callable[..., Any], inject: type) -> Signature:
     except TypeError as error:
         raise TypeError(f"its return type cannot be described: {error}") from None
     return Signature(description, arguments, output, injected)
+
+
+def shape_of(hint: Any) -> Shape:
+    """Return the JSON Schema of any type that a parameter may have, and a parser that builds its values.
+
+        shape = shape_of(list[Ticket])
+        tickets = shape.parse('[{"id": "7"}]')  # Converts as for arguments, or raises `Invalid`.
+
+    Raises `TypeError` for a type that JSON cannot carry.
+    """
+    wrapped = _arguments([inspect.Parameter("value", inspect.Parameter.KEYWORD_ONLY, annotation=hint)], {})
+    schema, definitions = dict(wrapped.schema["properties"]["value"]), dict(wrapped.schema.get("$defs", {}))
+    if reference := schema.pop("$ref", None):  # Providers want a record's own schema at the top.
+        title = reference.rpartition("/")[2]
+        schema = definitions[title] | schema
+        if not any(node.get("$ref") == reference for node in _nodes(definitions)):
+            del definitions[title]
+
+    def convert(value: Any) -> Any:
+        return wrapped.convert({"value": value})["value"]
+
+    def parse(text: str | bytes) -> Any:
+        value = read_json(text, convert)
+        try:
+            return wrapped.parse(msgspec.json.encode({"value": value}))["value"]
+        except Invalid as error:
+            raise Invalid(*(re.sub(r"^value(\.|: )?", "", each) for each in error.args)) from None
+
+    return Shape(schema | {"$defs": definitions} if definitions else schema, parse, convert)
+
+
+def _is(hint: Any, kind: type) -> bool:
+    """Say whether a hint is this class, which may be subscripted, optional or annotated."""
+    origin = typing.get_origin(hint)
+    if origin in (typing.Union, types.UnionType, Annotated):
+        return any(_is(each, kind) for each in typing.get_args(hint))
+    return (origin or hint) is kind
 
 
 def named(fn: Any, attribute: str) -> Any:
@@ -182,7 +222,7 @@ def _arguments(parameters: list[inspect.Parameter], about: dict[str, str]) -> Sh
             check_last(msgspec.json.decode(text))
         return values
 
-    return Shape(schema, parse)
+    return Shape(schema, parse, Converter(schema))
 
 
 def _returns(hint: Any) -> Shape:

@@ -8,9 +8,10 @@ from typing import Any
 import attrs
 import msgspec
 
-MAX_ERRORS = 5
+from snaffle.services.tools.conversion import Converter, Schema
+from snaffle.support.nesting import MAX_DEPTH, too_deep
 
-Schema = dict[str, Any]
+MAX_ERRORS = 5
 
 
 class Invalid(Exception):
@@ -32,6 +33,8 @@ class Shape:
     schema: Schema
     parse: Callable[[str | bytes], Any]
     """Checks JSON against the schema, and returns it as the tool wants it. Raises `Invalid`."""
+    convert: Callable[[Any], Any] = lambda value: value
+    """Returns plain data as it was plainly meant, such as 2 for "2", or else the same object."""
 
 
 ANYTHING = Shape({}, msgspec.json.decode)
@@ -48,7 +51,22 @@ def json_shape(schema: Schema | None) -> Shape:
         check(value := msgspec.json.decode(text))
         return value
 
-    return Shape(own, parse)
+    return Shape(own, parse, Converter(own))
+
+
+def read_json(text: str | bytes, convert: Callable[[Any], Any]) -> Any:
+    """Return the converted data of JSON that a model wrote. Raises `Invalid` if it is broken or too deep."""
+    try:
+        sent = msgspec.json.decode(text)
+        if not too_deep(text, sent):
+            meant = convert(sent)
+            if meant is sent or not too_deep(msgspec.json.encode(meant), meant):
+                return meant
+    except RecursionError:
+        pass
+    except msgspec.DecodeError as error:
+        raise Invalid(f"not valid JSON ({error})") from None
+    raise Invalid(f"nested more than {MAX_DEPTH} deep")
 
 
 def checker(schema: Schema) -> Callable[[Any], None]:

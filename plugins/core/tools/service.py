@@ -24,6 +24,7 @@ from snaffle.services.jobs import Jobs
 from snaffle.services.log import ToolResult, ToolSchema
 from snaffle.services.tools import Call, Guard, Listing, Tool, ToolEntry, ToolRegistry, map_text
 from snaffle.services.tools.call import BACKGROUND, Trace
+from snaffle.services.tools.conversion import Converter
 from snaffle.services.tools.schemas import Invalid
 from snaffle.services.tools.stages import POLICY
 from snaffle.support.nesting import MAX_DEPTH, too_deep
@@ -33,6 +34,7 @@ MAX_ARGUMENTS = 16 * 2**20
 """Characters of JSON."""
 
 _BACKGROUND = {"type": "boolean", "description": "Start it as a job, and go on without waiting."}
+_AS_FLAG = Converter(_BACKGROUND)
 
 
 class PipelineTools(Service):
@@ -220,10 +222,12 @@ class PipelineTools(Service):
             return Call(wanted.call_id, name, json, agent, None, None, fault, trace=trace)
         tool, background = entry.tool, None
         if tool.background and self._has_jobs and BACKGROUND in arguments:
-            if isinstance(background := arguments.pop(BACKGROUND), bool | None):
+            if isinstance(background := _AS_FLAG(arguments.pop(BACKGROUND)), bool | None):
                 json = msgspec.json.encode(arguments).decode()
             else:
                 fault = f"Invalid arguments for {name}: {BACKGROUND}: expected true or false"
+        if not fault:
+            json = _converted(tool, json, arguments)
         call = Call(
             wanted.call_id, name, json, agent, tool, entry.owner, fault, background is True, trace=trace
         )
@@ -257,6 +261,17 @@ def _decode(json: str) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise Invalid("they must be a JSON object.")
     return arguments
+
+
+def _converted(tool: Tool, json: str, arguments: dict[str, Any]) -> str:
+    """Return the arguments as they were meant, which is all that policies, cards and the log then see."""
+    try:
+        if (meant := tool.input.convert(arguments)) is not arguments:
+            _decode(converted := msgspec.json.encode(meant).decode())  # The limits hold for these too.
+            return converted
+    except Exception:
+        pass  # The pipeline says what is wrong with the arguments as they were sent.
+    return json
 
 
 def _fault(tool: Tool) -> str | None:
