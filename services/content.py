@@ -31,6 +31,14 @@ class Image(_Block, frozen=True, tag="image"):
     data: bytes
 
 
+class Document(_Block, frozen=True, tag="document"):
+    """The bytes of a PDF, as in `Document("application/pdf", path.read_bytes(), path.name)`."""
+
+    media_type: str
+    data: bytes
+    name: str = "document.pdf"
+
+
 class Reasoning(_Block, frozen=True, tag="reasoning"):
     """A model's thinking. `opaque` is JSON that its adapter sends back to the model that made it."""
 

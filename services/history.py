@@ -10,6 +10,7 @@ from snaffle.services.llm import Request
 from snaffle.services.log import (
     AssistantMessage,
     Compaction,
+    Discarded,
     Message,
     PromptSnapshot,
     RequestRewrite,
@@ -111,6 +112,8 @@ class History:
                 self.queued[event.seq] = event
             case UserUnqueued():
                 self.queued.pop(event.queued, None)
+            case Discarded():
+                self.usage += event.usage
             case SubagentUsage():
                 self.subagent_usage += event.usage
 

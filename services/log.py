@@ -219,6 +219,13 @@ class RequestRetry(_Event, frozen=True, tag="llm/retry"):
     reason: str
 
 
+class Discarded(_Event, frozen=True, tag="llm/discarded"):
+    """Tokens spent on a reply that the history does not keep, such as an empty one or a failed summary."""
+
+    model: str
+    usage: Usage
+
+
 class Compaction(_Event, frozen=True, tag="history/compact"):
     """Shortens the history that the model sees, up to and including the message at seq `through`.
 
@@ -266,6 +273,7 @@ SessionEvent = (
     | StepStart
     | RequestRewrite
     | RequestRetry
+    | Discarded
     | AssistantMessage
     | ToolCalled
     | ToolStarted

@@ -47,6 +47,8 @@ def describe(event: SessionEvent) -> Entry:
             return Entry(f"event {event.queued} was taken back")
         case log.ToolStarted():
             return Entry(f"{event.call_id} was allowed")
+        case log.Discarded():
+            return Entry(f"{event.usage.input} tokens in, {event.usage.output} out")
         case log.SubagentUsage():
             return Entry(f"{event.subagent}, {event.usage.input} tokens in, {event.usage.output} out")
         case log.PromptSnapshot():
@@ -119,7 +121,7 @@ def _markdown(events: Sequence[SessionEvent]) -> Iterator[str]:
                     yield _fenced(said)
             case log.TurnEnd(reason="completed") | log.StepStart() | log.RequestRewrite():
                 pass
-            case log.UserUnqueued() | log.ToolStarted() | log.SubagentUsage():
+            case log.UserUnqueued() | log.ToolStarted() | log.SubagentUsage() | log.Discarded():
                 pass
             case log.UserQueued() if event.seq not in waiting:
                 pass

@@ -39,7 +39,7 @@ def test_a_change_to_the_events_needs_a_thought_for_the_format():
     fields = [(name, field) for each in definitions for name, field in each["properties"].items()]
     words = {name for name, _ in fields} | {word for _, field in fields for word in field.get("enum", ())}
     assert {*typing.get_args(EndReason), *typing.get_args(FinishReason), "tool_call", "diff"} <= words
-    types = {"user/queued", "user/unqueued", "tool/start", "subagent/usage"}
+    types = {"user/queued", "user/unqueued", "tool/start", "subagent/usage", "llm/discarded"}
     added = types | {"queued", "steering", "waiting", "subagent"}
     assert {word for word in words if f'"{word}"'.encode() not in SAMPLE} == {"parent", "stop", *added}
     header = decode(b'{"type":"session/start","format":1,"workspace":"/project","parent":"a","seq":1}')

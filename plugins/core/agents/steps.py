@@ -20,6 +20,7 @@ from snaffle.services.lines import encode
 from snaffle.services.llm import Chunk, ContextOverflow, Llm, ModelError, Retrying
 from snaffle.services.log import (
     AssistantMessage,
+    Discarded,
     EndReason,
     PromptSnapshot,
     RequestRetry,
@@ -27,6 +28,7 @@ from snaffle.services.log import (
     StepStart,
     ToolResult,
     TurnEnd,
+    Usage,
     UserMessage,
 )
 from snaffle.services.loop import Loop
@@ -149,10 +151,15 @@ class Steps:
         await session.flush()
         await self._watcher.caught_up()
 
+        def discard(usage: Usage) -> None:
+            if usage != Usage():
+                session.append(Discarded(sending.request.model, usage), "agent")
+
         def on_chunk(chunk: Chunk) -> None:
             draft.add(chunk)
             if type(chunk) is Retrying:
-                chunk = Retrying(chunk.attempt, chunk.delay, mask(well_formed(chunk.reason)))
+                discard(chunk.usage)
+                chunk = msgspec.structs.replace(chunk, reason=mask(well_formed(chunk.reason)))
                 session.append(RequestRetry(chunk.attempt, chunk.delay, chunk.reason), "agent")
             if agent.ctx.listening(Streamed):
                 agent.ctx.emit(Streamed(agent, chunk))
@@ -164,6 +171,8 @@ class Steps:
                 sending.request, on_chunk, session=session.id, on_send=sending
             )
         except BaseException as error:
+            if isinstance(error, ModelError):
+                discard(error.usage)
             # A reply to a request that did not fit was made from only part of it.
             if not isinstance(error, ContextOverflow) and (content := draft.content()):
                 seconds = round(time.perf_counter() - started, 6)

@@ -11,6 +11,7 @@ from snaffle.services.history import History
 from snaffle.services.log import (
     AssistantMessage,
     Compaction,
+    Discarded,
     FinishReason,
     SessionEvent,
     StepStart,
@@ -117,7 +118,7 @@ class Tally:
             elif type(event) is UserMessage and event.source == "user":
                 self.asked = self.asked or event.content == self.prompt
                 self.answered = None
-            elif type(event) is Compaction or type(event) is SubagentUsage:
+            elif isinstance(event, Compaction | Discarded | SubagentUsage):
                 self._usage += event.usage
             elif type(event) is StepStart:
                 self.answered = None  # The loop had more to ask.

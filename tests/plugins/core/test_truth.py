@@ -365,3 +365,11 @@ async def test_a_message_that_could_not_be_stored_is_refused_and_never_said(monk
                     await send("Lost.")
         await agent.run("Go.")
     assert texts(model.requests[-1].messages) == ["Go."] and not agent.session.history.queued
+
+
+async def test_tokens_spent_on_a_reply_that_is_not_kept_are_counted():
+    async with scripted([ModelError("Empty.", usage=Usage(7, 1))]) as (harness, _):
+        agent = await harness.agent()
+        with pytest.raises(ModelError):
+            await agent.run("Go.")
+    assert agent.usage == agent.last_reply.usage == Usage(7, 1)
