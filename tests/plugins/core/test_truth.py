@@ -368,7 +368,8 @@ async def test_a_message_that_could_not_be_stored_is_refused_and_never_said(monk
 
 
 async def test_tokens_spent_on_a_reply_that_is_not_kept_are_counted():
-    async with scripted([ModelError("Empty.", usage=Usage(7, 1))]) as (harness, _):
+    (error := ModelError("Empty.")).usage = Usage(7, 1)
+    async with scripted([error]) as (harness, _):
         agent = await harness.agent()
         with pytest.raises(ModelError):
             await agent.run("Go.")
