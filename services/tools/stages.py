@@ -36,6 +36,8 @@ class Ask:
 
     It then answers each later `Ask` for this tool with the same words. If None, only this very call again.
     """
+    otherwise: str = ""
+    """What the model can do instead. It reads this last if the call is not approved, whoever refuses it."""
 
 
 @attrs.frozen

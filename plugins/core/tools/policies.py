@@ -105,7 +105,9 @@ class Policies:
         finally:
             add_timing(call, "approval", started)
         if answer.choice not in ("once", "session"):
-            raise self._deny(call, "approval", answer.by, answer.reason or "No reason was given.")
+            ways = dict.fromkeys(ask.otherwise for ask in asks if ask.otherwise)
+            reason = " ".join([answer.reason or "No reason was given.", *ways])
+            raise self._deny(call, "approval", answer.by, reason)
         reason = answer.reason or ("for the session" if answer.choice == "session" else "once")
         self._note(call, "approval", answer.by, "allow", reason)
 

@@ -39,6 +39,15 @@ async def test_answers(approve, said):
     assert bool(runs) == (said == "did")
 
 
+@pytest.mark.parametrize("approve", [None, lambda request: False])
+async def test_a_refusal_ends_with_what_the_model_can_do_instead(approve):
+    act, runs = recorder()
+    async with open_rig(act, approve=approve) as rig:
+        await rig.listen(PreExecute, lambda event: Ask("It acts.", otherwise="Only look."))
+        assert (await rig.says("act")).endswith(" Only look.")
+    assert not runs
+
+
 async def test_allow_waives_only_a_default_and_the_rest_are_one_question():
     approve, asked = answering(True)
     act, _ = recorder(present_call=lambda arguments: TerminalCard("ls"))
