@@ -49,7 +49,9 @@ def apply(tools: Tools, shell: Shell, sandbox: Sandbox, credentials: Credentials
         call: Call,
         command: str,
         timeout: Annotated[float | None, "In seconds. By default 120."] = None,
-        unsandboxed: Annotated[bool, "Ask the user to let it run outside the sandbox."] = False,
+        unsandboxed: Annotated[
+            bool, "Only after the sandbox has blocked this command. The user must approve."
+        ] = False,
     ) -> Result:
         """Run a command in a new shell in the workspace. What it leaves running is killed when it exits."""
         if mark := copied_placeholder(command, call.agent):

@@ -30,6 +30,7 @@ Mode = Literal["read-only", "workspace-write", "full"]
 
 MAX_PATH = 4096
 _MAX_TMP_LINKS = 8
+_TRY_INSIDE = "Send the same command again without unsandboxed: most commands work in the sandbox."
 _WHOLE_TREE_GIT = [
     *(f"git {verb} *" for verb in ("checkout", "switch", "merge", "rebase", "pull", "cherry-pick", "revert")),
     *("git stash", "git stash pop *", "git stash apply *", "git stash -*", "git reset --hard *"),
@@ -263,7 +264,9 @@ class Policy(Service):
         # An allow rule is not enough: whoever allows `pytest *` does not mean it to leave the sandbox.
         if waivable and matcher and matcher(call, self._config.unsandboxed) == "all":
             return None
-        return Ask(f"It asks to run outside the sandbox, in {workspace}, with full access.")
+        return Ask(
+            f"It asks to run outside the sandbox, in {workspace}, with full access.", otherwise=_TRY_INSIDE
+        )
 
     async def _would_half_succeed(self, call: Call, matcher: Matcher) -> bool:
         line = str(call.arguments.get("command", ""))
