@@ -92,7 +92,7 @@ class ReasoningDelta(_Chunk, frozen=True, tag="chunk/reasoning"):
     text: str
 
 
-class Retrying(_Chunk, frozen=True, tag="chunk/retry"):
+class Retrying(_Chunk, frozen=True, omit_defaults=True, tag="chunk/retry"):
     """The reply starts again after `delay` seconds. The deltas so far are void."""
 
     attempt: int

@@ -40,12 +40,11 @@ def apply(ctx: Context, config: Config) -> None:
             try:
                 completion = await next(_without(event, refused))
             except ModelError as error:
-                attempt += 1
+                attempt, usage = attempt + 1, error.usage
                 if isinstance(error, HistoryRefused) and _leave_out(request, error.blocks, refused):
                     delay, reason = 0.0, f"Leaving out the {error.blocks} in the history. {error}"
                 else:
                     delay, reason = _delay(error, attempt, config), str(error)
-                usage = error.usage
             else:
                 # Only success shows that those blocks were the cause.
                 if refused:
