@@ -1,10 +1,23 @@
 """A typed event bus, services, and plugins that can always be unloaded. It knows nothing of models.
 
-Read it in this order: `events`, `context`, `plugin`, `lifecycle`, `bus`.
+To use it, read `events`, `context`, `plugin` and `service`. To see how it works, read `state` and
+`lifecycle`. Imports run down this list:
+
+    kernel, service            open_kernel, and the base class for services
+    context                    Context and Kernel
+    plugin                     Plugin
+    waiting, foresight         waiting for plugins and at gates
+    lifecycle                  the state machine
+    bus, registry, effects     listeners, services and cleanups
+    tasks                      a plugin's tasks, and calls into it
+    state, nursery             the records that all of the above share
+    manifest, converter        what a plugin asks for, and its config
+    events, config, errors
 """
 
 from snaffle.kernel.config import ConfigText, FieldError, Keys
-from snaffle.kernel.context import Context, Failure
+from snaffle.kernel.context import Context, Kernel
+from snaffle.kernel.effects import Effect
 from snaffle.kernel.errors import (
     ConfigError,
     NotReady,
@@ -15,13 +28,13 @@ from snaffle.kernel.errors import (
     suggest,
     ungroup,
 )
-from snaffle.kernel.events import Collect, Emit, Event, Gate, Next, Parallel, Serial, Waterfall
-from snaffle.kernel.handles import Effect, Handle
-from snaffle.kernel.kernel import Kernel, open_kernel
+from snaffle.kernel.events import Collect, Emit, Event, Failure, Gate, Next, Parallel, Serial, Waterfall
+from snaffle.kernel.kernel import Setup, open_kernel
 from snaffle.kernel.manifest import Key, Manifest, Target, convert, key_name, manifest_of, structure_config
-from snaffle.kernel.plugin import Plugin, State, StateChanged
-from snaffle.kernel.services import Service
-from snaffle.kernel.work import Task
+from snaffle.kernel.plugin import Plugin, StateChanged
+from snaffle.kernel.service import Service
+from snaffle.kernel.state import Handle, State
+from snaffle.kernel.tasks import Task
 
 __all__ = [
     "Collect",
@@ -46,6 +59,7 @@ __all__ = [
     "PluginError",
     "Serial",
     "Service",
+    "Setup",
     "SnaffleError",
     "State",
     "StateChanged",

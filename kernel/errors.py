@@ -7,6 +7,8 @@ SnaffleError            anything whose message is written for the user
 └── Stuck               something did not end by its deadline
 """
 
+import contextlib
+import functools
 from collections.abc import Iterable
 
 USED_ASYNCIO = (
@@ -17,27 +19,27 @@ _ASYNCIO_SIGNS = ("no running event loop", "no current event loop", "unrecognize
 
 
 class SnaffleError(Exception):
-    pass
+    """An error whose message is written for the user."""
 
 
 class ConfigError(SnaffleError):
-    pass
+    """A patch, a row or a plugin's config is wrong."""
 
 
 class PluginError(SnaffleError):
-    pass
+    """A plugin is malformed, or misuses the kernel."""
 
 
 class NotReady(SnaffleError):
-    pass
+    """A plugin waits for what cannot come, or a policy is down."""
 
 
 class Unloaded(SnaffleError):
-    pass
+    """The plugin went away before or during the call."""
 
 
 class Stuck(SnaffleError):
-    pass
+    """Something did not end by its deadline."""
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
@@ -57,7 +59,34 @@ def ungroup(error: BaseException) -> BaseException:
     return error
 
 
+def message_of(error: BaseException) -> str:
+    """Return `str(error)`, or the name of its class if even that raises."""
+    try:
+        return str(error)
+    except BaseException:
+        return type(error).__name__
+
+
 def used_asyncio(error: BaseException) -> bool:
+    """Say whether an exception comes of calling asyncio under trio."""
     return type(error) in (RuntimeError, TypeError) and any(
-        sign in str(error.args) for sign in _ASYNCIO_SIGNS
+        sign in message_of(error) for sign in _ASYNCIO_SIGNS
     )
+
+
+def as_exception(error: BaseException) -> Exception:
+    """Return what a plugin raised as an ordinary exception, with advice if there is any. It never raises."""
+    if not isinstance(error, Exception):
+        wrapped = PluginError(f"The plugin raised {type(error).__name__}({message_of(error)}).")
+        wrapped.__cause__ = error
+        return wrapped
+    with contextlib.suppress(TypeError):  # Its notes may be anything.
+        if used_asyncio(error) and USED_ASYNCIO not in getattr(error, "__notes__", ()):
+            error.add_note(USED_ASYNCIO)
+    return error
+
+
+def name_of(fn: object) -> str:
+    """Return a function's name, for a message."""
+    fn = fn.func if isinstance(fn, functools.partial) else fn
+    return str(getattr(fn, "__qualname__", type(fn).__name__)).rpartition("<locals>.")[2]

@@ -1,4 +1,4 @@
-"""The four kinds of event. An event's class fixes how it is dispatched and what it returns."""
+"""The five kinds of event. An event's class fixes how it is dispatched and what it returns."""
 
 from collections.abc import Awaitable, Callable
 from typing import ClassVar, Generic, Protocol, Self, TypeVar
@@ -12,19 +12,30 @@ L = TypeVar("L")
 Next = Callable[[E], Awaitable[R]]
 """The rest of a waterfall. Middleware calls it with the event, or with a changed copy."""
 
+_Answerer = Callable[[E], Awaitable[R | None] | R | None]
+
 
 @attrs.frozen
 class Gate:
-    """Holds back its events while a plugin that keeps it is not active. Gates of one name are one gate."""
+    """Makes a group of events fail closed. Gates of one name are one gate.
+
+    A plugin that listens to one of the events keeps the gate. None of them is dispatched while a keeper is
+    starting or reloading, and they raise `NotReady` while one is down.
+
+    ```python
+    POLICY = Gate("policy")
+
+    class MayRun(Collect[str], gate=POLICY): ...
+    ```
+    """
 
     name: str
 
 
 class Event:
-    """Subclass one of the four modes as a frozen attrs class: `class Saved(Emit, name="doc/saved")`.
+    """The base of the five kinds. Subclass one of those, as a frozen attrs class.
 
-    Events that share a `gate` fail closed. They are not dispatched while a plugin that listens to one
-    of them is starting or reloading, and raise `NotReady` while such a plugin is down.
+    The class keywords are `name`, which is shown in errors and listings, and `gate`, a `Gate` or its name.
     """
 
     __slots__ = ()
@@ -35,7 +46,7 @@ class Event:
         super().__init_subclass__()
         # attrs builds a slotted class a second time, without the keywords.
         cls.event_name = name or cls.__dict__.get("event_name", cls.__name__)
-        cls.gate = (Gate(gate) if isinstance(gate, str) else gate) or cls.gate
+        cls.gate = (Gate(gate) if gate and isinstance(gate, str) else gate) or cls.gate
 
 
 class Listenable(Protocol[L]):
@@ -45,7 +56,17 @@ class Listenable(Protocol[L]):
 
 
 class Emit(Event):
-    """Sync observers, called in order. One that raises is reported, and the rest still run."""
+    """News for sync observers, called in order. One that raises is reported, and the rest still run.
+
+    ```python
+    @attrs.frozen
+    class Saved(Emit, name="doc/saved"):
+        title: str
+
+    ctx.on(Saved, lambda event: print(event.title))
+    ctx.emit(Saved("Notes"))
+    ```
+    """
 
     __slots__ = ()
 
@@ -54,7 +75,13 @@ class Emit(Event):
 
 
 class Parallel(Event):
-    """Listeners that are awaited together. One that raises is reported, and the rest still run."""
+    """Work for listeners that are awaited together. One that raises is reported, and the rest still run.
+
+    ```python
+    ctx.on(Flush, lambda event: file.flush())
+    await ctx.parallel(Flush())
+    ```
+    """
 
     __slots__ = ()
 
@@ -63,31 +90,49 @@ class Parallel(Event):
 
 
 class Serial(Event, Generic[R]):
-    """Listeners, sync or async, that are asked in order. The first answer other than None wins."""
+    """A question for listeners, sync or async, in order. The first answer other than None wins.
+
+    ```python
+    ctx.on(Lookup, lambda event: cache.get(event.key))
+    value = await ctx.serial(Lookup("home"))
+    ```
+    """
 
     __slots__ = ()
 
-    def _listener(
-        self, listener: Callable[[Self], Awaitable[R | None] | R | None]
-    ) -> Callable[[Self], Awaitable[R | None] | R | None]:
+    def _listener(self, listener: _Answerer[Self, R]) -> _Answerer[Self, R]:
         return listener
 
 
 class Collect(Event, Generic[R]):
-    """Listeners, sync or async, that are all asked in turn. The sender gets every answer and exception."""
+    """A question for every listener, sync or async, in turn. The sender gets all answers and exceptions.
+
+    ```python
+    ctx.on(MayRun, lambda event: "Not on Sundays." if event.day == 6 else None)
+    for plugin, objection in await ctx.collect(MayRun(day=6)):
+        print(plugin, objection)
+    ```
+    """
 
     __slots__ = ()
     last_first: ClassVar[bool] = False
     """Set this in a subclass to ask the last plugin first, so that the first has the last word."""
 
-    def _listener(
-        self, listener: Callable[[Self], Awaitable[R | None] | R | None]
-    ) -> Callable[[Self], Awaitable[R | None] | R | None]:
+    def _listener(self, listener: _Answerer[Self, R]) -> _Answerer[Self, R]:
         return listener
 
 
 class Waterfall(Event, Generic[R]):
-    """Middleware, `async def (event, next)`. The first plugin's is outermost."""
+    """A call that passes through middleware. The first plugin's is outermost.
+
+    ```python
+    async def shout(event: Send, next: Next[Send, str]) -> str:
+        return await next(Send(event.text.upper()))
+
+    ctx.on(Send, shout)
+    receipt = await ctx.waterfall(Send("hello"), deliver)
+    ```
+    """
 
     __slots__ = ()
 
@@ -95,3 +140,12 @@ class Waterfall(Event, Generic[R]):
         self, listener: Callable[[Self, Next[Self, R]], Awaitable[R]]
     ) -> Callable[[Self, Next[Self, R]], Awaitable[R]]:
         return listener
+
+
+@attrs.frozen
+class Failure(Emit, name="kernel/error"):
+    """An exception that had no caller to go to."""
+
+    plugin: str
+    during: str
+    error: BaseException

@@ -7,92 +7,87 @@ Steps are synchronous, so none can interleave with another. Whatever has to wait
 a cleanup) runs as a task, and asks for the next step when it ends.
 """
 
-from __future__ import annotations
-
 import inspect
 import itertools
 import math
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import trio
 
-from snaffle.kernel.bus import Listener, Listeners
-from snaffle.kernel.context import Context, Failure
-from snaffle.kernel.errors import USED_ASYNCIO, PluginError, Stuck, used_asyncio
-from snaffle.kernel.events import Gate
-from snaffle.kernel.manifest import Manifest, Target, entry_point, manifest_of, structure_config
-from snaffle.kernel.plugin import Plugin, State, StateChanged, Wish
-from snaffle.kernel.readiness import with_dependents
-from snaffle.kernel.services import Provision, Registry
-from snaffle.kernel.work import Task, call_interruptibly
+from snaffle.kernel.bus import Bus, Listener
+from snaffle.kernel.errors import PluginError, Stuck, Unloaded, as_exception, ungroup
+from snaffle.kernel.events import Failure, Gate
+from snaffle.kernel.manifest import Manifest
+from snaffle.kernel.nursery import PluginNursery
+from snaffle.kernel.registry import Registry
+from snaffle.kernel.state import Node, Provision, Request, Scope, Signal, State
+from snaffle.kernel.tasks import Task
 
-if TYPE_CHECKING:
-    from snaffle.kernel.kernel import Kernel
-
-# Python 3.11 is slow to look up a member on its enum.
 WAITING, STARTING, ACTIVE, DRAINING, STOPPING, FAILED, REMOVED = State
-RUN, RESTART, REMOVE = Wish
 
 
 class Lifecycle:
-    kernel: Kernel
+    """Starts and stops the plugins of one kernel.
 
-    def __init__(self, timeout: float) -> None:
+    `set_up` calls a plugin's `apply` for a new scope, and `on_move` is told of each change of state.
+    """
+
+    def __init__(
+        self,
+        timeout: float,
+        set_up: Callable[["Lifecycle", Scope], object],
+        on_move: Callable[["Lifecycle", Node], None],
+    ) -> None:
         self.timeout = timeout
-        self.listeners = Listeners()
-        self.registry = Registry()
+        self.bus, self.registry = Bus(), Registry()
         self.errors: deque[Failure] = deque(maxlen=100)
-        self.reporting = False
         self.ranks = itertools.count()
-        self.threads = trio.CapacityLimiter(1000)
-        self.tasks: dict[trio.lowlevel.Task, Task] = {}  # type: ignore[type-arg]
-        self.moving: dict[Plugin, None] = {}
+        host = Manifest("host", (), (), (), None)
+        self.root = Node(host.name, lambda: None, host, None, None, None, next(self.ranks), {}, frozenset())
+        self.root.state = ACTIVE
+        self.owners: dict[trio.lowlevel.Task, Scope] = {}
+        """The scope that each task which the kernel started belongs to."""
+        self.task_count = 0
+        self.moving: dict[Node, None] = {}
         """The plugins that are starting, draining or stopping."""
-        self.down: dict[Plugin, None] = {}
+        self.down: dict[Node, None] = {}
         """The plugins that are waiting or have failed."""
-        self.awaited: dict[object, tuple[Plugin, set[Plugin]]] = {}
+        self.changed = Signal()
+        self.ready_waits: dict[object, tuple[Node, set[Node]]] = {}
         """For each `ready()` that holds up transitions: whom it waits for, and whose those are."""
-        self.deadlines: dict[Context, float] = {}
-        """When to give up on the work that each stopping context is waiting for."""
+        self.deadlines: dict[Scope, float] = {}
+        """When to give up on the work that each stopping scope is waiting for."""
         self.holds: dict[object, set[Gate] | None] = {}
+        """The gates that each `Kernel.hold` keeps shut. None stands for all of them."""
         self.host_scope = trio.CancelScope()
         self.host_error: BaseException | None = None
-        self._stops: list[Plugin] = []
-        self._starts: deque[Plugin] = deque()
-        self._stepping = False
+        self._set_up, self._on_move = set_up, on_move
+        self._stops: list[Node] = []
+        self._starts: deque[Node] = deque()
+        self._stepping = self._reporting = False
         self._alarm = trio.CancelScope()
-        self._changed: trio.Event | None = None
 
-    def prepare(self, target: Target, config: object, name: str | None) -> tuple[Manifest, object]:
-        """Check a plugin and its config, without running it."""
-        manifest = manifest_of(target)
-        return manifest, structure_config(name or manifest.name, manifest.config_type, config)
+    def attach(self, node: Node) -> None:
+        """Put a plugin in the tree, waiting."""
+        if node.parent:
+            node.parent.admit("child plugin", while_draining=False)
+            node.parent.children[node] = None
+        self.registry.watch(node)
+        self._move(node, WAITING)
 
-    def attach(self, plugin: Plugin) -> None:
-        if parent := plugin._parent:
-            parent._admit("child plugin", while_draining=False)
-            parent._children[plugin] = None
-        self.registry.watch(plugin)
-        self._move(plugin, WAITING)
-
-    def request(self, plugin: Plugin, *, urgent: bool = False) -> None:
-        """Have `plugin` looked at soon. Stops are urgent, so that nothing starts on top of what is going."""
-        (self._stops if urgent else self._starts).append(plugin)
+    def schedule(self, node: Node, *, urgent: bool = False) -> None:
+        """Have a plugin looked at soon. Stops are urgent, so that nothing starts on top of what is going."""
+        (self._stops if urgent else self._starts).append(node)
         if not self._stepping:
             self._alarm.cancel()
 
-    def announce(self, provision: Provision) -> None:
-        for watcher in self.registry.watchers.get(provision.slot, ()):
-            self.request(watcher)
-
     @trio.lowlevel.enable_ki_protection
-    def advance(self, plugin: Plugin | None = None) -> None:
+    def advance(self, node: Node | None = None) -> None:
         """Take every step that can be taken now. This runs plugins' code, so only async callers do it."""
-        if plugin:
-            self._stops.append(plugin)
+        if node:
+            self._stops.append(node)
         if self._stepping or not (self._stops or self._starts):
             return
         self._stepping = True
@@ -101,262 +96,283 @@ class Lifecycle:
                 self._step(self._stops.pop() if self._stops else self._starts.popleft())
         finally:
             self._stepping = False
-        self.notify()
+        self.changed.notify()
 
-    async def drive(self, root: Plugin) -> None:
-        """Serve the requests that sync code makes, and the deadlines, until the root is gone."""
-        while root.state is not REMOVED:
+    async def drive(self) -> None:
+        """Take the steps that sync code has scheduled, and keep the deadlines, until the root is gone."""
+        while self.root.state is not REMOVED:
             due = self._alarm.deadline if self.deadlines else math.inf
             self._alarm = trio.CancelScope(deadline=due, shield=True)
             if not (self._stops or self._starts):
                 with self._alarm:
                     await trio.sleep_forever()
             if (now := trio.current_time()) >= self._alarm.deadline:
-                for ctx in [ctx for ctx, deadline in self.deadlines.items() if deadline <= now]:
-                    self._abandon(ctx)
+                for scope in [scope for scope, deadline in self.deadlines.items() if deadline <= now]:
+                    self._abandon(scope)
                 self._alarm.deadline = min(self.deadlines.values(), default=math.inf)
             self.advance()
 
-    def unsteady(self) -> bool:
-        return bool(self.moving or self.down or self._stops or self._starts or self.holds)
+    def steady(self) -> bool:
+        """Say whether every plugin is active, and nothing is about to change that."""
+        return not (self.moving or self.down or self._stops or self._starts or self.holds)
 
-    async def change(self) -> None:
-        if self._changed is None:
-            self._changed = trio.Event()
-        await self._changed.wait()
+    def contain(self, error: BaseException) -> Exception:
+        """Turn what a plugin raised into an exception that ends no host. Ctrl-C still reaches the host."""
+        if not isinstance(error, Exception) and BaseExceptionGroup("", [error]).subgroup(KeyboardInterrupt):
+            self._interrupt_host(KeyboardInterrupt())
+        return as_exception(error)
 
-    def notify(self) -> None:
-        if self._changed is not None:
-            self._changed.set()
-            self._changed = None
+    def report(self, scope: Scope, error: BaseException, during: str) -> None:
+        """Record an exception that has no caller to go to, and emit it as a `Failure`."""
+        self.errors.append(failure := Failure(scope.node.name, during, error))
+        if not self._reporting:  # An observer of failures may itself fail.
+            self._reporting = True
+            try:
+                self.bus.emit(failure)
+            finally:
+                self._reporting = False
 
-    def contain(self, error: BaseException) -> BaseException:
-        """Keep a plugin's exception from ending the host, unless it is the user's Ctrl-C."""
-        if isinstance(error, Exception):
-            if used_asyncio(error) and USED_ASYNCIO not in getattr(error, "__notes__", ()):
-                error.add_note(USED_ASYNCIO)
-            return error
-        if BaseExceptionGroup("", [error]).subgroup(KeyboardInterrupt):
-            self.interrupt_host(KeyboardInterrupt())
-        contained = PluginError(f"The plugin raised {error!r}.")
-        contained.__cause__ = error
-        return contained
+    def fail(self, scope: Scope, error: BaseException, during: str) -> None:
+        """Report an exception, and stop its plugin."""
+        # An `Unloaded` in a plugin that is already on its way out is no news.
+        if self._stop_for(scope, error) or not isinstance(error, Unloaded):
+            if scope.error is None:
+                scope.error = error
+            self.report(scope, error, during)
 
-    def interrupt_host(self, error: BaseException) -> None:
-        self.host_error = self.host_error or error
-        self.host_scope.cancel()
+    def nursery_of(self, scope: Scope) -> PluginNursery:
+        """Return a plugin's nursery, which is opened the first time that it is asked for."""
+        if scope.nursery:
+            return scope.nursery
+        node = scope.node
+        # trio gives up a child's exception only when all children have ended. Until then this stands in.
+        cancelled = PluginError(f"{node.name}: a task in its nursery raised, or the nursery was cancelled.")
 
-    def _step(self, plugin: Plugin) -> None:
-        while (state := plugin.state) is not REMOVED:
-            ctx = plugin._ctx
-            if ctx is None:
-                if not self._step_at_rest(plugin):
-                    return
-            elif state is STARTING or state is ACTIVE:
-                if plugin._wish is not RUN or plugin.error or self._outdated(ctx):
-                    self._drain(ctx)
-                elif state is STARTING and not ctx._setup:
-                    self._activate(ctx)
-                    return
-                else:
-                    return
-            elif state is DRAINING:
-                if ctx._users or ctx._children:
-                    return
-                self._close(ctx)
-            elif ctx._work:
-                self._await_work(ctx)
-                return
-            else:
-                self.deadlines.pop(ctx, None)
-                if ctx._cleanups:
-                    ctx._cleanups.popitem()[0]._run()
-                else:
-                    self._finish(ctx)
+        def ended(raised: BaseException | None) -> None:
+            del self.owners[nursery.holder]
+            scope.nursery = None
+            error = cancelled if raised is None else self.contain(ungroup(raised))
+            if node.error is cancelled:
+                node.error = scope.error = error
+                self.report(scope, error, "nursery")
+            elif raised is not None:
+                self.fail(scope, error, "nursery")
+            self.advance(node)
 
-    def _step_at_rest(self, plugin: Plugin) -> bool:
-        """Remove, revive or start a plugin that has no context. Say whether it moved."""
-        parent = plugin._parent
-        if plugin._wish is REMOVE or (parent and parent._plugin.state is DRAINING):
-            self._remove(plugin)
-            return True
-        if plugin._wish is RESTART:
-            plugin._wish, plugin.error = RUN, None
-            if plugin.state is FAILED:
-                self._move(plugin, WAITING)
-            return True
-        if plugin.state is FAILED:
+        def broken() -> None:
+            self._stop_for(scope, cancelled)
+
+        scope.nursery = nursery = PluginNursery(node.name, broken, ended)
+        self.owners[nursery.holder] = scope
+        return nursery
+
+    def _stop_for(self, scope: Scope, error: BaseException) -> bool:
+        """Have a plugin stopped and left failed. Return False if it is already on its way out."""
+        node = scope.node
+        if not scope.open or node.state is DRAINING or node.error is not None:
             return False
-        if self._stops:  # What it needs may be about to go.
-            self._starts.append(plugin)
-            return False
-        uses = []
-        for need in plugin._manifest.needs:
-            provision = self.registry.visible(plugin._slot(need.key))
-            if not provision and not need.optional:
-                return False
-            uses.append(provision)
-        # Whichever task happens to take this step, the plugin sees the variables of the one that mounted it.
-        plugin._variables.copy().run(self._start, Context(plugin, tuple(uses)))
+        node.error = scope.error = error
+        self.schedule(node, urgent=True)
+        if node.parent is None:
+            self._interrupt_host(error)
         return True
 
-    def _start(self, ctx: Context) -> None:
-        plugin = ctx._plugin
-        manifest, apply = plugin._manifest, entry_point(plugin.target)
-        plugin._ctx = ctx
-        arguments: dict[str, object] = dict.fromkeys(manifest.contexts, ctx)
-        if manifest.config_type is not None:
-            arguments["config"] = plugin.config
-        for provision in ctx._uses:
-            if provision:
-                provision.users[ctx] = provision._ctx._users[ctx] = None
-        self._move(plugin, STARTING)
+    def _interrupt_host(self, error: BaseException) -> None:
+        if self.host_error is None:
+            self.host_error = error
+        self.host_scope.cancel()
+
+    def _step(self, node: Node) -> None:
+        while (state := node.state) is not REMOVED:
+            scope = node.scope
+            if scope is None:
+                if not self._step_at_rest(node):
+                    return
+            elif state is STARTING or state is ACTIVE:
+                if node.request is Request.RUN and node.error is None and not self._outdated(scope):
+                    if state is STARTING and not scope.setup:
+                        self._activate(scope)
+                    return
+                self._drain(scope)
+            elif state is DRAINING:
+                if scope.users or scope.children:
+                    return
+                self._close(scope)
+            elif scope.work or scope.nursery:
+                return self._await_work(scope)
+            else:
+                self.deadlines.pop(scope, None)
+                if scope.cleanups:
+                    next(reversed(scope.cleanups))()
+                else:
+                    self._finish(scope)
+
+    def _step_at_rest(self, node: Node) -> bool:
+        """Remove, revive or start a plugin that is not running. Say whether it moved."""
+        if node.request is Request.REMOVE or (node.parent and node.parent.node.state is DRAINING):
+            self._remove(node)
+        elif node.request is Request.RESTART:
+            node.request, node.error = Request.RUN, None
+            if node.state is FAILED:
+                self._move(node, WAITING)
+        elif node.state is FAILED:
+            return False
+        elif self._stops:  # What it needs may be about to go.
+            self._starts.append(node)
+            return False
+        elif self.registry.missing(node):
+            return False
+        else:
+            # Whichever task takes this step, the plugin sees the variables of the one that mounted it.
+            node.variables.copy().run(self._start, node)
+        return True
+
+    def _start(self, node: Node) -> None:
+        uses = tuple([self.registry.find(node, need.key) for need in node.manifest.needs])
+        node.scope = scope = Scope(self, node, uses)
+        for provision in filter(None, uses):
+            provision.users[scope] = provision.scope.users[scope] = None
+        self._move(node, STARTING)
         try:
-            for need, provision in zip(manifest.needs, ctx._uses):  # noqa: B905
-                arguments[need.parameter] = provision and provision.given_to(ctx)
-            pending = call_interruptibly(apply, arguments)
+            # A plugin that takes its nursery cannot be called until that is open.
+            pending = None if node.manifest.nurseries else self._set_up(self, scope)
+            if node.manifest.nurseries or (pending is not None and inspect.isawaitable(pending)):
+                run, ended = partial(self._run_setup, scope, pending), partial(self._end_setup, scope)
+                scope.setup = Task(scope, "setup", run, ended, in_nursery=pending is None)
+            else:
+                _check_setup(scope, pending)
         except BaseException as error:
-            ctx.fail(self.contain(error), "setup")
-            return
-        if pending is not None and inspect.isawaitable(pending):
-            set_up = partial(self._set_up, ctx, pending)
-            ctx._setup = Task(ctx, "setup", set_up, partial(self._end_setup, ctx))
-        elif (pending is not None or ctx._unentered) and (mistake := _mistake(ctx, pending)):
-            ctx.fail(mistake, "setup")
+            self.fail(scope, self.contain(error), "setup")
 
-    @trio.lowlevel.disable_ki_protection
-    async def _set_up(self, ctx: Context, pending: Awaitable[object]) -> None:
-        if ctx._plugin.state is not STARTING and inspect.iscoroutine(pending):
-            pending.close()  # It was stopped before its task had a turn.
-        elif mistake := _mistake(ctx, await pending):
-            raise mistake
+    async def _run_setup(self, scope: Scope, pending: object) -> None:
+        if scope.node.state is not STARTING and (pending is None or inspect.iscoroutine(pending)):
+            return pending.close() if pending else None  # It was stopped before its task had a turn.
+        if pending is None:
+            pending = self._set_up(self, scope)
+        _check_setup(scope, await pending if inspect.isawaitable(pending) else pending)
 
-    def _end_setup(self, ctx: Context, error: BaseException | None) -> None:
-        ctx._setup = None
-        if error:
-            ctx.fail(error, "setup")
-        self.advance(ctx._plugin)
+    def _end_setup(self, scope: Scope, error: Exception | None) -> None:
+        scope.setup = None
+        if error is not None:
+            self.fail(scope, error, "setup")
+        self.advance(scope.node)
 
-    def _activate(self, ctx: Context) -> None:
-        plugin = ctx._plugin
-        if plugin._gates:
-            kept = [entry.event.gate for entry in ctx._registrations if isinstance(entry, Listener)]
-            kept += [Gate(entry.label) for entry in ctx._registrations if entry.kind == "gate"]
-            plugin._gates = plugin._gates.intersection(kept)
-        self._move(plugin, ACTIVE)
-        for entry in ctx._registrations:
+    def _activate(self, scope: Scope) -> None:
+        node = scope.node
+        if node.gates:  # New code may have stopped being a policy.
+            node.gates = node.gates.intersection(entry.gate for entry in scope.registrations)
+        self._move(node, ACTIVE)
+        for entry in scope.registrations:
             if isinstance(entry, Provision):
-                self.announce(entry)
+                self.registry.announce(entry)
 
-    def _outdated(self, ctx: Context) -> bool:
+    def _outdated(self, scope: Scope) -> bool:
         """Say whether the plugin's parent is going, or a service that it needs has changed."""
-        plugin = ctx._plugin
-        if plugin._parent and plugin._parent._plugin.state is DRAINING:
+        node = scope.node
+        if node.parent and node.parent.node.state is DRAINING:
             return True
-        for need, used in zip(plugin._manifest.needs, ctx._uses):  # noqa: B905
-            current = self.registry.visible(plugin._slot(need.key))
+        for need, used in zip(node.manifest.needs, scope.uses, strict=False):
+            current = self.registry.find(node, need.key)
             # An optional service that itself rests on this plugin would vanish with a restart.
-            if current is not used and (used or (current and current._ctx not in with_dependents(ctx))):
+            if current is not used and (used or (current and current.scope not in scope.with_dependents())):
                 return True
         return False
 
-    def _drain(self, ctx: Context) -> None:
-        self._move(ctx._plugin, DRAINING)
-        if ctx._setup:
-            ctx._setup.undo()
-        for entry in [*ctx._registrations]:
+    def _drain(self, scope: Scope) -> None:
+        self._move(scope.node, DRAINING)
+        if scope.setup:
+            scope.setup.interrupt(scope)
+            if scope.error is None:
+                scope.error = Unloaded(f"{scope.node.name} was unloaded during its setup.")
+        for entry in [*scope.registrations]:
             if isinstance(entry, Provision):
                 entry.undo()
-        self._stops += ctx._children
+        self._stops += scope.children
 
-    def _close(self, ctx: Context) -> None:
-        ctx._open = False
-        entries = [*reversed(ctx._registrations)]
+    def _close(self, scope: Scope) -> None:
+        scope.open = False
+        entries = [*reversed(scope.registrations)]
         for entry in entries:
             if isinstance(entry, Listener):  # First, as withdrawing anything else may emit an event.
                 entry.undo()
         for entry in entries:
             entry.undo()
-        for work in [*ctx._work.values()]:
-            work._interrupt(ctx)
-        self._move(ctx._plugin, STOPPING)
+        for work in [*scope.work.values()]:
+            work.interrupt(scope)
+        if scope.nursery:
+            scope.nursery.close()
+        self._move(scope.node, STOPPING)
 
-    def _await_work(self, ctx: Context) -> None:
-        if all(work.overdue for work in ctx._work.values()):
-            self._abandon(ctx)
-        elif ctx not in self.deadlines:
+    def _await_work(self, scope: Scope) -> None:
+        works = scope.work.values()
+        if works and all(work.overdue for work in works) and len(scope.running()) == len(works):
+            self._abandon(scope)
+        elif scope not in self.deadlines:
             # A cleanup is cancelled at its own deadline, and then gets as long as a task does.
-            own = [work.scope.deadline for work in ctx._work.values() if work.scope.deadline < math.inf]
-            self.deadlines[ctx] = deadline = max([trio.current_time(), *own]) + self.timeout
+            own = [work.cancel_scope.deadline for work in works if work.cancel_scope.deadline < math.inf]
+            self.deadlines[scope] = deadline = max([trio.current_time(), *own]) + self.timeout
             self._alarm.deadline = min(self._alarm.deadline, deadline)
 
-    def _abandon(self, ctx: Context) -> None:
-        self.deadlines.pop(ctx, None)
-        left, ctx._work = list(ctx._work.values()), {}
-        self._stops.append(ctx._plugin)
-        if left:
-            names = ", ".join(work.label for work in left)
-            message = f"{ctx.name} left behind what did not end when cancelled: {names}."
-            ctx._stuck += (message,)
-            for work in left:
-                work._abandon()
-            ctx.report(Stuck(message), "unload")
+    def _abandon(self, scope: Scope) -> None:
+        self.deadlines.pop(scope, None)
+        left, names = list(scope.work.values()), ", ".join(scope.running())
+        scope.work, scope.nursery = {}, None
+        self._stops.append(scope.node)
+        for work in left:
+            work.abandon()
+        if names:
+            scope.stuck += (f"{scope.node.name} left behind what did not end when cancelled: {names}.",)
+            self.report(scope, Stuck(scope.stuck[-1]), "unload")
 
-    def _finish(self, ctx: Context) -> None:
-        plugin = ctx._plugin
-        plugin._ctx = None
-        for provision in ctx._uses:
-            if provision:
-                provision.users.pop(ctx, None)
-                provision._ctx._users.pop(ctx, None)
-                self._release(ctx, provision._ctx)
-        if plugin._parent:
-            self._release(ctx, plugin._parent)
-        ctx._uses = ()
-        if plugin._wish is REMOVE:
-            self._remove(plugin)
+    def _finish(self, scope: Scope) -> None:
+        node, supports = scope.node, []
+        for provision in filter(None, scope.uses):
+            provision.users.pop(scope, None)
+            provision.scope.users.pop(scope, None)
+            supports.append(provision.scope)
+        for support in (*supports, node.parent):
+            if support and support.node.state is DRAINING:
+                support.stuck = tuple(dict.fromkeys(support.stuck + scope.stuck))
+                self._stops.append(support.node)
+        node.scope, scope.uses = None, ()
+        if node.request is Request.REMOVE:
+            self._remove(node)
         else:
-            self._move(plugin, FAILED if plugin.error else WAITING)
+            self._move(node, WAITING if node.error is None else FAILED)
 
-    def _release(self, ended: Context, support: Context) -> None:
-        if support._plugin.state is DRAINING:
-            support._stuck = tuple(dict.fromkeys(support._stuck + ended._stuck))
-            self._stops.append(support._plugin)
-
-    def _remove(self, plugin: Plugin) -> None:
-        self.registry.unwatch(plugin)
-        for lost in self.holds.values():
-            if lost is not None:
-                lost |= plugin._gates
-        if parent := plugin._parent:
-            del parent._children[plugin]
-            if parent._plugin.state is DRAINING:
+    def _remove(self, node: Node) -> None:
+        self.registry.unwatch(node)
+        for held in self.holds.values():
+            if held is not None:
+                held |= node.gates
+        if parent := node.parent:
+            del parent.children[node]
+            if parent.node.state is DRAINING:
                 # The child was not removed on purpose, so the parent keeps its gates shut.
-                parent._plugin._gates |= plugin._gates
-                self._stops.append(parent._plugin)
+                parent.node.gates |= node.gates
+                self._stops.append(parent.node)
         else:
             self._alarm.cancel()
-        self._move(plugin, REMOVED)
+        self._move(node, REMOVED)
 
-    def _move(self, plugin: Plugin, state: State) -> None:
-        if (before := plugin.state) is not ACTIVE and before is not REMOVED:
-            del (self.down if before is WAITING or before is FAILED else self.moving)[plugin]
-        if state is not ACTIVE and state is not REMOVED:
-            (self.down if state is WAITING or state is FAILED else self.moving)[plugin] = None
-        plugin.state = state
-        if plugin._changed is not None:
-            plugin._changed.set()
-            plugin._changed = None
-        if StateChanged in self.listeners.by_event:
-            self.kernel.emit(StateChanged(plugin, state))
+    def _move(self, node: Node, state: State) -> None:
+        self.down.pop(node, None)
+        self.moving.pop(node, None)
+        if state is WAITING or state is FAILED:
+            self.down[node] = None
+        elif state is not ACTIVE and state is not REMOVED:
+            self.moving[node] = None
+        node.state = state
+        node.moved.notify()
+        self._on_move(self, node)
 
 
-def _mistake(ctx: Context, returned: object) -> PluginError | None:
-    """Catch a setup that looks as if it arranged a cleanup, and did not."""
-    if ctx._unentered:
-        for entering in ctx._unentered:
+def _check_setup(scope: Scope, returned: object) -> None:
+    """Refuse a setup that looks as if it arranged a cleanup, and did not."""
+    name = scope.node.name
+    if scope.unawaited_effects:
+        for entering in scope.unawaited_effects:
             entering.close()
-        return PluginError(f"{ctx.name}: ctx.effect() does nothing until it is awaited, in an async def.")
-    if inspect.isroutine(returned) or isinstance(returned, partial):
-        return PluginError(f"{ctx.name}: apply returned a function. To call it on unload, use ctx.defer().")
-    return None
+        raise PluginError(f"{name}: ctx.effect() does nothing until it is awaited, in an async def.")
+    if returned is not None and (inspect.isroutine(returned) or isinstance(returned, partial)):
+        raise PluginError(f"{name}: apply returned a function. To call it on unload, use ctx.defer().")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import trio
 
 from snaffle.kernel.config import FieldError
 from snaffle.kernel.errors import PluginError
@@ -22,6 +23,8 @@ Key = Callable[..., Any]
 
 @attrs.frozen
 class Need:
+    """A parameter of `apply` that asks for a service."""
+
     parameter: str
     key: Key
     optional: bool
@@ -29,19 +32,25 @@ class Need:
 
 @attrs.frozen
 class Manifest:
+    """What a plugin asks for. `manifest_of` reads it without running the plugin."""
+
     name: str
     needs: tuple[Need, ...]
     contexts: tuple[str, ...]
     """The parameters that get the plugin's context."""
+    nurseries: tuple[str, ...]
+    """The parameters that get the plugin's nursery."""
     config_type: Any
     """None if the plugin takes no config."""
 
 
 def key_name(key: object) -> str:
+    """Return the name that a service goes by in messages."""
     return getattr(key, "__name__", None) or repr(key)
 
 
 def entry_point(target: Target) -> Callable[..., object]:
+    """Return a plugin's `apply`, or raise `PluginError`."""
     apply = target if callable(target) else getattr(target, "apply", None)
     if isinstance(target, str | os.PathLike):
         raise PluginError(
@@ -53,7 +62,14 @@ def entry_point(target: Target) -> Callable[..., object]:
     return apply
 
 
+def prepare(target: Target, config: object, name: str | None) -> tuple[Manifest, object]:
+    """Check a plugin and its config without running it. Return its manifest and its config, converted."""
+    manifest = manifest_of(target)
+    return manifest, structure_config(name or manifest.name, manifest.config_type, config)
+
+
 def manifest_of(target: Target) -> Manifest:
+    """Read a plugin's manifest, or raise `PluginError` if its signature is wrong."""
     if not inspect.isfunction(target):
         return _read(target)
     # Kept on the function. A table, even a weak one, would keep alive every module that was hot-reloaded,
@@ -78,7 +94,7 @@ def _read(target: Target) -> Manifest:
             " Import them at the top of the module, outside `if TYPE_CHECKING`."
         ) from None
 
-    needs, contexts, config_type = [], [], None
+    needs, contexts, nurseries, config_type = [], [], [], None
     for parameter in parameters:
         hint = parameter.annotation
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
@@ -87,6 +103,8 @@ def _read(target: Target) -> Manifest:
             config_type = dict[str, Any] if hint is parameter.empty else hint
         elif _is_context(hint):
             contexts.append(parameter.name)
+        elif hint is trio.Nursery:
+            nurseries.append(parameter.name)
         elif hint is not parameter.empty:
             needs.append(_need(name, parameter.name, hint))
         elif parameter.default is parameter.empty:
@@ -94,7 +112,7 @@ def _read(target: Target) -> Manifest:
                 f'{name}: apply\'s parameter "{parameter.name}" has no type, and its type says what it is'
                 " given. Write, for example, ctx: Context or tools: Tools."
             )
-    return Manifest(name, tuple(needs), tuple(contexts), config_type)
+    return Manifest(name, tuple(needs), tuple(contexts), tuple(nurseries), config_type)
 
 
 def _is_context(hint: object) -> bool:
@@ -149,7 +167,7 @@ def convert(raw: object, kind: Any) -> Any:
 
 
 def structure_config(plugin: str, config_type: Any, raw: object) -> object:
-    """Return `raw` as a plugin's config type, or raise `FieldError`. What this returns can be passed to it again."""
+    """Return `raw` as a plugin's config type, or raise `FieldError`. The result can be passed in again."""
     subject = f"{plugin}: config"
     if config_type is None:
         if raw:

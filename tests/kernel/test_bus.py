@@ -1,10 +1,21 @@
-"""The four ways to dispatch."""
+"""The five ways to dispatch."""
 
+import attrs
 import pytest
 import trio
 
-from snaffle.kernel import Context, PluginError, Stuck
+from snaffle.kernel import Collect, Context, Gate, PluginError, Stuck
 from tests.kernel.rig import Boom, Find, Flush, Saved, Send, boom, echo, errors, listening
+
+
+@attrs.frozen
+class Vote(Collect[str], gate="votes"):
+    text: str = ""
+
+
+@attrs.frozen
+class Review(Vote):
+    last_first = True
 
 
 def test_an_event_has_its_name():
@@ -60,7 +71,7 @@ async def test_an_error_in_a_serial_listener_or_a_middleware_goes_to_the_caller(
     assert all(plugin.active for plugin in plugins)
 
 
-async def test_poll_and_fold_give_every_answer_and_error_with_its_plugin(kernel):
+async def test_collect_gives_every_answer_and_error_with_its_plugin(kernel):
     listeners = {
         "a": lambda event: "yes",
         "b": boom,
@@ -68,11 +79,16 @@ async def test_poll_and_fold_give_every_answer_and_error_with_its_plugin(kernel)
         "d": lambda event: None,
     }
     for name, listener in listeners.items():
-        await kernel.load(listening(Find, listener), name=name)
-    answers, folded = await kernel.poll(Find(), patience=1), []
-    await kernel.fold(Find(), lambda name, answer: folded.append(name) or Find(), patience=1)
+        await kernel.load(listening(Vote, listener), name=name)
+    answers = await kernel.collect(Vote(), timeout=1)
     assert [(name, type(answer)) for name, answer in answers] == [("a", str), ("b", Boom), ("c", Stuck)]
-    assert folded == ["c", "b", "a"]
+
+
+async def test_collect_can_go_last_first_with_each_listener_on_what_the_one_before_left(kernel):
+    for mark in "ab":
+        await kernel.load(listening(Review, lambda event, mark=mark: event.text + mark), name=mark)
+    answers = await kernel.collect(Review("-"), revise=lambda plugin, answer: Review(answer))
+    assert answers == [("b", "-b"), ("a", "-ba")]
 
 
 async def test_middleware_can_change_the_event_and_the_result_or_answer_alone(kernel):
@@ -89,15 +105,15 @@ async def test_middleware_can_change_the_event_and_the_result_or_answer_alone(ke
     assert await kernel.waterfall(Send("hit"), boom) == "cached"
 
 
-async def test_the_roster_changes_only_with_the_listeners(kernel):
-    assert not kernel.listening(Find)
-    plugin = await kernel.load(listening(Find, print))
-    roster = kernel.roster(Find)
-    assert kernel.listening(Find)
-    await (await kernel.load(listening(Find, print))).unload()
-    assert kernel.roster(Find) == roster
+async def test_what_a_gate_returns_changes_only_with_its_listeners(kernel):
+    assert not kernel.listening(Vote)
+    plugin = await kernel.load(listening(Vote, print))
+    before = await kernel.pass_gate(Gate("votes"))
+    assert kernel.listening(Vote)
+    await (await kernel.load(listening(Vote, print))).unload()
+    assert await kernel.pass_gate(Gate("votes")) == before
     await plugin.reload()
-    assert kernel.roster(Find) != roster
+    assert await kernel.pass_gate(Gate("votes")) != before
 
 
 @pytest.mark.parametrize(

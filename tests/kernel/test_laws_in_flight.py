@@ -220,7 +220,11 @@ async def test_law_21_a_hold_covers_the_gap_between_two_policies(kernel):
 
 
 async def test_law_21_a_setup_that_never_ends_is_named(kernel):
-    kernel.plugin(lambda: trio.sleep_forever(), name="stuck")
+    async def stuck(ctx: Context):
+        await trio.sleep_forever()
+        await policy(ctx)
+
+    kernel.plugin(stuck)
     with pytest.raises(NotReady, match="after 60 s for stuck"):
         await kernel.serial(MayRun())
 

@@ -52,6 +52,7 @@ async def apply(ctx: Context, kernel: Kernel, store: Store) -> None:
     assert_type(kernel.get(Store), Store)
     ctx.spawn(flush, Flush())
 
+    ctx.provide(Store, 42)  # wrong
     ctx.on(Saved, flush_now)  # wrong
     ctx.on(Saved, observe_later)  # wrong
     ctx.on(Flush, flush_now)  # wrong

@@ -88,7 +88,7 @@ def test_it_catches_a_leaked_task():
 
 def test_it_catches_a_leaked_listener():
     def plugin(ctx: Context):
-        ctx.kernel.on(Ping, lambda event: None)
+        ctx.kernel.root.ctx.on(Ping, lambda event: None)
 
     assert caught(plugin) == ("leaked listener test/ping (held by host)", WHOLE_LIFE)
 
@@ -96,14 +96,14 @@ def test_it_catches_a_leaked_listener():
 def test_it_catches_a_leaked_service():
     def plugin(ctx: Context):
         if not ctx.kernel.find(Database):
-            ctx.kernel.provide(Database, Database())
+            ctx.kernel.root.ctx.provide(Database, Database())
 
     assert caught(plugin) == ("leaked service Database (held by host)", WHOLE_LIFE)
 
 
 def test_it_catches_a_leaked_tool():
     def plugin(ctx: Context):
-        ctx.kernel.get(Tools).register(stray)
+        ctx.kernel.root.ctx.get(Tools).register(stray)
 
     assert "leaked tool stray (held by host)" in caught(plugin)[0]
 
@@ -215,7 +215,7 @@ def test_a_fault_that_takes_several_steps_is_shrunk():
             """Leak the second time."""
             used.append(None)
             if len(used) == 2:
-                ctx.kernel.on(Ping, lambda event: None)
+                ctx.kernel.root.ctx.on(Ping, lambda event: None)
             return ""
 
         tools.register(twice)

@@ -19,13 +19,14 @@ Stock = Counter[tuple[str, Hashable]]
 def in_kernel(kernel: Kernel) -> Stock:
     """Count trio's tasks, and all that any plugin or the host has registered."""
     stock: Stock = Counter()
-    for plugin in [kernel._plugin, *kernel.plugins()]:
+    for plugin in [kernel.root, *kernel.plugins()]:
         stock[f"plugin {plugin.name}", None] += 1
         held = [entry for entry in plugin.holdings() if entry[0] != "running"]
         stock.update((f"{kind} {label} (held by {plugin.name})", None) for kind, label in held)
     tasks = [root] if (root := trio.lowlevel.current_root_task()) else []
     for task in tasks:
-        stock[f"task {task.name}", None] += 1
+        if not task.name.endswith(": nursery"):  # A plugin's nursery opens on first use, and then stays.
+            stock[f"task {task.name}", None] += 1
         tasks += [child for nursery in task.child_nurseries for child in nursery.child_tasks]
     return stock
 

@@ -15,7 +15,6 @@ import outcome
 import trio
 
 from snaffle.kernel import ConfigError, Failure, Plugin, State, Stuck, Target, suggest
-from snaffle.kernel.work import lineage
 from snaffle.support.tracebacks import describe
 from snaffle.testing import leaks
 from snaffle.testing.scheduling import seeded_scheduler
@@ -212,11 +211,10 @@ class _Trial:
         return [self.plugin, *self.plugin.descendants()] if self.plugin.state is not State.REMOVED else []
 
     def _is_its_own(self, task: trio.lowlevel.Task) -> bool:
-        return not {*map(self.stage.kernel.plugin_of, lineage(task))}.isdisjoint(self._family())
+        return self.stage.kernel.plugin_of(task) in self._family()
 
     def _is_entered(self, task: trio.lowlevel.Task) -> bool:
-        tasks = lineage(task)
-        return any(work.task in tasks for p in self._family() if p.ctx for work in p.ctx._work.values())
+        return not self.stage.kernel.plugins_in(task).isdisjoint(self._family())
 
     def _providers(self) -> dict[str, Plugin]:
         providers = [self.plugin.provider(need.key) for need in self.plugin.needs]

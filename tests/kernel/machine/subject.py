@@ -1,6 +1,7 @@
 """The generated plugins. Each run watches, from the inside, what the kernel does to it."""
 
 import contextlib
+import contextvars
 import inspect
 
 import attrs
@@ -10,6 +11,7 @@ from snaffle.kernel import Context, Emit, Parallel, PluginError, Serial, Unloade
 
 TIMEOUT = 5
 STUBBORN = 30
+HOLDER = contextvars.ContextVar("holder")
 
 
 class Boom(Exception):
@@ -96,6 +98,8 @@ class Run:
         self.supports = [token.run for token in self.uses] + ([node.parent] if node.parent else [])
         self.token = self.closed_at = self.cleaning_since = None
         self.listening = self.ready = self.faulted = self.stopping = self.ended = False
+        self.crashed = self.stopped_in_setup = False
+        self.nursery = None
         self.owed, self.busy = [], []
         if len(world.runs) > 1000:
             raise self.crash()
@@ -112,6 +116,7 @@ class Run:
         return error
 
     def crash(self, error=None):
+        self.crashed = True
         if not self.stopping:
             self.faulted = self.node.failed = True
         return error or self.boom()
@@ -194,16 +199,30 @@ class Run:
     async def resource(self):
         async with trio.open_nursery():
             self.world.resources += 1
-            yield
+            token, error = HOLDER.set(self), None
+            try:
+                yield
+            except Exception as raised:
+                error = raised
+            self.check(HOLDER.get(None) is self, 23, "an effect was left in another context")
+            HOLDER.reset(token)
+            if self.faulted or not self.ready:
+                self.check(error is not None, 23, "an effect was left as if all had gone well")
+            elif not (self.crashed or self.stopped_in_setup):
+                self.check(error is None, 23, f"an effect was left with {error!r} for no reason")
             with self.cleaning("resource") if "resource" in self.owed else contextlib.nullcontext():
                 await trio.lowlevel.checkpoint()
             self.world.resources -= 1
 
     async def serve(self):
+        self.nursery = trio.lowlevel.current_task().parent_nursery
+        others = [run.nursery for run in self.world.runs if run is not self]
+        self.check(self.nursery not in others, 22, "shares its nursery")
         with self.working("task"):
             try:
                 await trio.sleep_forever()
             finally:
+                self.check(self.nursery.cancel_scope.cancel_called, 22, "its nursery was not cancelled")
                 self.check_alone("its task was cancelled")
                 with trio.CancelScope(shield=True):
                     await trio.sleep({"prompt": 0, "slow": 1, "stubborn": STUBBORN}[self.spec.task])

@@ -1,4 +1,4 @@
-"""Laws 1 to 18 and 21, over random graphs, faults, timings and orders of tasks.
+"""Laws 1 to 18 and 21 to 23, over random graphs, faults, timings and orders of tasks.
 
 SNAFFLE_SEQUENCES=100000 runs that many fresh sequences in place of the thousand seeded ones.
 """
@@ -172,7 +172,7 @@ class Lifecycle(RuleBasedStateMachine):
             assert already or not self.broken, self.broken[0]
 
 
-def test_laws_1_to_18_hold_for_every_order_of_events():
+def test_laws_1_to_18_and_21_to_23_hold_for_every_order_of_events():
     sequences = int(os.environ.get("SNAFFLE_SEQUENCES", 0))
     run_state_machine_as_test(
         Lifecycle,

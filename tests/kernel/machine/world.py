@@ -133,6 +133,7 @@ class World:
         if event.state is DRAINING:
             self.check(self.has_cause_to_stop(run), 5, f"{node.name} was stopped for no reason")
             run.stopping, run.stopped_at = True, trio.current_time()
+            run.stopped_in_setup = before is STARTING
         elif event.state is STOPPING:
             run.closed_at = trio.current_time()
         elif before is STOPPING:

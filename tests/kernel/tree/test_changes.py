@@ -303,3 +303,15 @@ async def test_groups_and_isolate(project):
         ]
         assert {plugin.name for plugin in project.kernel.plugins()} == set(tree.plugins)
         assert list(tree.plugins) == ["outer", "right", "right-user", "right-clock"]
+
+
+async def test_a_new_row_with_a_slow_setup_does_not_shut_a_gate(project, autojump_clock):
+    project.plugin("policy.py", DENY)
+    project.write("slow.py", "import trio\nasync def apply(): await trio.sleep(50)")
+    project.rows("policy")
+    async with project.open() as tree, trio.open_nursery() as nursery:
+        project.rows("policy", "slow")
+        nursery.start_soon(tree.apply)
+        await trio.sleep(1)
+        with trio.fail_after(1):
+            assert await project.kernel.serial(Permit()) == "denied"
