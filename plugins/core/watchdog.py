@@ -27,6 +27,8 @@ _ADVICE = "Await instead, or move the work to a thread with trio.to_thread.run_s
 
 @attrs.frozen
 class Config:
+    """How long a plugin may block the event loop."""
+
     after: float = attrs.field(default=0.5, validator=attrs.validators.gt(0))
     """Seconds that a plugin may block for without a warning."""
     stuck_after: float = attrs.field(default=5.0, validator=attrs.validators.gt(0))
@@ -121,4 +123,5 @@ def _package(frame: FrameType) -> str:
 
 
 def apply(ctx: Context, config: Config) -> None:
+    """Watch the event loop until this plugin is unloaded."""
     ctx.defer(_Watch(ctx, config).stop)

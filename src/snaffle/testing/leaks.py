@@ -16,6 +16,11 @@ Stock = Counter[tuple[str, Hashable]]
 """Counts things by what to call them, and by what tells apart two of one name."""
 
 
+def holds_nursery(task: trio.lowlevel.Task) -> bool:
+    """Say whether this is the kernel's task that keeps a plugin's nursery open, from first use to unload."""
+    return task.name.endswith(": nursery")
+
+
 def in_kernel(kernel: Kernel) -> Stock:
     """Count trio's tasks, and all that any plugin or the host has registered."""
     stock: Stock = Counter()
@@ -25,7 +30,7 @@ def in_kernel(kernel: Kernel) -> Stock:
         stock.update((f"{kind} {label} (held by {plugin.name})", None) for kind, label in held)
     tasks = [root] if (root := trio.lowlevel.current_root_task()) else []
     for task in tasks:
-        if not task.name.endswith(": nursery"):  # A plugin's nursery opens on first use, and then stays.
+        if not holds_nursery(task):
             stock[f"task {task.name}", None] += 1
         tasks += [child for nursery in task.child_nurseries for child in nursery.child_tasks]
     return stock

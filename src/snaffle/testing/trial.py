@@ -211,10 +211,12 @@ class _Trial:
         return [self.plugin, *self.plugin.descendants()] if self.plugin.state is not State.REMOVED else []
 
     def _is_its_own(self, task: trio.lowlevel.Task) -> bool:
-        return self.stage.kernel.plugin_of(task) in self._family()
+        return not leaks.holds_nursery(task) and self.stage.kernel.plugin_of(task) in self._family()
 
     def _is_entered(self, task: trio.lowlevel.Task) -> bool:
-        return not self.stage.kernel.plugins_in(task).isdisjoint(self._family())
+        return not leaks.holds_nursery(task) and not self.stage.kernel.plugins_in(task).isdisjoint(
+            self._family()
+        )
 
     def _providers(self) -> dict[str, Plugin]:
         providers = [self.plugin.provider(need.key) for need in self.plugin.needs]
