@@ -45,6 +45,11 @@ class PluginNursery:
         if self.nursery:
             self.nursery.cancel_scope.cancel()
 
+    def _start_queued(self) -> None:
+        for variables, job, name in self._queued:
+            variables.run(self.start_soon, job, name)
+        self._queued.clear()
+
     async def _hold(
         self, on_cancel: Callable[[], None], on_end: Callable[[BaseException | None], None]
     ) -> None:
@@ -52,9 +57,7 @@ class PluginNursery:
         try:
             async with trio.open_nursery() as self.nursery:
                 self.nursery.cancel_scope.shield = True
-                for variables, job, name in self._queued:
-                    variables.run(self.start_soon, job, name)
-                self._queued.clear()
+                self._start_queued()
                 try:
                     await self._closed.wait()
                 except trio.Cancelled:
