@@ -32,9 +32,9 @@ if TYPE_CHECKING:
 else:
     _EXPORTS = {
         "harness": "Harness open_harness",
-        "kernel": "Collect ConfigError Context Effect Emit Event Failure Handle Kernel Next NotReady Parallel"
-        " Plugin PluginError Serial Service SnaffleError State StateChanged Stuck Target Task Unloaded"
-        " Waterfall open_kernel",
+        "kernel": "Collect ConfigError Context Effect Emit Event Failure Gate Handle Kernel Next NotReady"
+        " Parallel Plugin PluginError Serial Service SnaffleError State StateChanged Stuck Target Task"
+        " Unloaded Waterfall open_kernel",
         "services.agents": "Agent Agents Reply",
         "services.content": "Image Text",
         "services.host": "Host",
