@@ -11,6 +11,7 @@ from snaffle.services.agents import Agent
 from snaffle.services.content import Content, Text
 from snaffle.services.jobs import Job, JobEnded, Jobs
 from snaffle.services.tools import Call, ToolError, Tools, tool
+from snaffle.support.screen import as_shown
 
 MAX_WAIT = 600
 
@@ -49,7 +50,7 @@ def apply(ctx: Context, tools: Tools, jobs: Jobs) -> None:
         # An unfinished line is given again with its end, so that the policies see each line whole.
         read_to[job] = start + output.rfind("\n") + 1
         lost = f"[{start - since} earlier characters were dropped.]\n" if start > since else ""
-        return [Text(f"{_status(job)}\n{lost}{output or '[No new output.]'}")]
+        return [Text(f"{_status(job)}\n{lost}{as_shown(output) or '[No new output.]'}")]
 
     @tool
     async def job_kill(call: Call, job_id: str) -> str:
