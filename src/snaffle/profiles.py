@@ -39,6 +39,7 @@ _POLICIES = (
     Row("result-limits", "snaffle.plugins.policies.result_limits"),
     Row("secrets", "snaffle.plugins.policies.secret_masking"),
     Row("repeated-failures", "snaffle.plugins.policies.repeated_failures"),
+    Row("repeated-results", "snaffle.plugins.policies.repeated_results"),
     Row("job-tools", "snaffle.plugins.core.job_tools"),
 )
 
