@@ -132,9 +132,12 @@ class ProviderRegistry(Service):
             if (step := provider.lacks()) is None:
                 return provider.name
             ways.append(f"\n  {provider.name}: {step}")
+        named = [each.name for each in self.providers() if each.key_variable and not each.default_model]
+        named = [name for name in named if name not in ("ollama", "compatible")]
+        others = f"\n  {', '.join(named)}: pass --model PROVIDER/NAME" if named else ""
         raise NoModel(
             f"No model is set up. Ways to get one:{''.join(ways)}"
-            "\n  Ollama: pass --model ollama/NAME"
+            f"{others}\n  Ollama: pass --model ollama/NAME"
             "\n  any chat-completions server: pass --model compatible/NAME --base-url URL"
         )
 

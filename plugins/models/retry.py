@@ -4,6 +4,7 @@ No tool runs until a reply is whole, so asking again never runs one twice.
 """
 
 import random
+from itertools import takewhile
 
 import attrs
 import msgspec
@@ -11,11 +12,15 @@ import trio
 
 from snaffle.kernel import Context, Next
 from snaffle.plugins.models.wire.errors import HistoryRefused, Refusable
-from snaffle.services.content import Image, Reasoning, Text
-from snaffle.services.llm import Completion, ModelError, Request, Retrying, Stream
-from snaffle.services.log import Message
+from snaffle.services.content import Document, Image, Reasoning, Text
+from snaffle.services.llm import Completion, ModelError, Request, Retrying, Stream, Unsupported
+from snaffle.services.log import Message, UserMessage
 
-_NO_IMAGE = Text("[An image is left out here: the model's server refused it.]")
+_STAND_INS: dict[Refusable, tuple[type, tuple[Text, ...]]] = {
+    "reasoning": (Reasoning, ()),
+    "images": (Image, (Text("[An image is left out here: the model's server refused it.]"),)),
+    "documents": (Document, (Text("[A PDF is left out here: the model's server refused it.]"),)),
+}
 
 
 @attrs.frozen
@@ -41,6 +46,12 @@ def apply(ctx: Context, config: Config) -> None:
                 completion = await next(_without(event, refused))
             except ModelError as error:
                 attempt, usage = attempt + 1, error.usage
+                if (
+                    isinstance(error, HistoryRefused)
+                    and error.blocks == "documents"
+                    and _asks_of_pdf(request)
+                ):
+                    raise Unsupported(f"{error} Send the PDF's text, or use another model.") from None
                 if isinstance(error, HistoryRefused) and _leave_out(request, error.blocks, refused):
                     delay, reason = 0.0, f"Leaving out the {error.blocks} in the history. {error}"
                 else:
@@ -69,20 +80,24 @@ def _delay(error: ModelError, attempt: int, config: Config) -> float:
     return error.retry_after
 
 
+def _asks_of_pdf(request: Request) -> bool:
+    """Say whether the user has just sent a PDF. An answer that was made without it would mislead."""
+    latest = takewhile(lambda message: type(message) is UserMessage, reversed(request.messages))
+    prompt = next((message.content for message in latest if message.source in ("user", "")), ())
+    return any(type(block) is Document for block in prompt)
+
+
 _Refused = dict[int, tuple[Message, Message]]
 """By the id of a message: the message, which keeps that id taken, and what is sent in its place."""
 
 
 def _leave_out(request: Request, blocks: Refusable, refused: _Refused) -> bool:
     """Note a stand-in for each message that still holds such blocks. Says whether there were any."""
-    kind, found = (Image if blocks == "images" else Reasoning), False
+    (kind, stand_in), found = _STAND_INS[blocks], False
     for message in request.messages:
         content = refused.get(id(message), (message, message))[1].content
         if any(type(block) is kind for block in content):
-            if kind is Image:
-                kept = [_NO_IMAGE if type(block) is Image else block for block in content]
-            else:
-                kept = [block for block in content if type(block) is not Reasoning]
+            kept = [new for block in content for new in (stand_in if type(block) is kind else (block,))]
             refused[id(message)] = message, msgspec.structs.replace(message, content=tuple(kept))
             found = True
     return found

@@ -4,31 +4,55 @@ import functools
 import os
 import re
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
 from snaffle.kernel import ConfigError, Context, suggest
-from snaffle.plugins.models.providers.settings import BUILT_IN, Settings, url_fault
-from snaffle.services.credentials import Credentials, looks_secret, variable_of
-from snaffle.services.llm import Adapter, Completion, Llm, ModelTransport, NoModel, OnChunk, Provider, Request
+from snaffle.plugins.models.providers.settings import (
+    BUILT_IN,
+    MORE_BUILT_IN,
+    Settings,
+    settings_for,
+    url_fault,
+)
+from snaffle.services.content import Document
+from snaffle.services.credentials import Credentials, KeyStore, looks_secret, origin_of, variable_of
+from snaffle.services.llm import (
+    Adapter,
+    Completion,
+    Llm,
+    ModelTransport,
+    NoModel,
+    OnChunk,
+    Provider,
+    Request,
+    Unsupported,
+)
 
 if TYPE_CHECKING:
     from snaffle.plugins.models.wire.http import Endpoint
+    from snaffle.plugins.models.wire.toolset import Toolset
+
+_KNOWN = BUILT_IN | MORE_BUILT_IN
+_BEFORE_STRUCTURED_OUTPUT = re.compile(r"gpt-3|gpt-4(-|$|o-2024-05)|claude-(3|(opus|sonnet)-4(-0|-2025|$))")
+_NEEDS_PLAIN_SCHEMAS = re.compile(r"gemini|kimi|moonshot", re.IGNORECASE)
 
 
 def apply(
     ctx: Context,
     llm: Llm,
     credentials: Credentials,
+    keys: KeyStore | None,
     transport: ModelTransport | None,
     config: dict[str, Settings],
 ) -> None:
     """Register the built-in providers and those in `config`."""
-    for name in {**BUILT_IN, **config}:
+    remotes: list[_Remote] = []
+    for name in {**BUILT_IN, **config, **MORE_BUILT_IN}:
         _check(name, given := config.get(name, Settings()))
-        remote = _Remote(name, given, credentials, transport)
+        remotes.append(remote := _Remote(name, given, credentials, keys, transport, remotes))
         ctx.defer(remote.aclose)
         llm.register(remote.provider())
 
@@ -36,8 +60,8 @@ def apply(
 def _check(name: str, settings: Settings) -> None:
     if not re.fullmatch(r"[\w.-]+", name):
         raise ConfigError(f'The provider\'s name "{name}" may have only letters, digits, ".", "_" and "-".')
-    if name not in BUILT_IN and settings.base_url is None:
-        raise ConfigError(f'"{name}" is not built in, so it needs a base_url.{suggest(name, BUILT_IN)}')
+    if name not in _KNOWN and settings.base_url is None:
+        raise ConfigError(f'"{name}" is not built in, so it needs a base_url.{suggest(name, _KNOWN)}')
     try:
         msgspec.json.encode(settings.body)
     except TypeError as error:
@@ -48,11 +72,18 @@ class _Remote:
     """A provider's adapter. It imports HTTP and its API's codec on first use, to keep start-up short."""
 
     def __init__(
-        self, name: str, given: Settings, credentials: Credentials, transport: ModelTransport | None
+        self,
+        name: str,
+        given: Settings,
+        credentials: Credentials,
+        keys: KeyStore | None,
+        transport: ModelTransport | None,
+        peers: "list[_Remote]",
     ) -> None:
-        self.settings = settings = given.over(BUILT_IN.get(name, Settings()))
+        self.settings = settings = settings_for(name, given)
         self._name = name
         self._credentials = credentials
+        self._keys, self._peers = keys, peers
         self._transport = transport
         self._key_variable = settings.api_key_env or variable_of(name)
         self._url_variable = variable_of(name).removesuffix("API_KEY") + "BASE_URL"
@@ -61,6 +92,7 @@ class _Remote:
         fault = url_fault(address)
         self._url = "" if fault else address
         self._url_step = f"mend {self._url_variable}, which {fault}" if address else "pass --base-url URL"
+        self._url_is_built_in = bool(self._url) and not (given.base_url or os.environ.get(self._url_variable))
         self._endpoint: Endpoint | None = None
 
         credentials.declare(self._key_variable)
@@ -71,7 +103,9 @@ class _Remote:
 
     def provider(self) -> Provider:
         known = self._name, self, self.settings.default_model, self.lacks, self.context_window
-        return Provider(*known, url=self._url or None, key_variable=self._key_variable)
+        return Provider(
+            *known, url=self._url or None, key_variable=self._key_variable, native_output=self.native_output
+        )
 
     def lacks(self) -> str | None:
         if not self._url:
@@ -80,35 +114,83 @@ class _Remote:
             return None
         if not self._credentials.get(self._key_variable):
             return self._key_step()
-        return self._credentials.withheld(self._key_variable, self._url)
+        return self._withheld()
 
     def context_window(self, model: str) -> int | None:
         windows = self.settings.context_windows
         matching = (tokens for pattern, tokens in windows.items() if fnmatchcase(model, pattern))
         return next(matching, self.settings.context_window)
 
+    def native_output(self, model: str, schema: dict[str, Any]) -> bool:
+        from snaffle.plugins.models.wire.schemas import strict
+
+        able = self.settings.structured_output and not _BEFORE_STRUCTURED_OUTPUT.match(model)
+        return bool(able) and strict(schema) is not None
+
     def body(self, request: Request) -> bytes:
-        return self._adapter.body(request)
+        return self._adapter.body(self._toolset(request).outgoing(request))
 
     async def stream(self, request: Request, on_chunk: OnChunk) -> Completion:
-        bound_elsewhere = (
-            self.settings.api_key_env
-            and self._url
-            and self._credentials.withheld(self._key_variable, self._url)
-        )
+        bound_elsewhere = self.settings.api_key_env and self._url and self._withheld()
         if step := bound_elsewhere if self._url else self._url_step:
             raise NoModel(f"To use {request.model}, {step}.")
-        return await self._adapter.stream(request, on_chunk)
+        self._check_takes(request)
+        toolset = self._toolset(request)
+        return toolset.incoming(await self._adapter.stream(toolset.outgoing(request), on_chunk))
 
     async def aclose(self) -> None:
         if self._endpoint:
             await self._endpoint.aclose()
 
+    def _check_takes(self, request: Request) -> None:
+        from snaffle.plugins.models.wire.errors import HistoryRefused
+        from snaffle.plugins.models.wire.transcript import refuse
+
+        refused = self.settings.refuses or ()
+        refuse(request, [name for name in refused if name != "documents"])
+        if "documents" in refused and any(type(b) is Document for m in request.messages for b in m.content):
+            raise HistoryRefused(f"{request.model} does not take PDFs.", "documents")
+
+    def _toolset(self, request: Request) -> "Toolset":
+        """A gateway passes schemas on, so the model's name counts as well as the provider."""
+        from snaffle.plugins.models.wire.toolset import Toolset
+
+        if (plain := self.settings.plain_schemas) is None:
+            plain = bool(_NEEDS_PLAIN_SCHEMAS.search(request.model_name))
+        safe_keys = self.settings.api == "messages" or "claude" in request.model_name.lower()
+        return Toolset.of(request, safe_keys=safe_keys, plain=plain)
+
+    def _key(self) -> str | None:
+        return None if self._contested() else self._credentials.key_for(self._key_variable, self._url)
+
+    def _withheld(self) -> str | None:
+        return self._credentials.withheld(self._key_variable, self._url) or self._contested()
+
+    def _contested(self) -> str | None:
+        """Keep from a built-in URL a stored key that is bound to no origin, and may be another provider's."""
+        variable = self._key_variable
+        if not self._rival or os.environ.get(variable, "").strip():
+            return None
+        if self._keys is None or self._keys.stored().get(variable) != ():
+            return None
+        return (
+            f'say whom the stored {variable} is for, as the provider "{self._rival}" uses it too.'
+            f" If it is for this one, run: snaffle auth set {variable} --base-url {origin_of(self._url)}"
+        )
+
+    @functools.cached_property
+    def _rival(self) -> str | None:
+        """If the user never chose this URL, a provider that takes the same key to another origin."""
+        if not self._url_is_built_in:
+            return None
+        sharing = [peer for peer in self._peers if peer._key_variable == self._key_variable and peer._url]
+        return next((peer._name for peer in sharing if origin_of(peer._url) != origin_of(self._url)), None)
+
     def _key_step(self) -> str:
         name, variable = self._name, self._key_variable
-        if step := self._credentials.withheld(variable, self._url):
+        if step := self._withheld():
             return step
-        by_name = name in BUILT_IN and variable == variable_of(name)
+        by_name = name in _KNOWN and variable == (_KNOWN[name].api_key_env or variable_of(name))
         return f"set {variable}, or run: snaffle auth set {name if by_name else variable}"
 
     @functools.cached_property
@@ -119,7 +201,7 @@ class _Remote:
         self._endpoint = endpoint = Endpoint(
             self._name,
             self._url,
-            key=functools.partial(self._credentials.key_for, self._key_variable, self._url),
+            key=self._key,
             key_step=lambda: f"To mend it, {self._key_step()}. ",
             headers=settings.headers,
             connect_timeout=settings.connect_timeout,
@@ -140,4 +222,6 @@ class _Remote:
                 from snaffle.plugins.models.wire.chat import ChatAdapter
 
                 is_openai = self._name == "openai" or urlsplit(self._url).hostname == "api.openai.com"
-                return ChatAdapter(endpoint, settings.body, bool(settings.needs_reasoning), is_openai)
+                renames = ({"max_tokens": "max_completion_tokens"} if is_openai else {}) | settings.renames
+                reasoning, short_ids = bool(settings.needs_reasoning), self._name == "mistral"
+                return ChatAdapter(endpoint, settings.body, reasoning, is_openai, renames, short_ids)

@@ -7,7 +7,7 @@ import msgspec
 
 from snaffle.services.llm import ContextOverflow, ModelError
 
-Refusable = Literal["reasoning", "images"]
+Refusable = Literal["reasoning", "images", "documents"]
 
 
 class HistoryRefused(ModelError):
@@ -49,6 +49,7 @@ _NO_MODEL = (
 )
 _REASONING = r"(signature|thinking).{0,80}(thinking|block)|encrypted[ _]content|required following item"
 _IMAGES = r"\bimages?\b|image_url|input_image|multi-?modal"
+_DOCUMENTS = r"\bpdfs?\b|file_data|input_file|variant .file.|content\b.{0,40}\b(file|document)\b"
 _TRANSIENT = r"overloaded|rate[ _]limit|server_error|api_error|timeout|unavailable|try again"
 
 
@@ -71,6 +72,8 @@ def failure(said: Any, status: int | None = None, *, key_step: str = "") -> Mode
         return ModelError(f"the server does not know this model. Check its name. ({detail})")
     if not transient and re.search(_REASONING, text):
         return HistoryRefused(detail, "reasoning")
+    if not transient and re.search(_DOCUMENTS, text):
+        return HistoryRefused(detail, "documents")
     # llama.cpp answers 500 to an image for a model that takes none.
     if (not transient or "not supported" in text) and re.search(_IMAGES, text):
         return HistoryRefused(detail, "images")

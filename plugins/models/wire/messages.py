@@ -10,9 +10,18 @@ import msgspec
 from snaffle.plugins.models.wire.draft import Draft, Part, Wire, as_json, finish_of
 from snaffle.plugins.models.wire.errors import WrongUrl, cut_short, failure
 from snaffle.plugins.models.wire.http import Endpoint
-from snaffle.plugins.models.wire.transcript import Exchange, Transcript, request_body, tool_list, tool_name
-from snaffle.services.content import Content, Image, Reasoning, Text, ToolCall
-from snaffle.services.llm import Completion, OnChunk, Request
+from snaffle.plugins.models.wire.schemas import strict
+from snaffle.plugins.models.wire.transcript import (
+    Exchange,
+    Transcript,
+    refuse,
+    request_body,
+    tool_choice,
+    tool_list,
+    tool_name,
+)
+from snaffle.services.content import Content, Document, Image, Reasoning, Text, ToolCall
+from snaffle.services.llm import Completion, OnChunk, Request, Unsupported
 from snaffle.services.log import ToolSchema, Usage
 
 MAX_TOKENS = 32_000
@@ -54,7 +63,35 @@ class MessagesAdapter:
             "system": [system] if request.system.strip() else None,
             "messages": history.items,
         }
-        return request_body(fields, self.extra), history.checksum
+        return request_body(request, fields, self.extra, _asked(request)), history.checksum
+
+
+def _asked(request: Request) -> dict[str, object]:
+    """Return the fields that stand for the request's settings and its output schema."""
+    refuse(request, ("seed",))
+    settings, effort, answer = request.settings, request.settings.reasoning_effort, None
+    if effort == "minimal":
+        raise Unsupported(f'{request.model} has no reasoning_effort "minimal". Use "low" or "none".')
+    if request.output_schema is not None:
+        if (schema := strict(request.output_schema)) is None:
+            raise Unsupported(f"{request.model} cannot be held to this output_schema. Use a tool instead.")
+        answer = {"type": "json_schema", "schema": schema}
+    choice = tool_choice(request, lambda name: {"type": "tool", "name": name})
+    if isinstance(choice, str):
+        choice = {"type": "any" if choice == "required" else choice}
+    if settings.parallel_tool_calls is False and request.tools and settings.tool_choice != "none":
+        choice = (choice if isinstance(choice, dict) else {"type": "auto"}) | {
+            "disable_parallel_tool_use": True
+        }
+    return {
+        "temperature": settings.temperature,
+        "top_p": settings.top_p,
+        "max_tokens": settings.max_tokens,
+        "stop_sequences": settings.stop or None,
+        "tool_choice": choice,
+        "thinking": {"type": "disabled"} if effort == "none" else None,
+        "output_config": {"effort": None if effort == "none" else effort, "format": answer},
+    }
 
 
 def _sign(key: str | None) -> dict[str, str]:
@@ -115,13 +152,16 @@ def _reply(exchange: Exchange) -> Iterator[dict[str, Any]]:
 
 
 def _content(blocks: Iterable[Content]) -> list[dict[str, Any]]:
-    return [
-        {"type": "image", "source": {"type": "base64", "media_type": block.media_type, "data": block.data}}
-        if isinstance(block, Image)
-        else {"type": "text", "text": block.text}
-        for block in blocks
-        if isinstance(block, Image) or block.text.strip()
-    ]
+    return [_part(block) for block in blocks if type(block) is not Text or block.text.strip()]
+
+
+def _part(block: Content | Document) -> dict[str, Any]:
+    if isinstance(block, Text):
+        return {"type": "text", "text": block.text}
+    source = {"type": "base64", "media_type": block.media_type, "data": block.data}
+    if isinstance(block, Image):
+        return {"type": "image", "source": source}
+    return {"type": "document", "source": source, "title": block.name}
 
 
 class _Usage(Wire):

@@ -14,11 +14,14 @@ from snaffle.plugins.models.wire.transcript import (
     Transcript,
     cache_key,
     data_url,
+    output_format,
+    refuse,
     request_body,
+    tool_choice,
     tool_list,
     tool_name,
 )
-from snaffle.services.content import Content, Image, Reasoning, Text, ToolCall
+from snaffle.services.content import Content, Document, Image, Reasoning, Text, ToolCall
 from snaffle.services.llm import Completion, OnChunk, Request
 from snaffle.services.log import FinishReason, ToolSchema, Usage
 
@@ -43,7 +46,18 @@ class ResponsesAdapter:
             "instructions": request.system or None,
             "input": Transcript.of(request, _items).items,
         }
-        return request_body(fields, self.extra)
+        refuse(request, ("stop", "seed"))
+        settings, answer = request.settings, output_format(request)
+        asked = {
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            "max_output_tokens": settings.max_tokens,
+            "tool_choice": tool_choice(request, lambda name: {"type": "function", "name": name}),
+            "parallel_tool_calls": settings.parallel_tool_calls if request.tools else None,
+            "reasoning": {"effort": settings.reasoning_effort},
+            "text": {"format": answer and {"type": "json_schema", **answer}},
+        }
+        return request_body(request, fields, self.extra, asked)
 
     async def stream(self, request: Request, on_chunk: OnChunk) -> Completion:
         """Ask the model once."""
@@ -97,13 +111,16 @@ def _reply(exchange: Exchange) -> list[dict[str, Any]]:
 
 
 def _content(blocks: Iterable[Content]) -> list[object]:
-    return [
-        {"type": "input_image", "image_url": data_url(block), "detail": "auto"}
-        if isinstance(block, Image)
-        else {"type": "input_text", "text": block.text}
-        for block in blocks
-        if block != Text("")
-    ]
+    return [_part(block) for block in blocks if block != Text("")]
+
+
+def _part(block: Content | Document) -> object:
+    match block:
+        case Image():
+            return {"type": "input_image", "image_url": data_url(block), "detail": "auto"}
+        case Document():
+            return {"type": "input_file", "filename": block.name, "file_data": data_url(block)}
+    return {"type": "input_text", "text": block.text}
 
 
 class _Piece(Wire, omit_defaults=True):

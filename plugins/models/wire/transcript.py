@@ -5,17 +5,21 @@ import zlib
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
+from typing import Any
 
 import attrs
 import msgspec
 
-from snaffle.services.content import Image, ReplyBlock, Text, ToolCall
-from snaffle.services.llm import Request
+from snaffle.plugins.models.wire.schemas import strict
+from snaffle.services.content import Document, Image, ReplyBlock, Text, ToolCall
+from snaffle.services.llm import Request, Unsupported
 from snaffle.services.log import AssistantMessage, Message, ToolResult, ToolSchema, UserMessage
 
 _encode = msgspec.json.Encoder().encode
 _PORTABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 _GO_ON = UserMessage((Text("Your reply was cut off. Go on."),))
+_GROUPS = ("reasoning", "text", "output_config")
+"""Fields that hold several settings, of which the config may give some and the request others."""
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
@@ -30,9 +34,12 @@ class Exchange:
     inputs: list[UserMessage]
     checksum: int
     """Of everything that is sent before this exchange."""
+    short_ids: bool = False
 
     def call_id(self, call_id: str) -> str:
         """Return an id that this provider takes, whichever one made the call."""
+        if self.short_ids and not re.fullmatch(r"[a-zA-Z0-9]{9}", call_id):
+            return sha256(call_id.encode()).hexdigest()[:9]
         if self.own or _PORTABLE_ID.fullmatch(call_id):
             return call_id
         return f"call_{sha256(call_id.encode()).hexdigest()[:24]}"
@@ -137,9 +144,49 @@ def tool_list(request: Request, encode: Callable[[Sequence[ToolSchema]], object]
     return encoded  # type: ignore[no-any-return]
 
 
-def request_body(fields: Mapping[str, object], extra: Mapping[str, object]) -> bytes:
-    """Encode the fields with the configured ones over them. None leaves a field out."""
-    return _encode({name: value for name, value in {**fields, **extra}.items() if value is not None})
+def request_body(
+    request: Request, fields: Mapping[str, object], configured: Mapping[str, object], asked: Mapping[str, Any]
+) -> bytes:
+    """Encode `fields`, with these over them in turn: the config's, the settings', and the `extra_body`.
+
+    None leaves a field out, except in `asked`, where it means that nothing was asked.
+    """
+    body = {**fields, **configured}
+    for name, value in asked.items():
+        if name in _GROUPS and (group := {key: item for key, item in value.items() if item is not None}):
+            body[name] = earlier | group if isinstance(earlier := body.get(name), dict) else group
+        elif name not in _GROUPS and value is not None:
+            body[name] = value
+    body |= request.settings.extra_body or {}
+    return _encode({name: value for name, value in body.items() if value is not None})
+
+
+def refuse(request: Request, names: Iterable[str]) -> None:
+    """Raise `Unsupported` if the request has one of these settings, which may include `output_schema`."""
+    for name in names:
+        if getattr(request if name == "output_schema" else request.settings, name) is not None:
+            raise Unsupported(f"{request.model} does not take {name}. Leave it out, or use another model.")
+
+
+def tool_choice(request: Request, by_name: Callable[[str], object]) -> object:
+    """Return `auto`, `none`, `required` or what `by_name` makes of a tool's name. None leaves it unsaid."""
+    choice = request.settings.tool_choice
+    if choice in (None, "auto", "none"):
+        return choice if request.tools else None  # Servers refuse a choice among no tools.
+    names = [tool.name for tool in request.tools]
+    if choice == "required" and names:
+        return choice
+    if choice in names:
+        return by_name(choice)
+    raise Unsupported(f'tool_choice is "{choice}", but the tools on offer are: {", ".join(names) or "none"}.')
+
+
+def output_format(request: Request) -> dict[str, object] | None:
+    """Describe the output schema as both of OpenAI's APIs take it."""
+    if request.output_schema is None:
+        return None
+    schema = strict(request.output_schema)
+    return {"name": "answer", "schema": schema or request.output_schema, "strict": schema is not None}
 
 
 def tool_name(name: str) -> str:
@@ -147,6 +194,6 @@ def tool_name(name: str) -> str:
     return _NOT_IN_A_NAME.sub("_", name)[:64] or "_"
 
 
-def data_url(image: Image) -> str:
-    """Return the image as a URL that holds it."""
-    return f"data:{image.media_type};base64,{b64encode(image.data).decode()}"
+def data_url(file: Image | Document) -> str:
+    """Return the file as a URL that holds it."""
+    return f"data:{file.media_type};base64,{b64encode(file.data).decode()}"

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snaffle.plugins.models.wire import chat, draft
+from snaffle.plugins.models.wire import chat, chat_reader, draft
 from snaffle.plugins.models.wire import sse as splitting
 from snaffle.services.content import Image, Reasoning, Text, ToolCall, text_of
 from snaffle.services.llm import ModelError, ReasoningDelta, TextDelta
@@ -19,7 +19,7 @@ END = sse(chunk("stop"), "[DONE]")
 
 
 def reply(*events, end=END):
-    return read(chat.Reader, sse(*events) + end)[0]
+    return read(chat_reader.Reader, sse(*events) + end)[0]
 
 
 def fragment(name=..., arguments=..., **fields):
@@ -162,7 +162,7 @@ def test_a_stream_cut_at_any_byte_before_its_finish_is_a_retryable_failure():
     stream = sse(chunk(content="Hi"), fragment("a", "{}", id="1"), chunk("stop"))
     for size in range(len(stream) - 2):
         with pytest.raises(ModelError, match="ended before") as caught:
-            read(chat.Reader, stream[:size])
+            read(chat_reader.Reader, stream[:size])
         assert caught.value.retryable
 
 
@@ -199,7 +199,7 @@ def test_empty_choices_nulls_and_unknown_fields_and_events_are_accepted():
         + b"event: ping\ndata: alive\n\nevent: news\nid: 4\nretry: 5\ndata: [1]\n\ndata:\n\n"
         + sse(chunk(content="Hi", new=1), {"usage": {"prompt_tokens": None, "prompt_tokens_details": None}})
     )
-    assert read(chat.Reader, stream + END)[0].content == (Text("Hi"),)
+    assert read(chat_reader.Reader, stream + END)[0].content == (Text("Hi"),)
 
 
 def test_a_damaged_event_fails_the_reply_so_that_no_text_goes_missing_unseen():
@@ -215,7 +215,7 @@ def test_content_parts_and_refusals_are_text():
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
 def test_reasoning_goes_back_in_its_own_field_and_only_to_its_own_model(field):
     stream = sse(chunk(**{field: "Hm"}), chunk(**{field: "m."}), chunk(content="Hi")) + END
-    completion, chunks = read(chat.Reader, stream)
+    completion, chunks = read(chat_reader.Reader, stream)
     assert chunks == [ReasoningDelta("Hm"), ReasoningDelta("m."), TextDelta("Hi")]
     message = said("p/m", *completion.content)
     assert sent(message) == [{"role": "assistant", "content": "Hi", field: "Hmm."}]
@@ -266,7 +266,7 @@ def test_comments_line_ends_and_split_characters_are_accepted(newline, bom):
     ]
     stream = bom + newline.join([*lines, b"", b""])
     for pieces in [*([stream[:n], stream[n:]] for n in range(len(stream))), [bytes([b]) for b in stream]]:
-        assert read(chat.Reader, *pieces)[0].content == (Text(text),)
+        assert read(chat_reader.Reader, *pieces)[0].content == (Text(text),)
 
 
 @pytest.mark.parametrize(
@@ -281,7 +281,7 @@ def test_comments_line_ends_and_split_characters_are_accepted(newline, bom):
     ids=range(5),
 )
 def test_split_surrogates_are_joined_and_lone_ones_replaced(pieces, text):
-    completion, chunks = read(chat.Reader, sse(*(chunk(content=piece) for piece in pieces)) + END)
+    completion, chunks = read(chat_reader.Reader, sse(*(chunk(content=piece) for piece in pieces)) + END)
     assert text_of(completion.content) == "".join(delta.text for delta in chunks) == text
 
 
@@ -296,13 +296,13 @@ def test_a_lone_surrogate_anywhere_leaves_a_reply_that_can_be_logged():
 
 def test_bytes_that_are_not_utf8_are_replaced():
     stream = sse(chunk(content="a?b")).replace(b"?", b"\xe5\x8c") + END
-    assert read(chat.Reader, stream)[0].content == (Text("a\ufffdb"),)
+    assert read(chat_reader.Reader, stream)[0].content == (Text("a\ufffdb"),)
 
 
 def test_a_plain_json_completion_is_accepted():
     made = [{"function": {"name": "a", "arguments": ""}}] * 2
     body = json.dumps({"choices": [{"message": {"content": "Hi", "tool_calls": made}}]}, indent=2).encode()
-    completion, chunks = read(chat.Reader, b"\n\n", body[:9], body[9:])
+    completion, chunks = read(chat_reader.Reader, b"\n\n", body[:9], body[9:])
     assert (chunks, calls(completion)) == ([TextDelta("Hi")], [("a", {})] * 2)
 
 
@@ -334,7 +334,7 @@ def test_usage_counts_cache_hits(usage, expected):
     ids=range(9),
 )
 def test_an_endless_stream_is_refused_at_a_stated_limit(start, endless, limit):
-    splitter = splitting.Splitter(chat.Reader(lambda chunk: None).feed)
+    splitter = splitting.Splitter(chat_reader.Reader(lambda chunk: None).feed)
     splitter.feed(start)
     with pytest.raises(ModelError, match=limit) as caught:
         for _ in range(1000):
@@ -344,7 +344,7 @@ def test_an_endless_stream_is_refused_at_a_stated_limit(start, endless, limit):
 
 def test_a_reply_just_under_the_limit_is_whole():
     pieces = [sse(chunk(content="x" * 2**20))] * 16
-    assert len(text_of(read(chat.Reader, *pieces, END)[0].content)) == draft.MAX_REPLY
+    assert len(text_of(read(chat_reader.Reader, *pieces, END)[0].content)) == draft.MAX_REPLY
 
 
 def test_images_of_tool_results_follow_all_the_results():

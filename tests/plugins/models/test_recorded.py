@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from snaffle.plugins.models.wire import chat, messages
+from snaffle.plugins.models.wire import chat_reader, messages
 from snaffle.services.content import ToolCall, text_of
 from snaffle.services.llm import ModelError, TextDelta
 from tests.model_server import Raw
@@ -36,7 +36,7 @@ def outcome(completion, chunks):
 
 def test_a_recorded_stream_gives_its_result_however_its_bytes_are_split(name):
     stream, expected = Path(FOLDER, name).read_bytes(), EXPECTED[name]
-    reader = messages.Reader if name.startswith("anthropic/") else chat.Reader
+    reader = messages.Reader if name.startswith("anthropic/") else chat_reader.Reader
     rng = random.Random(name)
     splits = [range(0, len(stream), size) for size in (len(stream), 1, 2, 3, 7, 64, 1000)]
     splits += [[0, *sorted(rng.sample(range(len(stream)), 40))] for _ in range(20)]

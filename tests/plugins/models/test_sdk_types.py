@@ -12,7 +12,7 @@ import typing_extensions
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snaffle.plugins.models.wire import chat, messages, responses
+from snaffle.plugins.models.wire import chat, chat_reader, messages, responses
 from snaffle.plugins.models.wire.http import Endpoint
 from snaffle.services.content import Image, Reasoning, Text, ToolCall
 from tests.model_server import chunk, history_fault, sse
@@ -57,7 +57,7 @@ def thoughts(model, before):
     """Return the reasoning that this model's reader makes, after these messages."""
     match model:
         case "chat/x":
-            stream, reader = sse(chunk("stop", reasoning_content="Hm")), chat.Reader
+            stream, reader = sse(chunk("stop", reasoning_content="Hm")), chat_reader.Reader
         case "responses/x":
             stream, reader = test_responses.STREAM, responses.Reader
         case "messages/x":

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from snaffle import open_harness
-from snaffle.plugins.models.wire import chat, messages, responses
+from snaffle.plugins.models.wire import chat, chat_reader, messages, responses
 from snaffle.plugins.models.wire.errors import failure as explain
 from snaffle.services.content import Reasoning, Text, ToolCall, text_of
 from snaffle.services.llm import ContextOverflow, ModelError
@@ -106,7 +106,7 @@ def test_a_whole_reply_is_read_however_it_is_shaped(api, body):
 @pytest.mark.parametrize("body", [whole(DELTAS)[:-9], whole(DELTAS[0]) + b"\n" + whole(DELTAS[0])])
 def test_plain_json_that_was_cut_is_asked_for_again(body):
     with pytest.raises(ModelError) as caught:
-        read(chat.Reader, body)
+        read(chat_reader.Reader, body)
     assert caught.value.retryable
 
 
