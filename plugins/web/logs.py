@@ -13,6 +13,7 @@ from snaffle.services.lines import title_after
 from snaffle.services.log import (
     AssistantMessage,
     Compaction,
+    Discarded,
     PromptSnapshot,
     SessionEvent,
     SessionStart,
@@ -109,7 +110,7 @@ class Log:
                 self.context_used = event.usage.input + event.usage.output or self.context_used
             case PromptSnapshot():
                 self.model = event.model
-            case Compaction() | SubagentUsage():
+            case Compaction() | Discarded() | SubagentUsage():
                 self.usage += event.usage
             case UserQueued():
                 self.queued[event.seq] = event

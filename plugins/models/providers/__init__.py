@@ -28,7 +28,6 @@ from snaffle.services.llm import (
     OnChunk,
     Provider,
     Request,
-    Unsupported,
 )
 
 if TYPE_CHECKING:

@@ -80,7 +80,7 @@ class Rewrite:
         return merged | ({"required": required} if required else {})
 
     def _node(self, node: object, path: tuple[str, ...]) -> Schema:
-        """Rewrite one subschema. `path` has an entry for each level: the reference, where one was followed."""
+        """Rewrite one subschema. `path` has an entry for each level: the reference followed, if any."""
         self._room -= 1
         if not isinstance(node, dict) or len(path) > _DEEPEST or self._room < 0:
             return {}
@@ -141,9 +141,9 @@ class Rewrite:
             names = [self._alias(name) for name in _texts(node.get("required")) if name in properties]
             if names or node.get("required") == []:
                 out["required"] = list(dict.fromkeys(names))
-        if isinstance(more := node.get("additionalProperties"), bool | dict) and not self._plain:
-            if "patternProperties" not in node:
-                out["additionalProperties"] = more if isinstance(more, bool) else self._node(more, path)
+        more = node.get("additionalProperties")
+        if isinstance(more, bool | dict) and not self._plain and "patternProperties" not in node:
+            out["additionalProperties"] = more if isinstance(more, bool) else self._node(more, path)
         if "items" in node or "array" in map(str.lower, _texts(node.get("type"))):
             items = node.get("items")
             places = [*_list(node.get("prefixItems")), *(items if isinstance(items, list) else [items])]

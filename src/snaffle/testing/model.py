@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
+import attrs
 import msgspec
 import trio
 
@@ -68,7 +69,7 @@ class ScriptedModel:
         """Give the next reply, a word at a time."""
         await trio.lowlevel.checkpoint()
         # The conversation's list goes on growing, and a test wants it as it was sent.
-        self.requests.append(Request(request.model, request.system, request.tools, tuple(request.messages)))
+        self.requests.append(attrs.evolve(request, messages=tuple(request.messages), memo={}))
         if not (self._always or self.script):
             raise ModelError(f"The script has no reply for request {len(self.requests)}.")
         reply = self._always or self.script.pop(0)
