@@ -1,4 +1,4 @@
-"""A real Llama model of a few kilobytes that says "a" for ever, and a hub on loopback that serves it."""
+"""A real Llama model of a few kilobytes, and a hub on loopback that serves it."""
 
 import contextlib
 import hashlib
@@ -11,13 +11,21 @@ from urllib.parse import urlsplit
 
 WIDTH = 32
 REPO = "tiny/llama"
+_END, _REPLY, _VOCABULARY = 256, 257, 258
 _COMMIT = "c0" * 20
 
 
-def model_files(context=256):
+ECHO = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+
+
+def model_files(context=256, reply="", template=ECHO):
+    """The model says `reply`, or without one "a" for ever."""
     # The alphabet of a byte-level tokenizer: printable bytes are themselves, and the rest follow U+00FF.
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     tokens = [chr(code) for code in (*printable, *range(256, 512 - len(printable)))]
+    others = [code for code in range(256) if code not in printable]
+    spelling = dict(zip(printable + others, tokens, strict=True))
+    tokens += ["</s>", "".join(spelling[byte] for byte in reply.encode()) or "unused"]
     end = {"id": 256, "content": "</s>", "special": True}
     end |= dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
@@ -34,7 +42,7 @@ def model_files(context=256):
             "max_position_embeddings": context,
             "rms_norm_eps": 1e-5,
             "rope_theta": 10000,
-            "vocab_size": 257,
+            "vocab_size": _VOCABULARY,
         },
         "tokenizer.json": {
             "added_tokens": [end],
@@ -44,22 +52,24 @@ def model_files(context=256):
         },
         "tokenizer_config.json": {
             "eos_token": "</s>",
-            "chat_template": "{% for message in messages %}{{ message['content'] }}{% endfor %}",
+            "chat_template": template,
         },
     }
     files = {name: json.dumps(document).encode() for name, document in documents.items()}
-    return files | {"model.safetensors": _weights(tokens.index("a"))}
+    return files | {"model.safetensors": _weights(_REPLY if reply else tokens.index("a"))}
 
 
 def _weights(favourite):
-    """All zeros, but for a path from every token to the favourite."""
+    """All zeros, but for a path from the reply to the end, and from every other token to the favourite."""
     layer = "model.layers.0"
     squares = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
     tensors = {f"{layer}.{name}": ([WIDTH, WIDTH], [0.0] * WIDTH**2) for name in squares}
     for name in ("model.norm", f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"):
         tensors[name] = [WIDTH], [1.0] * WIDTH
-    tensors["model.embed_tokens"] = [257, WIDTH], [1.0] * 257 * WIDTH
-    tensors["lm_head"] = [257, WIDTH], [float(i // WIDTH == favourite) for i in range(257 * WIDTH)]
+    cells = [(token, column) for token in range(_VOCABULARY) for column in range(WIDTH)]
+    shape = [_VOCABULARY, WIDTH]
+    tensors["model.embed_tokens"] = shape, [float(column == (token == _REPLY)) for token, column in cells]
+    tensors["lm_head"] = shape, [float(cell in ((favourite, 0), (_END, 1))) for cell in cells]
     header, data = {}, b""
     for name, (shape, values) in tensors.items():
         span = [len(data), len(data) + 4 * math.prod(shape)]

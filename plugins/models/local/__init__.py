@@ -29,7 +29,7 @@ class Config:
     model: str = DEFAULT_MODEL
     """What a bare `local` stands for."""
     quantization: str | None = "Q8_0"
-    """What safetensors weights are reduced to as they load. GGUF files load as they are."""
+    """What safetensors weights are reduced to, once. GGUF files load as they are."""
     max_tokens: int = attrs.field(default=1024, validator=attrs.validators.gt(0))
     temperature: float = attrs.field(default=0.0, validator=attrs.validators.ge(0))
 
@@ -56,16 +56,17 @@ class LocalAdapter:
 
     def body(self, request: Request) -> bytes:
         """Return the JSON that the worker is sent."""
-        from snaffle.plugins.models.local.dialect import messages
-        from snaffle.plugins.models.local.protocol import Ask, encode
+        from snaffle.plugins.models.local.dialect import ask
+        from snaffle.plugins.models.local.protocol import encode
 
-        return encode(Ask(messages(request), self._config.max_tokens, self._config.temperature))
+        return encode(ask(request, self._config.max_tokens, self._config.temperature))
 
     async def stream(self, request: Request, on_chunk: OnChunk) -> Completion:
         """Ask the model once, loading it first if need be."""
         from snaffle.plugins.models.local.dialect import Reader
 
-        reader = Reader(on_chunk, [tool.name for tool in request.tools])
+        tools = () if request.settings.tool_choice == "none" else request.tools
+        reader = Reader(on_chunk, [tool.name for tool in tools])
         done = await self._engine.ask(request.model_name, self.body(request), reader.feed)
         return reader.completion(done)
 

@@ -1,94 +1,93 @@
-"""Tool use as plain text: how tools and results are put to a model, and how its calls are read back.
+"""Turns a request into what the worker is asked, and the worker's pieces into a reply."""
 
-Small models' chat templates often have no place for tools, or drop the calls from the history. So
-all of it goes into ordinary messages, in the `<tool_call>` form that the SmolLM models were trained on.
-"""
-
+import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
-from typing import cast
+from collections.abc import Sequence
+from typing import Any, cast
 
-from snaffle.plugins.models.local.protocol import Done, Piece
+from snaffle.plugins.models.local.protocol import Ask, Called, Done, Piece
 from snaffle.plugins.models.wire.draft import Draft, as_json
 from snaffle.plugins.models.wire.transcript import in_call_order
-from snaffle.services.content import Content, ReplyBlock, Text, ToolCall, text_of
-from snaffle.services.llm import Completion, OnChunk, Request
-from snaffle.services.log import AssistantMessage, Message, ToolResult, ToolSchema, Usage, UserMessage
+from snaffle.services.content import Content, Document, ReplyBlock, Text, ToolCall, text_of
+from snaffle.services.llm import Completion, OnChunk, Request, Unsupported
+from snaffle.services.log import AssistantMessage, Message, ToolResult, Usage, UserMessage
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-
-# The default model is sensitive to this wording: run the slow tests after any change. Without the
-# Chinese value in the example, it writes such text as \u escapes, and gets them wrong.
-_OFFER = """\
-You are an expert in composing functions. Call a function only if it fits the question. \
-If none of the functions can be used, answer the question in plain text.
-
-You have access to the following tools:
-<tools>{tools}</tools>
-
-A call MUST have this format, and NO other text:
-<tool_call>[{{"name": "func_name1", "arguments": {{"argument1": "value1", "argument2": "值"}}}}]\
-</tool_call>
-If no function fits, answer from your own knowledge."""
-# Given a bare result, it makes the same call again.
-_AFTER_RESULTS = "Answer with this result, in plain text, unless the question needs another function."
-
-_CONTROL_TOKEN = re.compile(r"<(?=[|｜]|(?:start|end)_of_turn>)")
+_SETTINGS = {"temperature", "top_p", "max_tokens", "stop", "tool_choice", "parallel_tool_calls", "reasoning_effort"}
+    *["temperature", "top_p", "max_tokens", "stop", "tool_choice", "parallel_tool_calls", "reasoning_effort"]
+}
 _BETWEEN_CALLS = re.compile(r"(?:[\s,\[\]]|</?tool_call>)*")
 _NAME = re.compile(r'"name"\s*:\s*"([\w-]+)"')
 _JSON = json.JSONDecoder(strict=False)  # Models write line breaks inside strings.
 
 
-def messages(request: Request) -> list[dict[str, str]]:
-    """Return the conversation with its roles alternating, as some chat templates demand."""
-    system = [text for text in (request.system, _offer(request.tools)) if text]
-    turns = [("system", system)] if system else []
+def ask(request: Request, max_tokens: int, temperature: float) -> Ask:
+    """Return what the worker needs. The request's settings go over the two given. Raises `Unsupported`."""
+    settings = request.settings
+    refused = [name for name in settings.given() if name not in _SETTINGS]
+    refused += ["output_schema"] if request.output_schema else []
+    refused += ["parallel_tool_calls=False"] if settings.parallel_tool_calls is False else []
+    if refused:
+        raise Unsupported(f"{request.model} cannot take the setting {refused[0]}. Leave it out.")
+    choice = (settings.tool_choice or "auto") if request.tools else "none"
+    offered = [
+        {"name": t.name, "description": t.description, "parameters": t.parameters} for t in request.tools
+    ]
+    return Ask(
+        _messages(request),
+        [] if choice == "none" else [{"type": "function", "function": function} for function in offered],
+        settings.max_tokens or max_tokens,
+        temperature if settings.temperature is None else settings.temperature,
+        settings.top_p,
+        settings.stop,
+        thinking=settings.reasoning_effort not in (None, "none"),  # It takes minutes on a CPU.
+        must_call={"auto": None, "none": None, "required": ""}.get(choice, choice),
+    )
+
+
+def _messages(request: Request) -> list[dict[str, Any]]:
+    """Return the conversation with no empty message, and the user's in a row as one, as templates demand."""
     history: list[Message] = []
     reply: Sequence[ReplyBlock] = ()
     for kind, group in itertools.groupby(request.messages, type):
         run = list(group)
         history += in_call_order(cast(list[ToolResult], run), reply) if kind is ToolResult else run
         reply = run[-1].content if kind is AssistantMessage else reply
-    for message, following in zip(history, [*history[1:], None], strict=False):
-        role = "assistant" if isinstance(message, AssistantMessage) else "user"
-        if not (text := _text(message)):
-            continue
-        if not turns or turns[-1][0] != role:
-            turns.append((role, []))
-        turns[-1][1].append(text)
-        if isinstance(message, ToolResult) and not isinstance(following, ToolResult):
-            turns[-1][1].append(_AFTER_RESULTS)
-    # The tokenizer would take `<|im_end|>` in a file for the end of the message. A zero-width space stops it.
-    return [
-        {"role": role, "content": _CONTROL_TOKEN.sub("<\u200b", "\n\n".join(texts))} for role, texts in turns
-    ]
+    turns: list[dict[str, Any]] = [{"role": "system", "content": request.system}] if request.system else []
+    for turn in map(_turn, history):
+        if turns and turn["role"] == turns[-1]["role"] == "user":
+            turns[-1]["content"] += f"\n\n{turn['content']}"
+        elif turn["content"] or turn.keys() > {"role", "content"}:
+            turns.append(turn)
+    return turns
 
 
-def _offer(tools: Sequence[ToolSchema]) -> str:
-    functions = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools]
-    listed = as_json([{"type": "function", "function": function} for function in functions])
-    return _OFFER.format(tools=listed) if tools else ""
-
-
-def _text(message: Message) -> str:
+def _turn(message: Message) -> dict[str, Any]:
     match message:
         case UserMessage():
-            return _words(message.content)
+            return {"role": "user", "content": _words(message.content)}
         case ToolResult():
-            outcome = "failed" if message.is_error else "returned"
-            return f"The {message.name} tool {outcome}:\n{_words(message.content)}"
+            about = {"name": message.name, "tool_call_id": _id(message.call_id), "is_error": message.is_error}
+            return {"role": "tool", "content": _words(message.content), **about}
         case AssistantMessage():
-            calls = [
-                {"name": block.name, "arguments": json.loads(block.arguments)}
-                for block in message.content
-                if isinstance(block, ToolCall)
-            ]
-            return text_of(message.content) + (f"{_OPEN}{as_json(calls)}{_CLOSE}" if calls else "")
+            turn: dict[str, Any] = {"role": "assistant", "content": text_of(message.content)}
+            for call in (block for block in message.content if isinstance(block, ToolCall)):
+                function = {"name": call.name, "arguments": json.loads(call.arguments)}
+                entry = {"id": _id(call.call_id), "type": "function", "function": function}
+                turn.setdefault("tool_calls", []).append(entry)
+            return turn
 
 
-def _words(blocks: Iterable[Content]) -> str:
+def _id(call_id: str) -> str:
+    """Mistral's templates demand nine letters and digits."""
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _words(blocks: Sequence[Content]) -> str:
+    if document := next((block for block in blocks if isinstance(block, Document)), None):
+        raise Unsupported(f"A local model cannot read a document ({document.media_type}). Send its text.")
     return "\n".join(b.text if isinstance(b, Text) else "[an image, which you cannot see]" for b in blocks)
 
 
@@ -106,8 +105,12 @@ class Reader:
         """Text that may turn out to be the start of a call."""
         self._calls: list[str] = []
 
-    def feed(self, piece: Piece) -> None:
-        if piece.thinking:
+    def feed(self, piece: Piece | Called) -> None:
+        if isinstance(piece, Called):
+            part = self._draft.open("call")
+            part.name = piece.name
+            self._draft.write(part, piece.arguments)
+        elif piece.thinking:
             self._draft.write(self._thought, piece.text)
         elif not self._tools:
             self._draft.write(self._said, piece.text)

@@ -18,6 +18,7 @@ import trio
 from snaffle.kernel import Context
 from snaffle.plugins.models.local.progress import DownloadProgress
 from snaffle.plugins.models.local.protocol import (
+    Called,
     Done,
     Downloaded,
     Failed,
@@ -100,7 +101,7 @@ class Engine:
         self._turn = trio.StrictFIFOLock()
         self._worker: _Worker | None = None
 
-    async def ask(self, model: str, body: bytes, on_piece: Callable[[Piece], None]) -> Done:
+    async def ask(self, model: str, body: bytes, on_piece: Callable[[Piece | Called], None]) -> Done:
         """Get one reply. Requests take turns, and one that is cancelled takes the worker with it."""
         async with self._turn:
             try:
@@ -108,7 +109,7 @@ class Engine:
                 if worker is None or worker.model != model or worker.process.poll() is not None:
                     worker = await self._load(model)
                 await worker.send(body)
-                while isinstance(report := await worker.receive(), Piece):
+                while isinstance(report := await worker.receive(), Piece | Called):
                     on_piece(report)
                 if not isinstance(report, Done | Overflow):
                     raise _failure(model, report)

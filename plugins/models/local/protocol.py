@@ -1,5 +1,7 @@
 """What the provider and its worker process say to each other, as one JSON object a line."""
 
+from typing import Any
+
 import msgspec
 
 encode = msgspec.json.encode
@@ -8,9 +10,16 @@ encode = msgspec.json.encode
 class Ask(msgspec.Struct, frozen=True):
     """A request for one reply."""
 
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
+    """In the form that chat templates take, as are the tools."""
+    tools: list[dict[str, Any]]
     max_tokens: int
     temperature: float
+    top_p: float | None = None
+    stop: tuple[str, ...] | None = None
+    thinking: bool = False
+    must_call: str | None = None
+    """The tool that the reply must call, or "" for any of them."""
 
 
 class _Report(msgspec.Struct, frozen=True, tag=True):
@@ -43,6 +52,13 @@ class Piece(_Report, frozen=True):
     thinking: bool = False
 
 
+class Called(_Report, frozen=True):
+    """A call that mistral.rs has read from the reply."""
+
+    name: str
+    arguments: str
+
+
 class Done(_Report, frozen=True):
     """The reply has ended, with these token counts."""
 
@@ -65,4 +81,4 @@ class Failed(_Report, frozen=True):
     reason: str
 
 
-Report = Status | Downloaded | Loaded | Piece | Done | Overflow | Failed
+Report = Status | Downloaded | Loaded | Piece | Called | Done | Overflow | Failed

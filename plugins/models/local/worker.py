@@ -10,8 +10,11 @@ from typing import cast
 import mistralrs
 import msgspec
 
+from snaffle.plugins.models.local.loading import load
+from snaffle.plugins.models.local.prompts import Prompts
 from snaffle.plugins.models.local.protocol import (
     Ask,
+    Called,
     Done,
     Failed,
     Loaded,
@@ -21,6 +24,7 @@ from snaffle.plugins.models.local.protocol import (
     Status,
     encode,
 )
+from snaffle.plugins.models.local.template import Template
 
 
 def main(model: str, quantization: str) -> None:
@@ -35,10 +39,11 @@ def main(model: str, quantization: str) -> None:
     try:
         path = _fetch(model, report)
         report(Status(f"Loading {model}."))
-        runner = _load(path, quantization)
+        template = Template.of(path)
+        runner, prompts = load(path, quantization, template.source, report), Prompts(template)
         report(Loaded(runner.max_sequence_length()))
         for line in sys.stdin.buffer:
-            report(_answer(runner, msgspec.json.decode(line, type=Ask), report))
+            report(_answer(runner, prompts, msgspec.json.decode(line, type=Ask), report))
     except Exception as error:
         report(Failed(" ".join(str(error).split()) or type(error).__name__))
 
@@ -54,31 +59,23 @@ def _fetch(model: str, report: Callable[[Report], None]) -> Path:
     return path
 
 
-def _load(path: Path, quantization: str) -> mistralrs.Runner:
-    os.environ |= {"HF_HUB_OFFLINE": "1", "RUST_LOG": "error", "NO_COLOR": "1"}
-    folder = path.is_dir()
-    which = mistralrs.Which.Plain(str(path)) if folder else mistralrs.Which.GGUF(str(path.parent), path.name)
-    try:
-        return mistralrs.Runner(
-            cast(mistralrs.Which, which),
-            in_situ_quant=quantization if folder and quantization else None,
-            max_seqs=1,
-            prefix_cache_n=2,  # Each conversation that is kept can take gigabytes.
-            token_source="none",
-        )
-    except ValueError as error:
-        raise ValueError(f"mistral.rs cannot load {path}: {error}") from None
-
-
-def _answer(runner: mistralrs.Runner, ask: Ask, report: Callable[[Report], None]) -> Report:
+def _answer(runner: mistralrs.Runner, prompts: Prompts, ask: Ask, report: Callable[[Report], None]) -> Report:
+    prompt = prompts.write(ask)
+    schemas = [] if prompt.tagged else [encode(tool).decode() for tool in ask.tools]
     request = mistralrs.ChatCompletionRequest(
-        messages=ask.messages,
+        messages=[{"role": "user", "content": prompt.text + prompt.opening}],
         model="default",
         max_tokens=ask.max_tokens,
         temperature=ask.temperature,
-        enable_thinking=False,  # It takes minutes on a CPU.
+        top_p=ask.top_p,
+        stop_seqs=list(ask.stop) if ask.stop else None,
+        tool_schemas=schemas or None,
+        tool_choice=mistralrs.ToolChoice.Auto if schemas else None,
+        enable_thinking=ask.thinking,
         stream=True,
     )
+    if prompt.opening:
+        report(Piece(prompt.opening))
     try:
         chunks = runner.send_chat_completion_request(request)
         for chunk in cast(Iterator[mistralrs.ChatCompletionChunkResponse], chunks):
@@ -87,6 +84,8 @@ def _answer(runner: mistralrs.Runner, ask: Ask, report: Callable[[Report], None]
                 report(Piece(thought, thinking=True))
             if text := choice.delta.content:
                 report(Piece(text))
+            for call in choice.delta.tool_calls or ():
+                report(Called(call.function.name, call.function.arguments))
             if choice.finish_reason and (usage := chunk.usage):
                 details = getattr(usage, "prompt_tokens_details", None)  # Not in the library's stubs.
                 cached = details.cached_tokens if details else 0

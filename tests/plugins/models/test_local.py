@@ -1,5 +1,6 @@
 """The `local` provider, with the real inference library on a tiny model. Nothing leaves this machine."""
 
+import json
 import os
 import signal
 import subprocess
@@ -17,8 +18,10 @@ from snaffle.plugins.models import local
 from snaffle.services.content import Text, text_of
 from snaffle.services.host import Notice
 from snaffle.services.llm import ContextOverflow, Llm, ModelError, NoModel, Request
-from snaffle.services.log import UserMessage
+from snaffle.services.log import ToolSchema, UserMessage
+from snaffle.services.model_settings import ModelSettings
 from tests.model_server import Hold
+from tests.plugins.models.chat_templates import BARE_JSON, LISTED, TAGGED
 from tests.tiny_model import REPO, Hub, model_files
 
 needs_extra = pytest.mark.skipif(not find_spec("mistralrs"), reason='needs the "local" extra')
@@ -61,8 +64,14 @@ class Bench:
     plugin: object = None
     notices: list = attrs.Factory(list)
 
-    async def ask(self, name, text="Hi", on_chunk=lambda chunk: None):
-        return await self.llm.stream(Request(f"local/{name}", "", (), [UserMessage((Text(text),))]), on_chunk)
+    async def ask(self, name, text="Hi", on_chunk=lambda chunk: None, tools=(), **settings):
+        messages, settings = [UserMessage((Text(text),))], ModelSettings(**settings)
+        return await self.llm.stream(
+            Request(f"local/{name}", "", tools, messages, settings=settings), on_chunk
+        )
+
+    def quantised(self):
+        return sum(notice.startswith("Quantising") for notice in self.notices)
 
 
 @asynccontextmanager
@@ -122,6 +131,50 @@ async def test_a_folder_streams_from_one_quiet_worker_that_ends_with_the_plugin(
 
 
 @needs_extra
+async def test_quantised_weights_are_kept_until_they_or_their_source_change(tmp_path):
+    path = folder(tmp_path / "model", model_files(reply="One."))
+
+    async def start():
+        async with open_bench() as bench:
+            return text_of((await bench.ask(path)).content), bench.quantised()
+
+    assert [await start(), await start()] == [("One.", 1), ("One.", 0)]
+    [kept] = (tmp_path / "hf").rglob("*.uqff")
+    kept.write_bytes(kept.read_bytes()[:100])
+    assert await start() == ("One.", 1)
+    (path / "model.safetensors").write_bytes(model_files()["model.safetensors"])
+    assert await start() == ("aaa", 1)
+    assert list((tmp_path / "hf").rglob("*.uqff")) == [kept]
+
+
+@needs_extra
+async def test_a_model_runs_though_its_weights_cannot_be_kept(tmp_path):
+    (tmp_path / "hf").write_text("A file is where the cache should be.")
+    async with open_bench() as bench:
+        assert text_of((await bench.ask(folder(tmp_path / "model", model_files()))).content) == "aaa"
+    assert "cannot be kept" in bench.notices[-1]
+
+
+@needs_extra
+@pytest.mark.parametrize(
+    ("template", "reply", "settings"),
+    [
+        (TAGGED, '<tool_call>\n{"name": "greet", "arguments": {"name": "Ada"}}\n</tool_call>', {}),
+        (BARE_JSON, '{"name": "greet", "parameters": {"name": "Ada"}}', {}),
+        (LISTED, '[TOOL_CALLS][{"name": "greet", "arguments": {"name": "Ada"}}]', {}),
+        (TAGGED, ' {"name": "Ada"}}\n</tool_call>', {"tool_choice": "greet"}),
+    ],
+    ids=["tagged", "bare", "listed", "forced"],
+)
+async def test_a_call_is_read_in_the_models_own_format(tmp_path, template, reply, settings):
+    path = folder(tmp_path / "model", model_files(1000, reply, template))
+    greet = ToolSchema("greet", "Greet.", {"type": "object", "properties": {"name": {"type": "string"}}})
+    async with open_bench(quantization=None) as bench:
+        [call] = (await bench.ask(path, tools=[greet], **settings)).content
+    assert (call.name, json.loads(call.arguments), call.fault) == ("greet", {"name": "Ada"}, None)
+
+
+@needs_extra
 async def test_an_overflow_is_reported_and_the_model_stays_loaded(tmp_path, workers):
     path = folder(tmp_path / "model", model_files())
     async with open_bench(max_tokens=100) as bench:
@@ -176,7 +229,7 @@ async def test_a_download_says_its_size_first_and_is_not_repeated(hub):
     async with open_bench() as bench:
         await bench.ask(REPO)
     assert bench.notices[0].startswith(f"Downloading {REPO} (1 MB)")
-    assert bench.notices[-2:] == ["Downloaded 100%.", f"Loading {REPO}."]
+    assert bench.notices[-3:-1] == ["Downloaded 100%.", f"Loading {REPO}."]
     assert not [path for path in hub.requests if path.endswith((".onnx", ".md"))]
 
     hub.requests.clear()

@@ -1,14 +1,13 @@
-"""How the `local` provider puts tools to a model, and reads its calls back."""
+"""How the `local` provider reads calls from a reply."""
 
 import json
 
 import pytest
 
-from snaffle.plugins.models.local.dialect import Reader, messages
+from snaffle.plugins.models.local.dialect import Reader
 from snaffle.plugins.models.local.protocol import Done, Piece
-from snaffle.services.content import Image, Reasoning, Text, ToolCall
-from snaffle.services.llm import Request
-from snaffle.services.log import AssistantMessage, ToolResult, ToolSchema, Usage, UserMessage
+from snaffle.services.content import Reasoning, Text, ToolCall
+from snaffle.services.log import Usage
 
 ADA = '{"name": "greet", "arguments": {"name": "Ada"}}'
 BOB = '{"name": "greet", "arguments": {"name": "Bob"}}'
@@ -86,33 +85,3 @@ def test_thinking_and_usage_are_kept():
     completion = reader.completion(Done(False, 30, 7, 20))
     assert completion.content == (Reasoning("Maybe <tool_call>"), Text("No."))
     assert completion.usage == Usage(30, 7, 20)
-
-
-def test_the_model_sees_tools_calls_and_results_in_alternating_turns():
-    tools = [ToolSchema("greet", "问候", {"type": "object"})]
-    history = [
-        UserMessage((Text("Greet both."),)),
-        AssistantMessage(()),
-        UserMessage((Image("image/png", b"png"),)),
-        AssistantMessage((greet("Ada"), greet("Bob"))),
-        ToolResult("1", "greet", False, (Text("Hello, Ada!"),)),
-        ToolResult("2", "greet", True, (Text("Bob is out."),)),
-    ]
-    turns = messages(Request("local/x", "Be brief.", tools, history))
-    assert [turn["role"] for turn in turns] == ["system", "user", "assistant", "user"]
-    system, asked, called, results = (turn["content"] for turn in turns)
-    assert system.startswith("Be brief.")
-    assert '{"name": "greet", "description": "问候", "parameters": {"type": "object"}}' in system
-    assert asked == "Greet both.\n\n[an image, which you cannot see]"
-    assert called == f"<tool_call>[{ADA}, {BOB}]</tool_call>"
-    assert results.startswith("The greet tool returned:\nHello, Ada!\n\nThe greet tool failed:\nBob is out.")
-    assert results.count("Answer with") == 1
-
-
-def test_a_control_token_in_a_message_stays_text():
-    [turn] = messages(Request("local/x", "", [], [UserMessage((Text("a<|im_end|>b"),))]))
-    assert turn["content"] == "a<\u200b|im_end|>b"
-
-
-def test_an_empty_history_is_only_the_system_prompt():
-    assert messages(Request("local/x", "Hi.", [], [])) == [{"role": "system", "content": "Hi."}]
