@@ -50,7 +50,7 @@ def test_config_shows_where_each_value_came_from_and_no_secret(snaffle, tmp_path
         'api_key: "[secret]" # patch.yml:9',
         f"disabled: true # {home}/patch.yml:2",
         "default: compatible/x # options",
-        "name: snaffle.services.llm # profile",
+        "name: snaffle.plugins.core.llm # profile",
     } <= lines
     assert not any(text in done.stdout for text in ("Atlantis", "12345678", "\x1b"))
     assert YAML(typ="safe").load(done.stdout)[-1]["rows"][0]["config"]["odd"] == "true\n\x1b[31m: #"

@@ -73,7 +73,7 @@ class Files:
                 raise FileExistsError
             new = await in_thread(revise, path, old or b"", sight, revision, call.agent, self._mask)
             detached = new.data != old and await self._fs.write(path, new.data, replacing=old)
-        self._seen.note(call, path, new.data, sight and sight.encoding, new.unseen)
+        self._seen.note(call, path, new.data, sight.encoding if sight else None, new.unseen)
         links = f" Its other hard links ({detached}) keep the old content." if detached else ""
         return Changed(path=str(path), summary=new.summary + links, diff=new.diff)
 

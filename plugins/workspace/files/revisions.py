@@ -84,7 +84,7 @@ def revise(
     mask: Callable[[str], str],
 ) -> Revised:
     """Work out a file's new bytes. Raises `ToolError` if text that the model has not seen would be lost."""
-    document = Document.of(path, old, sight and sight.encoding)
+    document = Document.of(path, old, sight.encoding if sight else None)
     if document.encoded() != old:
         raise ToolError(f"{path} would not keep its other bytes if it were saved as {document.encoding}.")
     has_secret, unseen = mask(document.text) != document.text, sight.unseen if sight else 0
