@@ -3,24 +3,26 @@
 Only what the model sees gets shorter. The log keeps everything, the requests for a summary too.
 """
 
-import re
+import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import msgspec
 
 from snaffle.kernel import Context
 from snaffle.plugins.models.wire.errors import Unexplained
+from snaffle.plugins.models.wire.markup import starts_with_call
 from snaffle.services.agents import Agent, Compact, PreStep, StepFailed
 from snaffle.services.commands import Commands
-from snaffle.services.content import Image, Text, ToolCall, text_of, well_formed
+from snaffle.services.content import Document, Image, ReplyBlock, Text, ToolCall, text_of, well_formed
 from snaffle.services.history import PRUNED, History, is_summary, prunable
 from snaffle.services.host import Notice
-from snaffle.services.llm import Completion, ContextOverflow, Llm, ModelError, Request
+from snaffle.services.llm import Chunk, Completion, ContextOverflow, Llm, ModelError, Request, Retrying
 from snaffle.services.log import (
     AssistantMessage,
     Compaction,
+    Discarded,
     Message,
     StepStart,
     ToolResult,
@@ -37,10 +39,11 @@ INSTRUCTIONS = (
     " Be brief, write in the user's language, and reply with the summary alone."
 )
 
-_THINKING = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
 _BYTES_A_TOKEN = 3
 """About right for Chinese, and on the safe side for English and code."""
 _IMAGE_TOKENS = 1500
+_BYTES_A_PAGE = 50_000
+"""Of a PDF, each page of which counts as an image."""
 _RESULT_TOKENS = 600
 """How much of each result the summary's writer reads."""
 _SMALLEST_PART = 200
@@ -84,6 +87,21 @@ class _Gauge:
                 self.tokens += _tokens([message])
         self.counted = len(history.messages)
         return self.tokens
+
+
+@attrs.define
+class _Bill:
+    """The tokens of compaction's own requests that the log has yet to be told of."""
+
+    usage: Usage = Usage()
+
+    def on_chunk(self, chunk: Chunk) -> None:
+        if type(chunk) is Retrying:
+            self.usage += chunk.usage
+
+    def settle(self) -> Usage:
+        usage, self.usage = self.usage, Usage()
+        return usage
 
 
 class Compactor:
@@ -164,10 +182,20 @@ class Compactor:
             return False
         opening = UserMessage((Text("[Earlier messages are left out.]"),))
         try:
-            await self._ask(agent, Request(request.model, request.system, request.tools, (opening, *kept)))
+            with self._billing(agent) as bill:
+                await self._ask(agent, attrs.evolve(request, messages=(opening, *kept), memo={}), bill)
         except ModelError:
             return False
         return True
+
+    @contextlib.contextmanager
+    def _billing(self, agent: Agent) -> Iterator[_Bill]:
+        """However the block ends, log the tokens that no summary has accounted for."""
+        try:
+            yield (bill := _Bill())
+        finally:
+            if bill.usage != Usage():
+                agent.session.append(Discarded(agent.model, bill.usage), self._ctx.name)
 
     def _gauge(self, history: History) -> _Gauge:
         gauge = self._gauges.get(history)
@@ -194,47 +222,53 @@ class Compactor:
             return False
         system = f"{INSTRUCTIONS} Be sure to keep: {well_formed(focus)}" if focus else INSTRUCTIONS
         passages, room = [_passage(message) for message in old], max(window // 2, _SMALLEST_PART)
-        summary, usage = "", Usage()
-        while passages:
-            part = _first_part(passages, room)
-            so_far = [f"A summary of what came earlier:\n{summary}"] if summary else []
-            try:
-                summary, used = await self._summary(agent, system, "\n\n".join([*so_far, *part]))
-            except (ContextOverflow, Unexplained):
-                if (room := min(room, _size("".join(part))) // 2) < _SMALLEST_PART // 2:
-                    raise
-                continue
-            usage += used
-            del passages[: len(part)]
+        summary = ""
+        with self._billing(agent) as bill:
+            while passages:
+                part = _first_part(passages, room)
+                so_far = [f"A summary of what came earlier:\n{summary}"] if summary else []
+                try:
+                    summary = await self._summary(agent, system, "\n\n".join([*so_far, *part]), bill)
+                except (ContextOverflow, Unexplained):
+                    if (room := min(room, _size("".join(part))) // 2) < _SMALLEST_PART // 2:
+                        raise
+                    continue
+                del passages[: len(part)]
+            usage = bill.settle()
         if asked := _clip(_asked(agent, old[-1].seq), room // 4):
             summary += f"\n\nThe request in hand, in the user's own words:\n{asked}"
         session.append(Compaction(old[-1].seq, well_formed(summary), usage), self._ctx.name)
         await session.flush()
         return True
 
-    async def _summary(self, agent: Agent, system: str, transcript: str) -> tuple[str, Usage]:
+    async def _summary(self, agent: Agent, system: str, transcript: str, bill: _Bill) -> str:
         """Return a whole summary, asking again for a shorter one if it is cut. Raises `ModelError`."""
-        usage = Usage()
         for length in ("", ", in under 150 words"):
             text = Text(f"<conversation>\n{transcript}\n</conversation>\n\nNow write the summary{length}.")
-            reply = await self._ask(agent, Request(agent.model, system, (), (UserMessage((text,)),)))
-            usage += reply.usage
+            reply = await self._ask(agent, Request(agent.model, system, (), (UserMessage((text,)),)), bill)
             if reply.finish != "length":
                 break
         else:
             raise ModelError(f"{agent.model} reached its token limit in the summary, so the history is kept.")
-        summary = _THINKING.sub("", text_of(reply.content)).strip()
-        if not summary or reply.finish != "stop" or any(type(block) is ToolCall for block in reply.content):
+        summary = text_of(reply.content).strip()
+        calls = starts_with_call(summary) or any(type(block) is ToolCall for block in reply.content)
+        if not summary or calls or reply.finish != "stop":
             raise ModelError(f"{agent.model} wrote no summary of the history.")
-        return summary, usage
+        return summary
 
-    async def _ask(self, agent: Agent, request: Request) -> Completion:
+    async def _ask(self, agent: Agent, request: Request, bill: _Bill) -> Completion:
         """It is logged as a step, so that it can be rebuilt like any other request."""
         session, history = agent.session, agent.session.history
         session.append(StepStart(history.step + 1), self._ctx.name)
         session.append(history.describe(request), self._ctx.name)
         sending = Sending(session, request, self._ctx.name)
-        return await self._llm.stream(request, session=session.id, on_send=sending)
+        try:
+            reply = await self._llm.stream(request, bill.on_chunk, session=session.id, on_send=sending)
+        except ModelError as error:
+            bill.usage += error.usage
+            raise
+        bill.usage += reply.usage
+        return reply
 
 
 def _old(messages: Sequence[Message], keep: float) -> Sequence[Message]:
@@ -267,6 +301,7 @@ def _asked(agent: Agent, through: int) -> str:
 
 def _passage(message: Message) -> str:
     text = text_of(message.content) + " [image]" * sum(type(block) is Image for block in message.content)
+    text += "".join(f" [PDF: {block.name}]" for block in message.content if isinstance(block, Document))
     match message:
         case ToolResult():
             kind = "Error from" if message.is_error else "Result of"
@@ -300,13 +335,16 @@ def _size(text: str) -> int:
 
 
 def _tokens(messages: Sequence[Message]) -> int:
-    return sum(
-        _IMAGE_TOKENS
-        if isinstance(block, Image)
-        else _size(block.arguments if isinstance(block, ToolCall) else block.text)
-        for message in messages
-        for block in message.content
-    )
+    return sum(_block_tokens(block) for message in messages for block in message.content)
+
+
+def _block_tokens(block: ReplyBlock | Document) -> int:
+    match block:
+        case Image():
+            return _IMAGE_TOKENS
+        case Document():
+            return _IMAGE_TOKENS * (len(block.data) // _BYTES_A_PAGE + 1)
+    return _size(block.arguments if isinstance(block, ToolCall) else block.text)
 
 
 def apply(ctx: Context, llm: Llm, commands: Commands | None, config: Config) -> None:

@@ -8,11 +8,13 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
 from snaffle.kernel import Context, Next
 from snaffle.services.agents import TurnEnded, TurnStarted
-from snaffle.services.content import Image, ReplyBlock, ToolCall, text_of
+from snaffle.services.content import Reasoning, ReplyBlock, Text, ToolCall, text_of
 from snaffle.services.credentials import Credentials
 from snaffle.services.llm import Completion, Stream
 from snaffle.services.log import AssistantMessage, Message, ToolResult, Usage
 from snaffle.services.tools import Call, Execute, Finished, Outcome
+
+_SETTINGS = ("temperature", "top_p", "max_tokens", "seed")
 
 
 class Spans:
@@ -62,6 +64,10 @@ class Spans:
         request = event.request
         span = self._start("chat", request.model_name, event.session, SpanKind.CLIENT)
         _set_model(span, request.model)
+        span.set_attribute("gen_ai.request.stream", True)
+        for name, value in request.settings.given().items():
+            if name in _SETTINGS:
+                span.set_attribute(f"gen_ai.request.{name}", value)
         if self._content:
             self._quote(
                 span, "gen_ai.system_instructions", _json([{"type": "text", "content": request.system}])
@@ -74,9 +80,9 @@ class Spans:
             except Exception as error:
                 _fail(span, type(error).__name__)
                 raise
-            _set_ending(span, reply.finish, reply.usage)
+            _set_ending(span, reason := _finish_reason(reply), reply.usage)
             if self._content:
-                said = {"role": "assistant", "parts": _parts(reply.content), "finish_reason": reply.finish}
+                said = {"role": "assistant", "parts": _parts(reply.content), "finish_reason": reason}
                 self._quote(span, "gen_ai.output.messages", _json([said]))
             return reply
 
@@ -119,6 +125,13 @@ def _set_model(span: Span, model: str) -> None:
     span.set_attributes({"gen_ai.provider.name": provider, "gen_ai.request.model": name})
 
 
+def _finish_reason(reply: Completion) -> str:
+    """Return the conventions' word for why a reply ended."""
+    if reply.finish == "stop" and any(type(block) is ToolCall for block in reply.content):
+        return "tool_call"
+    return "content_filter" if reply.finish == "refusal" else reply.finish
+
+
 def _set_ending(span: Span, reason: str, usage: Usage) -> None:
     span.set_attributes(
         {
@@ -157,7 +170,7 @@ def _parts(blocks: Iterable[ReplyBlock]) -> list[dict[str, object]]:
         if isinstance(block, ToolCall)
         else {"type": block.__struct_config__.tag, "content": block.text}
         for block in blocks
-        if not isinstance(block, Image)
+        if isinstance(block, Text | Reasoning | ToolCall)
     ]
 
 

@@ -22,6 +22,7 @@ _MODELS = (
     Row("model", "snaffle.plugins.models.default_model"),
     Row("providers", "snaffle.plugins.models.providers"),
     Row("local", "snaffle.plugins.models.local"),
+    Row("replies", "snaffle.plugins.models.replies"),
     Row("retry", "snaffle.plugins.models.retry"),
     Row("compaction", "snaffle.plugins.models.compaction"),
 )

@@ -56,7 +56,7 @@ class ChatAdapter:
         reader = Reader(on_chunk)
         completion = await self.endpoint.post("/chat/completions", self.body(request), reader, bearer)
         if reader.from_ollama or request.model.startswith("ollama/"):
-            check_all_was_read(request, completion.usage.input, on_chunk)
+            check_all_was_read(request, completion.usage, on_chunk)
         return completion
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from snaffle.services.content import Reasoning, ToolCall, text_of
 from snaffle.services.llm import ContextOverflow, OnChunk, Request, Retrying
-from snaffle.services.log import Message, UserMessage
+from snaffle.services.log import Message, Usage, UserMessage
 
 _CJK = "\u3040-\ud7af"
 _TOKEN = re.compile(rf"[{_CJK}]{{1,3}}|[^\W\d_{_CJK}]{{1,20}}|\d{{1,3}}")
@@ -17,9 +17,9 @@ _SMALLEST_CONTEXT = 128
 """A lower count is no context's size: the server does not really count."""
 
 
-def check_all_was_read(request: Request, counted: int, on_chunk: OnChunk) -> None:
+def check_all_was_read(request: Request, usage: Usage, on_chunk: OnChunk) -> None:
     """Void the reply and raise `ContextOverflow` if the server counted fewer tokens than it was sent."""
-    if counted < _SMALLEST_CONTEXT:
+    if (counted := usage.input) < _SMALLEST_CONTEXT:
         return
     messages = tuple(request.messages)
     basis = request.model, request.system, request.tools
@@ -39,7 +39,7 @@ def check_all_was_read(request: Request, counted: int, on_chunk: OnChunk) -> Non
         "To give it more room, start Ollama with a larger OLLAMA_CONTEXT_LENGTH."
     )
     error.window = max(counted, last_count)
-    on_chunk(Retrying(1, 0, str(error)))
+    on_chunk(Retrying(1, 0, str(error), usage))
     raise error
 
 

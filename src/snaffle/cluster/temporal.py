@@ -27,6 +27,7 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
+from temporalio.converter import DataConverter
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, TemporalError
 from temporalio.worker import Worker
@@ -61,16 +62,15 @@ async def connect(address: str) -> Client:
 
 async def run_turn(client: Client, turn: Turn, *, queue: str = QUEUE) -> Reply:
     """Have a worker take `turn`, or wait for the one that is at it. Cancelling the caller stops the turn."""
-    if (
-        len(encoded := msgspec.json.encode(turn).decode().encode("ascii", "backslashreplace"))
-        > _LONGEST_PROMPT
-    ):
+    argument = msgspec.to_builtins(turn)
+    if DataConverter.default.payload_converter.to_payloads([argument])[0].ByteSize() > _LONGEST_PROMPT:
         raise SnaffleError("The prompt is over the 2 MB that Temporal carries. Put it in a file for a tool.")
+    encoded = msgspec.json.encode(turn).decode().encode("ascii", "backslashreplace")
     id = f"snaffle/{check_id(turn.session)}/{hashlib.sha256(encoded).hexdigest()[:16]}"
     starting = asyncio.ensure_future(
         client.start_workflow(
             NAME,
-            msgspec.to_builtins(turn),
+            argument,
             id=id,
             task_queue=queue,
             id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,

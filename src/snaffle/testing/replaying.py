@@ -31,6 +31,7 @@ from snaffle.services.tools import current_call, map_text
 from snaffle.testing.model import ScriptedModel
 
 _IN_MEMORY = {"id": "session-store", "name": "snaffle.plugins.memory_store"}
+_AS_RECORDED = {"id": "replies", "disabled": True}
 
 
 @attrs.frozen(repr=False)
@@ -99,7 +100,7 @@ async def replay(
         async with open_harness(
             plugins=[*plugins, model, offline],
             workspace=workspace or scratch,
-            overrides=[*overrides, _IN_MEMORY],
+            overrides=[*overrides, _IN_MEMORY, _AS_RECORDED],
             **options,
         ) as harness:
             agent = await harness.agent(model=model.name, max_steps=len(events) + 1)
