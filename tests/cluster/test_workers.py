@@ -125,7 +125,7 @@ def test_a_program_holds_a_conversation(cluster, temporal, tmp_path):
         with pytest.raises(SnaffleError, match="with another prompt"):
             await say("1", "c")
         with pytest.raises(SnaffleError, match="over the 2 MB"):
-            await say("3", "北" * 400_000)
+            await say("3", "é" * 400_000)
         cluster.model.script = lambda request: failure(400, "No credit.")
         with pytest.raises(SnaffleError, match="No credit"):
             await say("4", "d")

@@ -136,6 +136,7 @@ MORE_BUILT_IN = {
         needs_reasoning=True,
         plain_schemas=True,
         refuses=["documents"],
+        renames={"max_tokens": "max_completion_tokens"},
     ),
     "qwen": Settings(
         base_url="https://dashscope-intl.aliyuncs.com/compatible-mode/v1", api_key_env="DASHSCOPE_API_KEY"

@@ -61,6 +61,7 @@ class _Usage(Wire):
     completion_tokens: int | None = None
     total_tokens: int | None = None
     prompt_cache_hit_tokens: int | None = None
+    cached_tokens: int | None = None
     prompt_tokens_details: _Cached | None = None
 
 
@@ -146,7 +147,7 @@ class Reader:
         usage = Usage(
             prompt,
             max(counts.completion_tokens or 0, (counts.total_tokens or 0) - prompt),  # xAI omits reasoning.
-            cached.cached_tokens or counts.prompt_cache_hit_tokens or 0,
+            cached.cached_tokens or counts.prompt_cache_hit_tokens or counts.cached_tokens or 0,
             cached.cache_write_tokens or 0,
         )
         return self._draft.completion(finish_of(self._finish), usage)

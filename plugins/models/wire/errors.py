@@ -48,6 +48,7 @@ _NO_MODEL = (
     r"|model\b.{0,200}(not found|not exist)|supported api model names"
 )
 _REASONING = r"(signature|thinking).{0,80}(thinking|block)|encrypted[ _]content|required following item"
+_REASONING += r"|messages\.\d.{0,120}reasoning\w*. is unsupported"
 _IMAGES = r"\bimages?\b|image_url|input_image|multi-?modal"
 _DOCUMENTS = r"\bpdfs?\b|file_data|input_file|variant .file.|content\b.{0,40}\b(file|document)\b"
 _TRANSIENT = r"overloaded|rate[ _]limit|server_error|api_error|timeout|unavailable|try again"

@@ -29,6 +29,7 @@ _VALUES: dict[str, tuple[type, ...]] = {
 _RULES = ("not", "if", "then", "else", "contains", "patternProperties", "propertyNames", "dependentRequired")
 """Keywords that many servers refuse, which the model is told of in words."""
 _PLAIN = ("description", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems")
+_ANY_VALUE = {"anyOf": [{"type": kind} for kind in ("string", "number", "boolean", "object")]}
 _RARE_REGEX = re.compile(r"\(\?[^:]|\\[pPAZz1-9]")
 _SAFE_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _PLAIN_KEY = re.compile(r"(?!(anyOf|required|additionalProperties)$)[a-zA-Z_][a-zA-Z0-9_]{0,63}")
@@ -83,7 +84,7 @@ class Rewrite:
         """Rewrite one subschema. `path` has an entry for each level: the reference followed, if any."""
         self._room -= 1
         if not isinstance(node, dict) or len(path) > _DEEPEST or self._room < 0:
-            return {}
+            return _ANY_VALUE if self._plain else {}
         if len(parts := _list(node.get("allOf"))) == 1:
             rest = {word: value for word, value in node.items() if word != "allOf"}
             return self._node(_dict(parts[0]) | rest, (*path, ""))
@@ -100,6 +101,8 @@ class Rewrite:
         if node.get("nullable") is True and isinstance(out.get("type"), str) and "enum" not in out:
             out["type"] = list(dict.fromkeys([out["type"], "null"]))
         out = {word: out[word] for word in (*node, *out) if word in out}  # The author's order.
+        if self._plain and not out.keys() & {"type", "anyOf"}:  # These servers want a type everywhere.
+            return out | _ANY_VALUE
         return _one_type_each(out) if self._plain else out
 
     def _choices(self, node: Schema) -> Schema:
@@ -118,7 +121,10 @@ class Rewrite:
             {"type": kind, "enum": group} if self._lists(kind, values) else {"type": kind}
             for kind, group in groups.items()
         ]
-        branches = [branch | {"items": {}} if branch["type"] == "array" else branch for branch in branches]
+        branches = [
+            branch | {"items": self._node({}, ())} if branch["type"] == "array" else branch
+            for branch in branches
+        ]
         return branches[0] if len(branches) == 1 else {"anyOf": branches}
 
     def _lists(self, kind: str, values: list[object]) -> bool:
@@ -149,9 +155,7 @@ class Rewrite:
             places = [*_list(node.get("prefixItems")), *(items if isinstance(items, list) else [items])]
             kinds = [self._node(each, path) for each in places if isinstance(each, dict)]
             kinds = list({msgspec.json.encode(kind): kind for kind in kinds}.values())
-            out["items"] = {"anyOf": kinds} if len(kinds) > 1 else kinds[0] if kinds else {}
-            if self._plain and not out["items"]:  # Gemini wants a type there.
-                out["items"] = {"anyOf": [{"type": k} for k in ("string", "number", "boolean", "object")]}
+            out["items"] = {"anyOf": kinds} if len(kinds) > 1 else kinds[0] if kinds else self._node({}, path)
         return out
 
     def _values(self, node: Schema) -> Schema:

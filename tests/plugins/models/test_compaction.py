@@ -8,7 +8,7 @@ from snaffle.plugins.models.compaction import INSTRUCTIONS
 from snaffle.services.commands import Commands
 from snaffle.services.history import PRUNED, request_at
 from snaffle.services.llm import ContextOverflow, ModelError
-from snaffle.services.log import Compaction, RequestRetry, ToolResult
+from snaffle.services.log import Compaction, RequestRetry, RequestRewrite, StepStart, ToolResult
 from tests.agent_rig import assert_sound, of, scripted, texts
 from tests.model_server import Hold, ModelServer, Reply, call, failure
 
@@ -16,7 +16,7 @@ OVERFLOW = failure(400, "This model's maximum context length is exceeded.")
 
 
 @tool(parallel=True)
-async def dump(size: int) -> str:
+async def dump(size: int, page: int = 0) -> str:
     """Return some text."""
     return "word " * (size // 5)
 
@@ -61,13 +61,15 @@ async def talking_to(model, *, told, notices=None):
             events = await harness.sessions.read(agent.id)
             assert_sound(events)
             adapter = harness.kernel.get(Llm).provider("compatible").adapter
-            for step, request in enumerate(server.requests, 1):  # Law 19 holds for summaries too.
-                assert adapter.body(request_at(events, step)) == request.raw
+            sent = [n for n, e in enumerate(events) if type(e) in (StepStart, RequestRewrite)]
+            steps = [(of(StepStart, events[: n + 1])[-1].step, events[: n + 1]) for n in sent]
+            rebuilt = {adapter.body(request_at(so_far, step)) for step, so_far in steps}
+            assert {request.raw for request in server.requests} <= rebuilt  # Law 19 holds for summaries too.
 
 
 @pytest.mark.parametrize("told", [True, False], ids=["near the limit", "on overflow"])
 async def test_old_output_is_pruned_first_and_the_log_keeps_it(told):
-    model = SmallModel(8000, [*[("", call("dump", size=3000))] * 20, ("Done.",)])
+    model = SmallModel(8000, [*[("", call("dump", size=3000, page=n)) for n in range(20)], ("Done.",)])
     async with talking_to(model, told=told) as (_, agent, server):
         assert (await agent.run("Read it all.")).text == "Done."
     assert (model.refused == 0) == told
@@ -80,7 +82,8 @@ async def test_old_output_is_pruned_first_and_the_log_keeps_it(told):
 @pytest.mark.parametrize("told", [True, False], ids=["near the limit", "on overflow"])
 async def test_a_long_turn_is_summarised_with_its_request_kept_and_no_call_parted(told):
     steps = [
-        (f"Thought {n}. " + "hm " * 500, call("dump", size=50), call("dump", size=60)) for n in range(40)
+        (f"Thought {n}. " + "hm " * 500, call("dump", size=50, page=n), call("dump", size=60, page=n))
+        for n in range(40)
     ]
     model = SmallModel(6000, [*steps, ("Done.",)])
     async with talking_to(model, told=told) as (_, agent, server):
@@ -128,7 +131,7 @@ async def test_a_failed_summary_loses_nothing_and_is_reported():
     async with talking_to(model, told=True, notices=notices) as (_, agent, server):
         for n in range(11):
             await agent.run(f"Question {n}")
-    assert "wrote no summary" in notices[0].text
+    assert "could not be summarised: compatible/x sent an empty reply" in notices[0].text
     assert len(server.requests[-1].user_texts) == 11
 
 
@@ -176,15 +179,17 @@ async def test_keeping_more_than_the_threshold_is_refused():
         Reply("No.", finish="refusal"),
         Reply("<think>Hm</think>"),
         Reply(" "),
+        Reply("<tool_call>{}</tool_call>"),
     ],
-    ids=["cut", "refused", "only thinking", "empty"],
+    ids=["cut", "refused", "only thinking", "empty", "a call"],
 )
 async def test_only_a_whole_summary_replaces_the_history(summary):
     model = SmallModel(10**6, [("One.",), ("Two.",)], summary=summary)
     async with talking_to(model, told=False) as (_, agent, server):
         await agent.run("Never touch prod.")
-        with pytest.raises(ModelError, match="summary"):
+        with pytest.raises(ModelError, match=r"summary|no answer|empty reply"):
             await agent.compact()
+        assert agent.usage.output == 1 + 5 * len(model.read)
         await agent.run("Next.")
     assert server.requests[-1].user_texts == ["Never touch prod.", "Next."]
 
@@ -194,10 +199,11 @@ async def test_an_overflow_in_unknown_words_is_found_out_by_a_shorter_request():
         return failure(400, "Error 1261") if len(request.raw) > 12_000 else "word " * 300
 
     answer.window = None
-    async with talking_to(answer, told=False) as (_, agent, _):
+    async with talking_to(answer, told=False) as (_, agent, server):
         for _ in range(12):
             assert (await agent.run("more " * 100)).reason == "completed"
     assert of(Compaction, agent.session.events)
+    assert agent.usage.output == 5 * sum(len(request.raw) <= 12_000 for request in server.requests)
 
 
 async def test_a_rejection_that_is_not_about_length_leaves_the_history():
