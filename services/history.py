@@ -12,12 +12,14 @@ from snaffle.services.log import (
     Compaction,
     Discarded,
     Message,
+    Pending,
     PromptSnapshot,
     RequestRewrite,
     SessionEvent,
     StepStart,
     SubagentUsage,
     ToolCalled,
+    ToolPaused,
     ToolResult,
     ToolSchema,
     ToolStarted,
@@ -55,6 +57,10 @@ class History:
         """The unanswered calls whose tool may have run."""
         self.waiting: set[str] = set()
         """The unanswered calls that have a `tool/call`, and whose tool has not started."""
+        self.paused: dict[str, ToolPaused] = {}
+        """The unanswered calls that have been put off."""
+        self.nested: dict[str, ToolCalled] = {}
+        """The calls that tools have made, and that have no result yet."""
         self.queued: dict[int, UserQueued] = {}
         """By seq, the users' messages that the model has yet to be given."""
         self.usage = Usage()
@@ -74,8 +80,10 @@ class History:
         """Take the log's next event into account."""
         match event:
             case ToolResult():
-                self.messages.append(event)
+                if not self.nested.pop(event.call_id, None):
+                    self.messages.append(event)
                 self.unanswered.pop(event.call_id, None)
+                self.paused.pop(event.call_id, None)
                 self.started.discard(event.call_id)
                 self.waiting.discard(event.call_id)
             case AssistantMessage():
@@ -85,6 +93,9 @@ class History:
                 self.usage += event.usage
             case ToolCalled():
                 (self.waiting if event.waiting else self.started).add(event.call_id)
+                if event.parent:
+                    self.nested[event.call_id] = event
+                    self.call_ids.add(event.call_id)
             case StepStart():
                 self.step = event.step
             case UserMessage():
@@ -107,7 +118,12 @@ class History:
                 self.usage += event.usage
             case ToolStarted():
                 self.waiting.discard(event.call_id)
+                self.paused.pop(event.call_id, None)
                 self.started.add(event.call_id)
+            case ToolPaused():
+                self.started.discard(event.call_id)
+                self.waiting.add(event.call_id)
+                self.paused[event.call_id] = event
             case UserQueued():
                 self.queued[event.seq] = event
             case UserUnqueued():
@@ -116,6 +132,12 @@ class History:
                 self.usage += event.usage
             case SubagentUsage():
                 self.subagent_usage += event.usage
+
+    @property
+    def pending(self) -> tuple[Pending, ...]:
+        """The approvals and questions that a paused turn waits for, in the order of its calls."""
+        paused = (self.paused[id] for id in self.unanswered if id in self.paused)
+        return tuple(pending for call in paused for pending in call.pending)
 
     def holds(self, snapshot: PromptSnapshot) -> bool:
         """Say whether the log's latest prompt is this one."""

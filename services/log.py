@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from snaffle.services.budget import Budget
 from snaffle.services.cards import Card
 from snaffle.services.content import Content, ReplyBlock, ToolCall
 
@@ -60,6 +61,22 @@ class Decision(_Value, frozen=True):
     reason: str = ""
 
 
+class Pending(_Value, frozen=True):
+    """A call that waits for an approval or, if it has a `question`, for the user's words."""
+
+    call_id: str
+    """What to give the answer under. A subagent's call has its caller's id in front, as `outer/inner`."""
+    name: str
+    arguments: dict[str, Any]
+    reason: str = ""
+    """Why it needs approval."""
+    covers: str = ""
+    """What "allow for the session" would allow."""
+    card: Card | None = None
+    question: str | None = None
+    options: tuple[str, ...] = ()
+
+
 class _Event(msgspec.Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True, tag_field="type"):
     """`Session.append` fills in `session`, `seq` (from 1) and `time` (seconds since the epoch).
 
@@ -100,6 +117,10 @@ class TurnStart(_Event, frozen=True, tag="turn/start"):
     turn: int
     key: str | None = None
     """The caller's name for this turn. Running it again under the same key resumes it."""
+    continues: int | None = None
+    """If it goes on with an earlier prompt, as after a pause, the seq of that prompt's first `turn/start`."""
+    budget: Budget | None = None
+    """For all of the prompt's turns together."""
 
 
 class UserMessage(_Event, frozen=True, tag="user/message"):
@@ -169,12 +190,27 @@ class ToolCalled(_Event, frozen=True, tag="tool/call"):
     card: Card | None = None
     waiting: bool = False
     """True: the tool has not started, and does not before a `tool/start`. False: it may have."""
+    parent: str | None = None
+    """The call whose tool made this one. The model never sees such a nested call."""
 
 
 class ToolStarted(_Event, frozen=True, tag="tool/start"):
     """A call that was logged as waiting has been allowed. It is on disk before the tool runs."""
 
     call_id: str
+
+
+class ToolPaused(_Event, frozen=True, tag="tool/pause"):
+    """A call is put off, and gets its result when the turn is resumed or given up."""
+
+    call_id: str
+    pending: tuple[Pending, ...] = ()
+    """What it waits for. With nothing here, it waits only for an earlier call."""
+    asked: tuple[str, ...] = ()
+    """Digests of what the policies asked about it. An approval holds for those alone."""
+    started: bool = False
+    """Its tool has run up to a question, or up to the pause of the session `subagent`."""
+    subagent: str | None = None
 
 
 class ToolResult(_Event, frozen=True, tag="tool/result"):
@@ -190,6 +226,10 @@ class ToolResult(_Event, frozen=True, tag="tool/result"):
     decisions: tuple[Decision, ...] = ()
     timings: dict[str, float] = {}
     """Seconds, by stage."""
+    parent: str | None = None
+    """As in its `tool/call`."""
+    ends_turn: bool = False
+    """This is the turn's answer, so the model is not asked again."""
 
 
 Message = UserMessage | AssistantMessage | ToolResult
@@ -236,6 +276,8 @@ class Compaction(_Event, frozen=True, tag="history/compact"):
     summary: str | None = None
     usage: Usage = Usage()
     """What the summary cost."""
+    model: str = ""
+    """What wrote the summary, if not the session's model."""
 
 
 class SubagentUsage(_Event, frozen=True, tag="subagent/usage"):
@@ -243,6 +285,7 @@ class SubagentUsage(_Event, frozen=True, tag="subagent/usage"):
 
     subagent: str
     usage: Usage
+    model: str = ""
 
 
 class PluginEvent(_Event, frozen=True, tag="plugin/event"):
@@ -252,7 +295,9 @@ class PluginEvent(_Event, frozen=True, tag="plugin/event"):
     data: Any = None
 
 
-EndReason = Literal["completed", "stopped", "step-limit", "token-limit", "refusal", "error", "interrupted"]
+EndReason = Literal[
+    "completed", "paused", "stopped", "budget", "step-limit", "token-limit", "refusal", "error", "interrupted"
+]
 
 
 class TurnEnd(_Event, frozen=True, tag="turn/end"):
@@ -277,6 +322,7 @@ SessionEvent = (
     | AssistantMessage
     | ToolCalled
     | ToolStarted
+    | ToolPaused
     | ToolResult
     | Compaction
     | SubagentUsage
