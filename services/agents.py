@@ -2,42 +2,103 @@
 
 from __future__ import annotations
 
+import os
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Generic, Protocol, Self, TypedDict, Unpack
 
 import attrs
 import trio
+from typing_extensions import TypeForm, TypeVar
 
 from snaffle.kernel import Context, Emit, Serial
+from snaffle.services.budget import Budget
+from snaffle.services.chat_messages import ChatMessage
 from snaffle.services.content import Content
 from snaffle.services.llm import Chunk, ModelError
-from snaffle.services.log import EndReason, SessionEvent, Usage, UserQueued
+from snaffle.services.log import EndReason, Pending, SessionEvent, TurnEnd, Usage, UserQueued
+from snaffle.services.metadata import Metadata
+from snaffle.services.model_settings import ModelSettings
+from snaffle.services.output import NoAnswer, Output
+from snaffle.services.roles import RoleOptions
 from snaffle.services.sessions import Session
 
-Input = str | Sequence[Content]
+Input = str | Sequence[Content | str | bytes | os.PathLike[str]]
+"""A message. In a list, a path or bytes is an image or a PDF."""
 OnEvent = Callable[[SessionEvent | Chunk], object]
+
+T = TypeVar("T", default=str)
+T_co = TypeVar("T_co", default=str, covariant=True)
+
+_TEXT, _MISSING = object(), object()
+
+
+class AgentOptions(RoleOptions, total=False):
+    """The keywords of `harness.agent`. None is the same as leaving one out."""
+
+    session: str | None
+    """The id of a session to resume."""
+    create: bool
+    """Start the session under that id if there is none."""
+    model: str | None
+    max_steps: int | None
+    workspace: str | os.PathLike[str] | None
+    deps: Any
+    """What tools get as `call.deps`. It is never logged, and never shown to the model."""
+    history: Sequence[ChatMessage] | None
+    """Chat-completions messages that a new session starts with."""
+    metadata: Metadata | None
+    """Stored with a new session. A session that is resumed must have these entries."""
+
+
+class RunOptions(TypedDict, total=False):
+    """The keywords that hold for one run."""
+
+    settings: ModelSettings | None
+    """These go over the agent's."""
+    budget: Budget | None
+    """For this run alone. The agent's budget holds as well."""
 
 
 @attrs.frozen
-class Reply:
+class Reply(Generic[T_co]):
     """How a turn ended. Only with the reason `completed` is `text` a whole answer."""
 
     text: str
-    """The model's last message."""
+    """The model's last message, or the JSON of a typed answer."""
     reason: EndReason = "completed"
     detail: str = ""
     usage: Usage = Usage()
     """The turn's tokens, with those of its subagents and of compaction."""
     steps: int = 0
+    pending: tuple[Pending, ...] = ()
+    """What a paused turn waits for."""
+    _price: Callable[[], float | None] | None = attrs.field(default=None, eq=False, repr=False, kw_only=True)
+    _output: Any = attrs.field(default=_TEXT, eq=False, repr=False, kw_only=True)
+
+    @property
+    def cost(self) -> float | None:
+        """In US dollars, or None if a price is unknown."""
+        return self._price() if self._price else None
+
+    @property
+    def output(self) -> T_co:
+        """The typed answer, or else the text. Raises `NoAnswer` if the turn ended without the one asked for."""
+        if self._output is _MISSING:
+            raise NoAnswer(f'The turn has no answer, as its reason is "{self.reason}". {self.detail}'.strip())
+        return self.text if self._output is _TEXT else self._output  # type: ignore[return-value]
+
+    def without_output(self) -> Self:
+        """Return this as the reply of a turn that ended before its typed answer."""
+        return attrs.evolve(self, output=_MISSING)
 
 
-class TurnStream(trio.abc.ReceiveChannel[SessionEvent | Chunk]):
+class TurnStream(trio.abc.ReceiveChannel[SessionEvent | Chunk], Generic[T_co]):
     """A turn's stored events and live chunks, in order. Read them with `async for`."""
 
-    reply: Reply | None = None
+    reply: Reply[T_co] | None = None
     """Set by the time that the events end, unless the turn raised."""
 
     @abstractmethod
@@ -48,8 +109,8 @@ class TurnStream(trio.abc.ReceiveChannel[SessionEvent | Chunk]):
 class Agent(Protocol):
     """One conversation. It holds its session's write lock until it is closed.
 
-    agent = await harness.agent()
-    print((await agent.run("Name a prime.")).text)
+    async with harness.agent(instructions="Be brief.") as agent:
+        print((await agent.run("Name a prime.")).text)
     """
 
     session: Session
@@ -59,7 +120,9 @@ class Agent(Protocol):
     parent: Agent | None
     model: str
     """As `provider/name`. A change takes effect at the next step."""
-    last_reply: Reply | None
+    deps: Any
+    """What its tools get as `call.deps`."""
+    last_reply: Reply[Any] | None
     """How the latest turn ended, even if `run` raised or was cancelled. None before the first."""
 
     @property
@@ -74,19 +137,42 @@ class Agent(Protocol):
     def usage(self) -> Usage:
         """The tokens of the whole session so far, with those of its subagents and of compaction."""
 
+    @property
+    def role(self) -> str:
+        """The name of the role that has the conversation. It is `main` for an agent that was given none."""
+
+    @property
+    def budget(self) -> Budget | None:
+        """The most that the whole session may spend."""
+
+    def messages(self) -> list[dict[str, Any]]:
+        """Return the conversation as the model sees it, as chat-completions messages, without the prompt."""
+
     async def run(
-        self, prompt: Input | UserQueued, *, on_event: OnEvent | None = None, key: str | None = None
-    ) -> Reply:
+        self,
+        prompt: Input | UserQueued,
+        *,
+        output: TypeForm[T] | Output[T] | None = None,
+        on_event: OnEvent | None = None,
+        key: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Reply[T]:
         """Run one turn, after any that are ahead of it. Raises if the model or the log fails.
 
+        With a type for `output`, `reply.output` is a value of that type.
         `on_event` gets each session event once it is stored, and the reply's chunks as they come.
         Running the same `key` again finishes that turn if it was cut short, and else repeats its reply.
         A key belongs to one prompt: using it for another is an error.
         """
 
     def stream(
-        self, prompt: Input | UserQueued, *, key: str | None = None
-    ) -> AbstractAsyncContextManager[TurnStream]:
+        self,
+        prompt: Input | UserQueued,
+        *,
+        output: TypeForm[T] | Output[T] | None = None,
+        key: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> AbstractAsyncContextManager[TurnStream[T]]:
         """`async with agent.stream(prompt) as events`. Leaving the block early stops the turn.
 
         A reader that falls behind holds up the turn's next step, so events never pile up.
@@ -123,19 +209,11 @@ class Agent(Protocol):
 class Agents(Protocol):
     """Opens agents, as in `agent = await agents.open(model="provider/name")`."""
 
-    async def open(
-        self,
-        *,
-        session: str | None = None,
-        create: bool = False,
-        model: str | None = None,
-        max_steps: int | None = None,
-        workspace: Path | None = None,
-        parent: Agent | None = None,
-    ) -> Agent:
+    async def open(self, *, parent: Agent | None = None, **options: Unpack[AgentOptions]) -> Agent:
         """Start a session, or resume `session`. With `create`, start it under that id if there is none.
 
-        The agent ends with its `parent`, or else with the plugin that opened it.
+        The agent ends with its `parent`, or else with the plugin that opened it. Unless it is given its
+        own, it has the parent's model, workspace, deps and metadata.
         """
 
     def find(self, session: str) -> Agent | None:
@@ -168,12 +246,12 @@ class TurnEnded(Emit, name="agent/turn-end"):
     """A turn has ended, in whatever way."""
 
     agent: Agent
-    reply: Reply
+    reply: Reply[Any]
 
 
 @attrs.frozen
-class PreStep(Serial[str], name="agent/pre-step"):
-    """The moment to inject context or compact the history. An answer is a reason to stop the turn."""
+class PreStep(Serial[str | TurnEnd], name="agent/pre-step"):
+    """The moment to inject context or compact the history. An answer ends the turn: a string, as `stopped`."""
 
     agent: Agent
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from snaffle.kernel import SnaffleError
+
 _IMAGE_STARTS = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -61,14 +63,14 @@ class ToolCall(_Block, frozen=True, tag="tool_call"):
     opaque: Any = None
 
 
-Content = Text | Image
+Content = Text | Image | Document
 """What users and tools say."""
 
 ReplyBlock = Text | Image | Reasoning | ToolCall
 """What models say."""
 
 
-def text_of(blocks: Iterable[ReplyBlock]) -> str:
+def text_of(blocks: Iterable[Content | ReplyBlock]) -> str:
     """Join the text blocks, leaving out the others."""
     return "".join([block.text for block in blocks if type(block) is Text])
 
@@ -76,6 +78,18 @@ def text_of(blocks: Iterable[ReplyBlock]) -> str:
 def image_type(data: bytes) -> str | None:
     """Return the media type, if this is an image of a kind that providers take."""
     return next((kind for kind, start in _IMAGE_STARTS.items() if re.match(start, data, re.S)), None)
+
+
+def attachment(data: bytes, name: str | None = None) -> Image | Document:
+    """Return the block for a file. Providers refuse one that is not of its stated type, so the bytes decide."""
+    if media_type := image_type(data):
+        return Image(media_type, data)
+    if b"%PDF-" in data[:1024]:
+        return Document("application/pdf", data, well_formed(name or "document.pdf"))
+    raise SnaffleError(
+        f"{name or 'The file in this message'} is not a PNG, JPEG, GIF, WebP or PDF file."
+        " Convert it, or send its text as a string."
+    )
 
 
 def well_formed(text: str) -> str:

@@ -8,6 +8,7 @@ from snaffle.kernel import SnaffleError
 from snaffle.services.content import Text, ToolCall, text_of
 from snaffle.services.llm import Request
 from snaffle.services.log import (
+    AgentSetup,
     AssistantMessage,
     Compaction,
     Discarded,
@@ -16,6 +17,8 @@ from snaffle.services.log import (
     PromptSnapshot,
     RequestRewrite,
     SessionEvent,
+    SessionFormat,
+    SessionStart,
     StepStart,
     SubagentUsage,
     ToolCalled,
@@ -24,12 +27,14 @@ from snaffle.services.log import (
     ToolSchema,
     ToolStarted,
     TurnEnd,
+    TurnOptions,
     TurnStart,
     Usage,
     UserMessage,
     UserQueued,
     UserUnqueued,
 )
+from snaffle.services.model_settings import NO_SETTINGS
 
 PRUNED = (Text("[This output was removed to save space.]"),)
 SUMMARY = "A summary of the conversation so far:\n\n"
@@ -48,6 +53,10 @@ class History:
     def __init__(self, events: Iterable[SessionEvent] = ()) -> None:
         self.messages: list[Message] = []
         self.snapshot: PromptSnapshot | None = None
+        self.format = 1
+        self.setup = AgentSetup()
+        self.options: TurnOptions | None = None
+        """Those of the latest turn."""
         self.turn = 0
         self.step = 0
         self.in_turn = False
@@ -102,7 +111,7 @@ class History:
                 self.messages.append(event)
                 self.queued.pop(event.queued or 0, None)
             case TurnStart():
-                self.turn, self.in_turn = event.turn, True
+                self.turn, self.in_turn, self.options = event.turn, True, event.options
                 if event.key is not None:
                     self.keyed.setdefault(event.key, []).append(event.seq)
             case TurnEnd():
@@ -132,6 +141,10 @@ class History:
                 self.usage += event.usage
             case SubagentUsage():
                 self.subagent_usage += event.usage
+            case AgentSetup():
+                self.setup = event
+            case SessionStart() | SessionFormat():
+                self.format = event.format
 
     @property
     def pending(self) -> tuple[Pending, ...]:
@@ -144,6 +157,8 @@ class History:
         last = self.snapshot
         if not last or last.model != snapshot.model or last.sections != snapshot.sections:
             return False
+        if last.settings != snapshot.settings or last.output_schema != snapshot.output_schema:
+            return False
         if last.tools is not snapshot.tools:
             if not _same(last.tools, snapshot.tools):
                 return False
@@ -154,16 +169,27 @@ class History:
         """Return the request that these events call for."""
         assert self.snapshot, "a step logs its prompt first"
         snapshot = self.snapshot
-        return Request(snapshot.model, self._system, snapshot.tools, tuple(self.messages), self._memo)
+        return Request(
+            snapshot.model,
+            self._system,
+            snapshot.tools,
+            tuple(self.messages),
+            self._memo,
+            settings=snapshot.settings,
+            output_schema=snapshot.output_schema,
+        )
 
     def rewritten(self, event: RequestRewrite) -> Request:
         """Return the request that was sent, given the latest rewrite that has been added."""
         plain = self.request()
+        options = event.options or _options(plain)
         return Request(
             event.model or plain.model,
             plain.system if event.system is None else event.system,
             plain.tools if event.tools is None else event.tools,
             self._rewritten,
+            settings=options.settings or NO_SETTINGS,
+            output_schema=options.output_schema,
         )
 
     def describe(self, sent: Request) -> RequestRewrite:
@@ -182,6 +208,7 @@ class History:
             model=None if sent.model == plain.model else sent.model,
             system=None if sent.system == plain.system else sent.system,
             tools=None if _same(sent.tools, plain.tools) else tuple(sent.tools),
+            options=None if _options(sent) == _options(plain) else _options(sent),
         )
 
     def _compact(self, event: Compaction) -> None:
@@ -227,6 +254,10 @@ def request_at(events: Iterable[SessionEvent], step: int) -> Request:
     if request is None:
         raise SnaffleError(f"There is no step {step}. This session has {history.step}.")
     return request
+
+
+def _options(request: Request) -> TurnOptions:
+    return TurnOptions(request.settings, request.output_schema)
 
 
 def _same(first: Sequence[ToolSchema], second: Sequence[ToolSchema]) -> bool:

@@ -12,6 +12,7 @@ from snaffle.services.log import (
     FORMAT,
     PluginEvent,
     SessionEvent,
+    SessionFormat,
     SessionStart,
     SessionTitle,
     UserMessage,
@@ -100,7 +101,7 @@ def parse(session: str, lines: Lines, after: int = 0) -> Log:
         seq = after + len(events) + 1
         try:
             event = decode(line)
-            if type(event) is SessionStart:
+            if type(event) is SessionStart or type(event) is SessionFormat:
                 _check_format(event.format)
         except NewerFormat as error:
             return Log(events, kept, NewerFormat(f"Session {session} {error}"))
@@ -155,7 +156,7 @@ def summarise(session: str, head: Lines, updated: float, title: str | None = Non
     problem = str(log.problem) if log.problem else None
     title = title_of(log.events) if title is None else title
     if log.events and type(header := log.events[0]) is SessionStart:
-        return SessionInfo(session, title, header.workspace, updated, header.parent, problem)
+        return SessionInfo(session, title, header.workspace, updated, header.parent, problem, header.metadata)
     return SessionInfo(session, title, "", updated, None, problem)
 
 

@@ -1,14 +1,16 @@
-"""The events of a session log, format 1. The log is the only record of a conversation."""
+"""The events of a session log. The log is the only record of a conversation."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import msgspec
 
 from snaffle.services.budget import Budget
 from snaffle.services.cards import Card
-from snaffle.services.content import Content, ReplyBlock, ToolCall
+from snaffle.services.content import Content, Document, ReplyBlock, ToolCall
+from snaffle.services.model_settings import NO_SETTINGS, ModelSettings
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that this version reads. A log starts in format 1, and moves on once an event needs that."""
 
 
 class _Value(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -77,6 +79,13 @@ class Pending(_Value, frozen=True):
     options: tuple[str, ...] = ()
 
 
+class TurnOptions(_Value, frozen=True):
+    """What one run asked for, so that it still holds when its turn is resumed after a pause."""
+
+    settings: ModelSettings | None = None
+    output_schema: dict[str, Any] | None = None
+
+
 class _Event(msgspec.Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True, tag_field="type"):
     """`Session.append` fills in `session`, `seq` (from 1) and `time` (seconds since the epoch).
 
@@ -89,31 +98,58 @@ class _Event(msgspec.Struct, frozen=True, kw_only=True, gc=False, omit_defaults=
     source: str = ""
     """Who wrote it: `user`, `model`, `tool`, `agent`, `session`, or a plugin's id."""
 
-    @property
-    def type(self) -> str:
-        """The event's name in the log, such as `turn/start`."""
-        return str(self.__struct_config__.tag)
+    if not TYPE_CHECKING:  # Each class declares its own `type`, so that comparing it narrows an event.
+
+        @property
+        def type(self) -> str:
+            """The event's name in the log, such as `turn/start`."""
+            return str(self.__struct_config__.tag)
 
 
 class SessionStart(_Event, frozen=True, tag="session/start"):
     """The header: always first."""
 
+    type: ClassVar[Literal["session/start"]]
     format: int
     workspace: str
     parent: str | None = None
     """The session whose agent started this one as a subagent."""
     forked_from: str | None = None
+    metadata: dict[str, Any] = {}
+
+
+class SessionFormat(_Event, frozen=True, tag="session/format"):
+    """The log goes on in a newer format, which an older reader then refuses by name."""
+
+    type: ClassVar[Literal["session/format"]]
+    format: int
+
+
+class AgentSetup(_Event, frozen=True, tag="agent/setup"):
+    """The agent's own options from here on. Logged when they change, as they do at a hand-off."""
+
+    type: ClassVar[Literal["agent/setup"]]
+    role: str = "main"
+    instructions: str | None = None
+    settings: ModelSettings = NO_SETTINGS
+    tools: tuple[str, ...] | None = None
+    """The shared tools that it has. None stands for all."""
+    own_tools: tuple[str, ...] = ()
+    """The names of the tools that the program gave to it alone."""
+    budget: Budget | None = None
 
 
 class SessionTitle(_Event, frozen=True, tag="session/title"):
     """The session has been given a name."""
 
+    type: ClassVar[Literal["session/title"]]
     title: str
 
 
 class TurnStart(_Event, frozen=True, tag="turn/start"):
     """A turn begins. Turns count from 1."""
 
+    type: ClassVar[Literal["turn/start"]]
     turn: int
     key: str | None = None
     """The caller's name for this turn. Running it again under the same key resumes it."""
@@ -121,11 +157,13 @@ class TurnStart(_Event, frozen=True, tag="turn/start"):
     """If it goes on with an earlier prompt, as after a pause, the seq of that prompt's first `turn/start`."""
     budget: Budget | None = None
     """For all of the prompt's turns together."""
+    options: TurnOptions | None = None
 
 
 class UserMessage(_Event, frozen=True, tag="user/message"):
     """Input for the model: from the user, or context from the plugin named in `source`."""
 
+    type: ClassVar[Literal["user/message"]]
     content: tuple[Content, ...]
     queued: int | None = None
     """The seq of the `user/queued` event under which it had been waiting."""
@@ -134,6 +172,7 @@ class UserMessage(_Event, frozen=True, tag="user/message"):
 class UserQueued(_Event, frozen=True, tag="user/queued"):
     """A user's message has been accepted, and waits. The model sees it once a `user/message` names it."""
 
+    type: ClassVar[Literal["user/queued"]]
     content: tuple[Content, ...]
     steering: bool = False
     """It waits for the next step, and not for a turn of its own."""
@@ -144,20 +183,25 @@ class UserQueued(_Event, frozen=True, tag="user/queued"):
 class UserUnqueued(_Event, frozen=True, tag="user/unqueued"):
     """The message that was waiting under the seq `queued` has been taken back."""
 
+    type: ClassVar[Literal["user/unqueued"]]
     queued: int
 
 
 class PromptSnapshot(_Event, frozen=True, tag="prompt/snapshot"):
     """The model, system prompt and tools of every step from here on. Logged when they change."""
 
+    type: ClassVar[Literal["prompt/snapshot"]]
     model: str
     sections: tuple[Section, ...]
     tools: tuple[ToolSchema, ...]
+    settings: ModelSettings = NO_SETTINGS
+    output_schema: dict[str, Any] | None = None
 
 
 class StepStart(_Event, frozen=True, tag="step/start"):
     """A request goes to the model. Steps count from 1 through the whole session."""
 
+    type: ClassVar[Literal["step/start"]]
     step: int
 
 
@@ -168,6 +212,7 @@ FinishReason = Literal["stop", "length", "refusal", "stopped"]
 class AssistantMessage(_Event, frozen=True, tag="assistant/message"):
     """The model's reply to one step."""
 
+    type: ClassVar[Literal["assistant/message"]]
     content: tuple[ReplyBlock, ...]
     model: str = ""
     finish: FinishReason = "stop"
@@ -183,6 +228,7 @@ class AssistantMessage(_Event, frozen=True, tag="assistant/message"):
 class ToolCalled(_Event, frozen=True, tag="tool/call"):
     """A call of the model's, with the tool that it resolved to. It is on disk before the tool runs."""
 
+    type: ClassVar[Literal["tool/call"]]
     call_id: str
     name: str
     arguments: dict[str, Any]
@@ -197,12 +243,14 @@ class ToolCalled(_Event, frozen=True, tag="tool/call"):
 class ToolStarted(_Event, frozen=True, tag="tool/start"):
     """A call that was logged as waiting has been allowed. It is on disk before the tool runs."""
 
+    type: ClassVar[Literal["tool/start"]]
     call_id: str
 
 
 class ToolPaused(_Event, frozen=True, tag="tool/pause"):
     """A call is put off, and gets its result when the turn is resumed or given up."""
 
+    type: ClassVar[Literal["tool/pause"]]
     call_id: str
     pending: tuple[Pending, ...] = ()
     """What it waits for. With nothing here, it waits only for an earlier call."""
@@ -216,6 +264,7 @@ class ToolPaused(_Event, frozen=True, tag="tool/pause"):
 class ToolResult(_Event, frozen=True, tag="tool/result"):
     """What came of a call. Each call gets exactly one."""
 
+    type: ClassVar[Literal["tool/result"]]
     call_id: str
     name: str
     is_error: bool
@@ -243,17 +292,21 @@ class RequestRewrite(_Event, frozen=True, tag="llm/rewrite"):
     history), followed by `messages`.
     """
 
+    type: ClassVar[Literal["llm/rewrite"]]
     base: Literal["history", "previous"]
     keep: int
     messages: tuple[Message, ...]
     model: str | None = None
     system: str | None = None
     tools: tuple[ToolSchema, ...] | None = None
+    options: TurnOptions | None = None
+    """The settings and the output schema, if either was changed."""
 
 
 class RequestRetry(_Event, frozen=True, tag="llm/retry"):
     """This step's request failed, and is sent again after `delay` seconds."""
 
+    type: ClassVar[Literal["llm/retry"]]
     attempt: int
     delay: float
     reason: str
@@ -262,6 +315,7 @@ class RequestRetry(_Event, frozen=True, tag="llm/retry"):
 class Discarded(_Event, frozen=True, tag="llm/discarded"):
     """Tokens spent on a reply that the history does not keep, such as an empty one or a failed summary."""
 
+    type: ClassVar[Literal["llm/discarded"]]
     model: str
     usage: Usage
 
@@ -272,6 +326,7 @@ class Compaction(_Event, frozen=True, tag="history/compact"):
     With a `summary`, that stands for those messages. Without, their long tool output is left out.
     """
 
+    type: ClassVar[Literal["history/compact"]]
     through: int
     summary: str | None = None
     usage: Usage = Usage()
@@ -283,6 +338,7 @@ class Compaction(_Event, frozen=True, tag="history/compact"):
 class SubagentUsage(_Event, frozen=True, tag="subagent/usage"):
     """More tokens that the session `subagent`, at any depth below this one, has used."""
 
+    type: ClassVar[Literal["subagent/usage"]]
     subagent: str
     usage: Usage
     model: str = ""
@@ -291,6 +347,7 @@ class SubagentUsage(_Event, frozen=True, tag="subagent/usage"):
 class PluginEvent(_Event, frozen=True, tag="plugin/event"):
     """A plugin's own record. It stays readable when the plugin is gone."""
 
+    type: ClassVar[Literal["plugin/event"]]
     name: str
     data: Any = None
 
@@ -300,16 +357,26 @@ EndReason = Literal[
 ]
 
 
+class Answered(_Event, frozen=True, tag="turn/answer"):
+    """The model has given a valid typed answer. `text` is its JSON, and the text of the turn's reply."""
+
+    type: ClassVar[Literal["turn/answer"]]
+    text: str
+
+
 class TurnEnd(_Event, frozen=True, tag="turn/end"):
     """The turn is over. `detail` says why, in a sentence, where `reason` is not enough."""
 
+    type: ClassVar[Literal["turn/end"]]
     reason: EndReason
     detail: str = ""
 
 
 SessionEvent = (
     SessionStart
+    | SessionFormat
     | SessionTitle
+    | AgentSetup
     | TurnStart
     | UserMessage
     | UserQueued
@@ -327,5 +394,30 @@ SessionEvent = (
     | Compaction
     | SubagentUsage
     | PluginEvent
+    | Answered
     | TurnEnd
 )
+
+
+def format_of(event: SessionEvent) -> int:
+    """Return the oldest format in which every reader understands this event."""
+    match event:
+        case UserMessage() | UserQueued():
+            newer = _has_document(event)
+        case ToolResult():
+            newer = event.parent is not None or _has_document(event)
+        case ToolCalled():
+            newer = event.parent is not None
+        case PromptSnapshot():
+            newer = event.settings != NO_SETTINGS or event.output_schema is not None
+        case RequestRewrite():
+            newer = event.options is not None or any(map(_has_document, event.messages))
+        case TurnEnd():
+            newer = event.reason in ("paused", "budget")
+        case _:
+            newer = type(event) in (AgentSetup, ToolPaused)
+    return 2 if newer else 1
+
+
+def _has_document(message: Message | UserQueued) -> bool:
+    return Document in map(type, message.content)

@@ -12,6 +12,7 @@ from snaffle.services.history import History
 from snaffle.services.lines import Log
 from snaffle.services.llm import Request
 from snaffle.services.log import SessionEvent, SessionStart
+from snaffle.services.metadata import Metadata
 from snaffle.services.search import Hit
 from snaffle.services.store import SessionInfo, SessionStore
 
@@ -102,7 +103,14 @@ class Sessions(Protocol):
     store: SessionStore
     """Where the logs are kept."""
 
-    async def create(self, workspace: Path, *, id: str | None = None, parent: str | None = None) -> Session:
+    async def create(
+        self,
+        workspace: Path,
+        *,
+        id: str | None = None,
+        parent: str | None = None,
+        metadata: Metadata | None = None,
+    ) -> Session:
         """Start a session, which the caller closes. Raises `SessionBusy` if `id` is taken."""
 
     async def open(self, id: str) -> Session:
@@ -125,8 +133,8 @@ class Sessions(Protocol):
         It reads from the store at the pace of `deliver`, so a slow follower costs the writer nothing.
         """
 
-    async def list(self) -> Sequence[SessionInfo]:
-        """Return every session, newest first."""
+    async def list(self, *, metadata: Metadata | None = None) -> Sequence[SessionInfo]:
+        """Return every session, or those that have all the entries of `metadata`. Newest first."""
 
     async def latest(self, workspace: Path | None = None) -> str | None:
         """Return the newest conversation, leaving out subagents' and those in which nothing was said."""

@@ -5,8 +5,8 @@ A store keeps lines of JSON and never changes them, so whatever they hold surviv
 
 import re
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Literal, NoReturn, Protocol
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NoReturn, Protocol
 
 import attrs
 
@@ -55,6 +55,7 @@ class SessionInfo:
     """The session that started this one as a subagent."""
     problem: str | None = None
     """Why the log cannot be opened, where a listing can tell."""
+    metadata: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
 
 
 class Writer(Protocol):
@@ -87,7 +88,7 @@ class SessionStore(Protocol):
     - Raise `StoreError` for any failure, such as a full disk or a lost connection.
 
     `snaffle.plugins.memory_store` is a short example. A store may also have a `reach` (see `reach_of`), and
-    an index (see `snaffle.services.search.SearchableStore`).
+    indexes (see `snaffle.services.search.SearchableStore` and `snaffle.services.metadata.MetadataIndex`).
     """
 
     async def create(self, session: str) -> Writer:

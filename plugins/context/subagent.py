@@ -1,18 +1,15 @@
 """The `subagent` tool: hands a task to a child agent, which has a log of its own and no more rights."""
 
 import math
-from typing import Any, TypedDict
+from typing import Any
 
 import attrs
-import trio
 
 from snaffle.kernel import suggest
 from snaffle.services.agents import Agent, Agents
 from snaffle.services.cards import GenericCard
-from snaffle.services.log import ToolCalled
+from snaffle.services.delegation import Report, delegate
 from snaffle.services.tools import Call, ToolError, Tools, tool
-
-BRIEFING = "Another agent gave you this task. It sees only your last message, so put all it needs in that."
 
 
 @attrs.frozen
@@ -24,13 +21,6 @@ class Config:
     max_steps: int = attrs.field(default=100, validator=attrs.validators.ge(1))
     model: str | None = None
     """By default, the parent's."""
-
-
-class Report(TypedDict):
-    """What a subagent hands back: its session's id and its last message."""
-
-    session: str
-    text: str
 
 
 def apply(registry: Tools, agents: Agents, config: Config) -> None:
@@ -57,23 +47,11 @@ def apply(registry: Tools, agents: Agents, config: Config) -> None:
         for name in set(tools or ()).difference(offered):
             raise ToolError(f'There is no tool named "{name}".{suggest(name, offered)}')
 
-        def relay(event: object) -> None:
-            if isinstance(event, ToolCalled):
-                call.progress(f"{event.name}\n")
-
-        child = await agents.open(parent=parent, model=config.model, max_steps=config.max_steps)
-        try:
+        def restrict(child: Agent) -> None:
             if tools is not None:
                 registry.restrict(child, tools)
-            child.inject(BRIEFING, "subagent")
-            reply = await child.run(prompt, on_event=relay)
-        finally:
-            with trio.CancelScope(shield=True):
-                await child.aclose()
-        if reply.reason != "completed":
-            why = reply.detail or reply.reason
-            raise ToolError(f"The subagent (session {child.id}) did not finish: {why}\n{reply.text}".strip())
-        return Report(session=child.id, text=reply.text)
+
+        return await delegate(agents, call, prompt, restrict, model=config.model, max_steps=config.max_steps)
 
     registry.register(subagent)
 

@@ -20,6 +20,7 @@ def erase(connection: sqlite3.Connection, session: int) -> None:
         {"key": session},
     )
     connection.execute("DELETE FROM sessions WHERE key = ?", [session])
+    connection.execute("DELETE FROM metadata WHERE session = ?", [session])
     index.remove(connection, session)
 
 

@@ -35,6 +35,14 @@ MIGRATIONS = (
     ) WITHOUT ROWID;
     CREATE TABLE erased (session INTEGER PRIMARY KEY, bytes INTEGER NOT NULL);
     """,
+    """
+    CREATE TABLE metadata (
+        entry INTEGER, -- A hash of one key and its value.
+        session INTEGER,
+        PRIMARY KEY (entry, session)
+    ) WITHOUT ROWID;
+    CREATE INDEX metadata_by_session ON metadata (session);
+    """,
 )
 
 

@@ -1,7 +1,9 @@
 """The store and its writers. A writer holds the lock of a file that is named after its session."""
 
 import contextlib
+import json
 import time
+import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from sqlite3 import Connection
@@ -12,6 +14,7 @@ import trio
 from snaffle.plugins.sqlite_store import erasing, index
 from snaffle.plugins.sqlite_store.database import Database
 from snaffle.services.lines import summarise
+from snaffle.services.metadata import Metadata, entries
 from snaffle.services.search import Hit, find, searched_texts
 from snaffle.services.store import Lines, NoSession, Reach, SessionBusy, SessionInfo, StoreError, check_id
 from snaffle.support.file_locks import LockedFile
@@ -27,6 +30,12 @@ _INFO = """
     SELECT id, CAST(header.text AS BLOB), updated, CAST(coalesce(title.text, '') AS BLOB) FROM sessions
     CROSS JOIN texts header ON header.session = sessions.key AND header.seq = 1
     LEFT JOIN texts title ON title.key = sessions.title
+"""
+_BY_METADATA = """
+    WHERE sessions.key IN (
+        SELECT session FROM json_each(?) CROSS JOIN metadata ON entry = value
+        GROUP BY session HAVING count(*) = ?
+    ) ORDER BY +updated DESC
 """
 
 
@@ -75,7 +84,7 @@ class SqliteWriter:
 
 
 class SqliteStore:
-    """A `SessionStore` and a `SearchableStore` in one file. `open_store` makes one."""
+    """A `SessionStore` in one file, with indexes of its text and metadata. `open_store` makes one."""
 
     reach: Reach = "machine"
 
@@ -124,6 +133,11 @@ class SqliteStore:
     async def list(self) -> Sequence[SessionInfo]:
         """List the sessions, newest first."""
         return await self._database.read(_infos, "ORDER BY updated DESC")
+
+    async def list_by_metadata(self, metadata: Metadata) -> Sequence[SessionInfo]:
+        """List the sessions that have the hash of each entry."""
+        hashes = _hashes(metadata)
+        return await self._database.read(_infos, _BY_METADATA, json.dumps(hashes), len(hashes))
 
     async def search_text(self, query: str, limit: int | None) -> Sequence[Hit]:
         """Search only the logs that the index cannot rule out."""
@@ -197,11 +211,18 @@ def _append(connection: Connection, session: str, start: int, lines: Lines, titl
         raise SessionBusy(f"This process has lost its lock on session {session}. Open it again.")
     insert = "INSERT OR IGNORE INTO texts (session, seq, text) VALUES (?, ?, ?)"
     connection.executemany(insert, ((key, seq, line) for seq, line in enumerate(lines, start + 1)))
+    if not start:
+        rows = ((entry, key) for entry in _hashes(summarise(session, lines[:1], 0).metadata))
+        connection.executemany("INSERT OR IGNORE INTO metadata VALUES (?, ?)", rows)
     named = None if title is None else connection.execute(insert, [key, None, title.encode()]).lastrowid
     connection.execute(
         "UPDATE sessions SET lines = ?, updated = ?, title = coalesce(?, title) WHERE key = ?",
         [start + len(lines), time.time(), named, key],
     )
+
+
+def _hashes(metadata: Metadata) -> list[int]:
+    return list({zlib.crc32(entry) for entry in entries(metadata)})
 
 
 def _new_grams(connection: Connection, session: str) -> tuple[int, int, list[int]] | None:

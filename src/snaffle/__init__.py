@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from snaffle.services.agents import Agent as Agent
     from snaffle.services.agents import Agents as Agents
     from snaffle.services.agents import Reply as Reply
+    from snaffle.services.approval import Answer as Answer
+    from snaffle.services.budget import Budget as Budget
+    from snaffle.services.content import Document as Document
     from snaffle.services.content import Image as Image
     from snaffle.services.content import Text as Text
     from snaffle.services.host import Host as Host
@@ -20,7 +23,11 @@ if TYPE_CHECKING:
     from snaffle.services.llm import ModelError as ModelError
     from snaffle.services.loop import Loop as Loop
     from snaffle.services.loop import Turn as Turn
+    from snaffle.services.model_settings import ModelSettings as ModelSettings
+    from snaffle.services.output import NoAnswer as NoAnswer
+    from snaffle.services.output import Output as Output
     from snaffle.services.prompt import Prompt as Prompt
+    from snaffle.services.roles import Role as Role
     from snaffle.services.sessions import Sessions as Sessions
     from snaffle.services.tools import Call as Call
     from snaffle.services.tools import Tool as Tool
@@ -36,11 +43,16 @@ else:
         " Parallel Plugin PluginError Serial Service SnaffleError State StateChanged Stuck Target Task"
         " Unloaded Waterfall open_kernel",
         "services.agents": "Agent Agents Reply",
-        "services.content": "Image Text",
+        "services.approval": "Answer",
+        "services.budget": "Budget",
+        "services.content": "Document Image Text",
         "services.host": "Host",
         "services.llm": "Llm ModelError",
         "services.loop": "Loop Turn",
+        "services.model_settings": "ModelSettings",
+        "services.output": "NoAnswer Output",
         "services.prompt": "Prompt",
+        "services.roles": "Role",
         "services.sessions": "Sessions",
         "services.tools": "Call Tool ToolError Tools current_call define_tool tool",
     }

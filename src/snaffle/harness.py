@@ -2,25 +2,45 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
+import trio
 from attrs import evolve
 
 from snaffle.kernel import ConfigError, Failure, Kernel, Target, open_kernel, suggest
 from snaffle.kernel.tree import Tree
 from snaffle.profiles import PROFILES
-from snaffle.services.agents import Agent, Agents
+from snaffle.services.agents import Agent, AgentOptions, Agents
 from snaffle.services.approval import ApprovalRequest, Approver, answering
 from snaffle.services.credentials import ErrorMasker
 from snaffle.services.host import Folders, Host, Notice
 from snaffle.services.sessions import Sessions
 from snaffle.services.tools import Tools
+from snaffle.support.folders import workspace_folder
 from snaffle.support.tracebacks import describe, mask_error, masking_errors
 
 StrPath = str | os.PathLike[str]
+
+
+class OpeningAgent:
+    """What `harness.agent()` returns. Await it, or use it in `async with` to have the agent closed."""
+
+    def __init__(self, open: Callable[[], Coroutine[Any, Any, Agent]]) -> None:
+        self._open = open
+
+    def __await__(self) -> Generator[Any, None, Agent]:
+        return self._open().__await__()
+
+    async def __aenter__(self) -> Agent:
+        self._agent = await self._open()
+        return self._agent
+
+    async def __aexit__(self, *exception: object) -> None:
+        with trio.CancelScope(shield=True):
+            await self._agent.aclose()
 
 
 class Harness:
@@ -51,23 +71,13 @@ class Harness:
         """The stored conversations."""
         return self.kernel.get(Sessions)
 
-    async def agent(
-        self,
-        *,
-        session: str | None = None,
-        create: bool = False,
-        model: str | None = None,
-        max_steps: int | None = None,
-        workspace: StrPath | None = None,
-    ) -> Agent:
-        """Start a conversation, or resume `session`. It stays open until `aclose()` or the harness's end."""
-        return await self.kernel.get(Agents).open(
-            session=session,
-            create=create,
-            model=model or self._model,
-            max_steps=max_steps,
-            workspace=_folder(workspace) if workspace else None,
-        )
+    def agent(self, **options: Unpack[AgentOptions]) -> "OpeningAgent":
+        """Start a conversation, or resume `session`. `AgentOptions` says what each option means.
+
+        With `async with`, it is closed after the block. Awaited, it is open until `aclose()` or the harness ends.
+        """
+        options["model"] = options.get("model") or self._model
+        return OpeningAgent(lambda: self.kernel.get(Agents).open(**options))
 
 
 def find_home(home: StrPath | None = None) -> Path:
@@ -145,7 +155,7 @@ async def open_harness(
 
     Secrets are masked in the notices, and in any error that leaves the block.
     """
-    host = Folders(find_home(home), _folder(workspace))
+    host = Folders(find_home(home), workspace_folder(workspace))
 
     def on_failure(failure: Failure) -> None:
         text = f"{failure.plugin}, in its {failure.during}: {describe(failure.error)}"
@@ -180,10 +190,3 @@ async def open_harness(
             if (stand_in := mask_error(error, mask)) is error or started:
                 raise
         raise stand_in
-
-
-def _folder(path: StrPath) -> Path:
-    folder = Path(os.path.expanduser(path)).resolve()
-    if not folder.is_dir():
-        raise ConfigError(f"The workspace {folder} is not a folder.")
-    return folder

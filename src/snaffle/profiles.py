@@ -13,6 +13,7 @@ _SPINE = (
     Row("tools", "snaffle.plugins.core.tools"),
     Row("prompt", "snaffle.plugins.core.prompt"),
     Row("agent-loop", "snaffle.plugins.core.loop"),
+    Row("roles", "snaffle.plugins.core.roles"),
     Row("agents", "snaffle.plugins.core.agents"),
     Row("commands", "snaffle.plugins.core.commands"),
     Row("slash", "snaffle.plugins.core.slash"),

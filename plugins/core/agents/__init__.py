@@ -1,22 +1,25 @@
 """The default `agents` service. It keeps the log of every turn, and leaves the steps to the `Loop`.
 
 `agent` is a conversation's life, `run` a turn's start and end, and `steps` what a loop can do in between.
+`opening` reads an agent's options, `offer` adds them to each request, and `answers` gets typed answers.
 """
 
 from functools import partial
-from pathlib import Path
+from typing import Unpack
 
 import trio
 
-from snaffle.kernel import ConfigError, Context, Service
+from snaffle.kernel import Context, Service
 from snaffle.plugins.core.agents.agent import LiveAgent
+from snaffle.plugins.core.agents.opening import Opening
 from snaffle.plugins.core.agents.steps import Spine
-from snaffle.services.agents import Agent, AgentClosed, AgentOpened, Agents
+from snaffle.services.agents import Agent, AgentClosed, AgentOpened, AgentOptions, Agents
 from snaffle.services.credentials import ErrorMasker
 from snaffle.services.host import Host
 from snaffle.services.llm import Llm
 from snaffle.services.loop import Loop
 from snaffle.services.prompt import Prompt
+from snaffle.services.roles import Roles
 from snaffle.services.sessions import Session, Sessions
 from snaffle.services.store import NoSession
 from snaffle.services.tools import Tools
@@ -27,9 +30,10 @@ class LiveAgents(Service):
 
     gate_methods = ()
 
-    def __init__(self, ctx: Context, spine: Spine, sessions: Sessions, host: Host) -> None:
+    def __init__(self, ctx: Context, spine: Spine, roles: Roles, sessions: Sessions, host: Host) -> None:
         super().__init__(ctx)
         self._spine = spine
+        self._roles = roles
         self._sessions = sessions
         self._host = host
         self._open: dict[str, Agent] = {}
@@ -38,31 +42,22 @@ class LiveAgents(Service):
         """Return the agent that has this session open here."""
         return self._open.get(session)
 
-    async def open(
-        self,
-        *,
-        session: str | None = None,
-        create: bool = False,
-        model: str | None = None,
-        max_steps: int | None = None,
-        workspace: Path | None = None,
-        parent: Agent | None = None,
-    ) -> Agent:
+    async def open(self, *, parent: Agent | None = None, **options: Unpack[AgentOptions]) -> Agent:
         """Start or resume a session, with an agent that ends with its parent or with the caller."""
-        if max_steps is not None and max_steps < 1:
-            raise ConfigError(f"max_steps must be at least 1, not {max_steps}.")
-        model = model or (parent.model if parent else None)
-        log = await self._resume(session, create) if session is not None else None
+        opening = Opening(options, parent)
+        session = options.get("session")
+        log = await self._resume(session, options.get("create", False)) if session is not None else None
         try:
             last_used = log.history.snapshot.model if log and log.history.snapshot else None
-            model = self._spine.llm.resolve(model or last_used)
+            model = self._spine.llm.resolve(opening.model or last_used)
             if log is None:
-                folder = workspace or (parent.workspace if parent else self._host.workspace)
+                folder = opening.workspace or self._host.workspace.resolve()
                 log = await self._sessions.create(
-                    folder.resolve(), id=session, parent=parent.id if parent else None
+                    folder, id=session, parent=parent.id if parent else None, metadata=opening.metadata
                 )
-            limit = max_steps or self._spine.loop.max_steps
-            return await self._mount(LiveAgent(self._spine, log, model, limit, parent))
+            opening.check(log)
+            limit = options.get("max_steps") or self._spine.loop.max_steps
+            return await self._mount(LiveAgent(self._spine, log, model, limit, parent, opening.deps), opening)
         except BaseException:
             if log:
                 await log.aclose()
@@ -76,7 +71,7 @@ class LiveAgents(Service):
                 raise
         return None
 
-    async def _mount(self, agent: LiveAgent) -> Agent:
+    async def _mount(self, agent: LiveAgent, opening: Opening) -> Agent:
         unclaimed = [agent]  # The plugin must not keep it, or a closed log would wait for the collector.
 
         def scope(ctx: Context, agents: Agents) -> None:
@@ -91,6 +86,9 @@ class LiveAgents(Service):
         )
         try:
             await agent.scope.ready()
+            await self._roles.assign(agent, opening.role)
+            opening.seed(agent.session)
+            await agent.session.flush()
         except BaseException:
             with trio.CancelScope(shield=True):
                 await agent.aclose()
@@ -109,8 +107,15 @@ class LiveAgents(Service):
 
 
 def apply(
-    ctx: Context, llm: Llm, tools: Tools, prompt: Prompt, loop: Loop, sessions: Sessions, host: Host
+    ctx: Context,
+    llm: Llm,
+    tools: Tools,
+    prompt: Prompt,
+    loop: Loop,
+    roles: Roles,
+    sessions: Sessions,
+    host: Host,
 ) -> None:
     """Provide `Agents`."""
     spine = Spine(llm, tools, prompt, loop, ErrorMasker(ctx))
-    ctx.provide(Agents, LiveAgents(ctx, spine, sessions, host))
+    ctx.provide(Agents, LiveAgents(ctx, spine, roles, sessions, host))

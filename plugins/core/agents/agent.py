@@ -6,19 +6,27 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Gener
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 import attrs
 import trio
 
 from snaffle.kernel import Context, Plugin, SnaffleError, Unloaded, ungroup
+from snaffle.plugins.core.agents.answers import AnsweringLoop, Form
 from snaffle.plugins.core.agents.feed import Feed
 from snaffle.plugins.core.agents.inbox import Inbox, content_of
+from snaffle.plugins.core.agents.offer import Offer
+from snaffle.plugins.core.agents.opening import check_keywords
 from snaffle.plugins.core.agents.run import Run
 from snaffle.plugins.core.agents.steps import Spine, Steps
-from snaffle.services.agents import Agent, Compact, Input, OnEvent, Reply, TurnStream
+from snaffle.plugins.core.agents.watcher import Watcher
+from snaffle.services.agents import Agent, Compact, Input, OnEvent, Reply, RunOptions, TurnStream
+from snaffle.services.budget import Budget
+from snaffle.services.chat_messages import to_chat
 from snaffle.services.content import well_formed
-from snaffle.services.log import SubagentUsage, Usage, UserQueued
+from snaffle.services.log import SubagentUsage, TurnOptions, Usage, UserQueued
+from snaffle.services.model_settings import ModelSettings
+from snaffle.services.roles import check_type
 from snaffle.services.sessions import Session
 from snaffle.services.store import StoreError
 
@@ -42,13 +50,14 @@ class LiveAgent:
     scope: Plugin
 
     def __init__(
-        self, spine: Spine, session: Session, model: str, max_steps: int, parent: Agent | None
+        self, spine: Spine, session: Session, model: str, max_steps: int, parent: Agent | None, deps: object
     ) -> None:
         self.session = session
         self.workspace = Path(session.header.workspace)
         self.parent = parent
         self.model = model
-        self.last_reply: Reply | None = None
+        self.deps: Any = deps
+        self.last_reply: Reply[Any] | None = None
         self.inbox = Inbox(session)
         self._spine = spine
         self._max_steps = max_steps
@@ -72,26 +81,52 @@ class LiveAgent:
         """The tokens of the whole session, with its subagents'."""
         return self.session.history.usage + self.session.history.subagent_usage
 
+    @property
+    def role(self) -> str:
+        """The name of the role that has the conversation."""
+        return self.session.history.setup.role
+
+    @property
+    def budget(self) -> Budget | None:
+        """The most that the whole session may spend."""
+        return self.session.history.setup.budget
+
+    def messages(self) -> list[dict[str, Any]]:
+        """Return the conversation as chat-completions messages."""
+        return to_chat(self.session.history.messages)
+
     async def run(
-        self, prompt: Input | UserQueued, *, on_event: OnEvent | None = None, key: str | None = None
-    ) -> Reply:
+        self,
+        prompt: Input | UserQueued,
+        *,
+        output: object = None,
+        on_event: OnEvent | None = None,
+        key: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Reply[Any]:
         """Run one turn, after any that are ahead of it."""
         if inspect.iscoroutinefunction(on_event):
             raise SnaffleError("on_event must be a plain def. To await between events, use agent.stream().")
-        return await self._take(self._prepare(prompt, key, on_event))
+        form = self._form(output)
+        return self._typed(await self._take(self._prepare(prompt, key, form, options, on_event)), form)
 
     @asynccontextmanager
     async def stream(
-        self, prompt: Input | UserQueued, *, key: str | None = None
-    ) -> AsyncIterator[TurnStream]:
+        self,
+        prompt: Input | UserQueued,
+        *,
+        output: object = None,
+        key: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> AsyncIterator[TurnStream[Any]]:
         """Run one turn in a task of its own, and yield its events."""
-        feed = Feed()
-        run = self._prepare(prompt, key, feed.put, feed.pace)
+        feed, form = Feed(), self._form(output)
+        run = self._prepare(prompt, key, form, options, feed.put, feed.pace)
         failures: list[Exception] = []
 
         async def take() -> None:
             try:
-                feed.reply = await self._take(run)
+                feed.reply = self._typed(await self._take(run), form)
             except Exception as error:
                 failures.append(error)  # Raised later, so that the events before it are not lost.
             finally:
@@ -151,20 +186,50 @@ class LiveAgent:
         """End the agent's scope, which closes its session."""
         await self.scope.unload()
 
+    def _form(self, output: object) -> Form | None:
+        return None if output is None or output is str else Form(output, self._spine.llm)
+
+    def _typed(self, reply: Reply[Any], form: Form | None) -> Reply[Any]:
+        if form:
+            self.last_reply = reply = form.typed(reply)
+        return reply
+
     def _prepare(
         self,
         prompt: Input | UserQueued,
         key: str | None,
+        form: Form | None,
+        options: RunOptions,
         on_event: OnEvent | None,
         pace: Callable[[], Awaitable[None]] | None = None,
     ) -> Run:
         if key is not None and not (isinstance(key, str) and key == well_formed(key)):
             raise SnaffleError(f"A key is a string, not {key!r}.")
         queued, content = (prompt.seq, prompt.content) if isinstance(prompt, UserQueued) else (None, prompt)
-        steps = partial(Steps, self, self._spine, self.inbox, self._max_steps, self._report_usage)
+        check_keywords(options, RunOptions)
+        check_type("settings", settings := options.get("settings"), ModelSettings | None, "a ModelSettings")
+        check_type("budget", budget := options.get("budget"), Budget | None, "a Budget")
+        logged = TurnOptions(settings, form.shape.schema if form else None) if form or settings else None
+        steps = partial(self._steps, form, settings)
         return Run(
-            self, self.inbox, steps, self._spine.mask, content_of(content), key, queued, on_event, pace
+            self,
+            self.inbox,
+            steps,
+            self._spine.mask,
+            content_of(content),
+            key,
+            queued,
+            on_event,
+            pace,
+            options=logged,
+            budget=budget,
         )
+
+    def _steps(self, form: Form | None, settings: ModelSettings | None, watcher: Watcher) -> Steps:
+        spine, offer = self._spine, Offer(self.session.history, settings, form)
+        if form:
+            spine = attrs.evolve(spine, loop=AnsweringLoop(spine.loop, form, spine.mask))
+        return Steps(self, spine, self.inbox, self._max_steps, self._report_usage, watcher, offer)
 
     async def _take(self, run: Run) -> Reply:
         if not (self.busy and run.queued is None):

@@ -1,11 +1,19 @@
 """What users and plugins say to an agent. It waits here, as it may not come between a call and its result."""
 
+import os
+from pathlib import Path
+
 from snaffle.kernel import SnaffleError, Unloaded
 from snaffle.services.agents import Input
-from snaffle.services.content import Content, Image, Text, image_type, well_formed
+from snaffle.services.content import Content, Document, Image, Text, attachment, image_type, well_formed
 from snaffle.services.lines import encode
 from snaffle.services.log import UserMessage, UserQueued, UserUnqueued
 from snaffle.services.sessions import Session
+
+MAX_FILE = 32 * 2**20
+"""Bytes of a file that is given by its path. No provider takes more."""
+
+_WANTED = "A message is a string, or a list of strings, paths, bytes and Text, Image and Document blocks"
 
 
 class Inbox:
@@ -71,7 +79,9 @@ class Inbox:
                 self.unqueue(each)
 
     def read(self) -> None:
-        """Move what waits for the next step into the history."""
+        """Move what waits for the next step into the history, unless a paused call lacks its result."""
+        if self._session.history.unanswered:
+            return
         for event in self._waiting:
             self._session.append(event, event.source)
         self._waiting.clear()
@@ -98,9 +108,9 @@ def content_of(message: Input) -> tuple[Content, ...]:
     """Check a message before it enters the history, where a bad one would spoil every later request."""
     blocks = [Text(message)] if isinstance(message, str) else message
     if not isinstance(blocks, list | tuple):
-        raise SnaffleError(f"A message is a string, or a list of Text and Image blocks, not {_kind(blocks)}.")
+        raise SnaffleError(f"{_WANTED}, not {_kind(blocks)}.")
     content = tuple(
-        block for block in map(_checked, blocks) if isinstance(block, Image) or block.text.strip()
+        block for block in map(_checked, blocks) if not isinstance(block, Text) or block.text.strip()
     )
     if not content:
         raise SnaffleError("The message is empty.")
@@ -109,7 +119,7 @@ def content_of(message: Input) -> tuple[Content, ...]:
 
 def _checked(block: object) -> Content:
     match block:
-        case Text(str(text)):
+        case str(text) | Text(str(text)):
             return Text(well_formed(str.__str__(text)))
         case Text(other):
             raise SnaffleError(f"The Text in this message must hold a string, not {_kind(other)}.")
@@ -118,12 +128,29 @@ def _checked(block: object) -> Content:
             if media_type := image_type(data := bytes(data)):
                 return Image(media_type, data)
             raise SnaffleError("The Image in this message is not a PNG, JPEG, GIF or WebP file. Convert it.")
-        case Image(_, other):
+        case os.PathLike():
+            return attachment(_read(path := Path(block).expanduser()), path.name)
+        case bytes() | bytearray() | memoryview():
+            return attachment(bytes(block))
+        case Document(_, bytes() | bytearray() | memoryview() as data, str(name)):
+            return attachment(bytes(data), name)
+        case Image(_, other) | Document(_, other):
             raise SnaffleError(
-                f"The Image in this message must hold the bytes of a file, not {_kind(other)}."
+                f"The {type(block).__name__} in this message must hold the bytes of a file, not {_kind(other)}."
                 " Read the file with path.read_bytes(), or decode the base64."
             )
-    raise SnaffleError(f"A message is a string, or a list of Text and Image blocks. It holds {_kind(block)}.")
+    raise SnaffleError(f"{_WANTED}. It holds {_kind(block)}.")
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            raise SnaffleError(f"There is no file {path}.")
+        if path.stat().st_size > MAX_FILE:
+            raise SnaffleError(f"{path} is over {MAX_FILE >> 20} MiB, which no provider takes. Send a part.")
+        return path.read_bytes()
+    except OSError as error:
+        raise SnaffleError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _kind(value: object) -> str:

@@ -10,8 +10,9 @@ from snaffle.plugins.core.agents.steps import Steps
 from snaffle.plugins.core.agents.tally import Tally
 from snaffle.plugins.core.agents.watcher import Watcher
 from snaffle.services.agents import Agent, OnEvent, Reply, TurnEnded, TurnStarted
+from snaffle.services.budget import Budget
 from snaffle.services.content import Content, well_formed
-from snaffle.services.log import TurnEnd, TurnStart, UserMessage
+from snaffle.services.log import TurnEnd, TurnOptions, TurnStart, UserMessage
 from snaffle.support.tracebacks import mask_error
 
 
@@ -29,6 +30,8 @@ class Run:
     """The seq of the `user/queued` event under which the prompt waits."""
     _on_event: OnEvent | None
     _pace: Callable[[], Awaitable[None]] | None
+    options: TurnOptions | None = attrs.field(default=None, kw_only=True)
+    budget: Budget | None = attrs.field(default=None, kw_only=True)
     _scope: trio.CancelScope = attrs.field(init=False, factory=trio.CancelScope)
     _stopped: bool = attrs.field(init=False, default=False)
 
@@ -66,7 +69,9 @@ class Run:
         """However the steps end, every call gets its result and the turn gets its end, on disk."""
         agent, session = self._agent, self._agent.session
         counted = len(session.events)
-        session.append(TurnStart(session.history.turn + 1, self.key), "agent")
+        session.append(
+            TurnStart(session.history.turn + 1, self.key, None, self.budget, self.options), "agent"
+        )
         end = TurnEnd("stopped")
         try:
             self._inbox.inherit(self.queued)

@@ -61,6 +61,8 @@ class Steps:
     _max_steps: int
     _report_usage: Callable[[], None]
     _watcher: Watcher
+    offer: Callable[[PromptSnapshot], PromptSnapshot] = lambda snapshot: snapshot
+    """Adds what is this run's own to each request, before that is logged."""
     _scope: trio.CancelScope = attrs.field(init=False, factory=trio.CancelScope)
     _ending: TurnEnd | None = attrs.field(init=False, default=None)
     _last: AssistantMessage | None = attrs.field(init=False, default=None)
@@ -193,7 +195,7 @@ class Steps:
             # Providers refuse a request that ends in a reply, or take it as the start of their own.
             session.append(UserMessage((_GO_ON if last.finish != "stopped" else CUT,)), "agent")
         offer = PromptSnapshot(agent.model, tuple(map(_checked, prompt.sections(agent))), prompt.tools(agent))
-        if not history.holds(offer):
+        if not history.holds(offer := self.offer(offer)):
             session.append(offer, "agent")
         session.append(StepStart(history.step + 1), "agent")
         return Sending(session, history.request(), "agent")

@@ -9,6 +9,7 @@ from snaffle.services.agents import Reply
 from snaffle.services.content import Content, Text, ToolCall, text_of
 from snaffle.services.history import History
 from snaffle.services.log import (
+    Answered,
     AssistantMessage,
     Compaction,
     Discarded,
@@ -120,6 +121,8 @@ class Tally:
                 self.answered = None
             elif isinstance(event, Compaction | Discarded | SubagentUsage):
                 self._usage += event.usage
+            elif type(event) is Answered:
+                self._text = event.text
             elif type(event) is StepStart:
                 self.answered = None  # The loop had more to ask.
             elif type(event) is TurnStart:

@@ -14,11 +14,13 @@ from snaffle.services.content import well_formed
 from snaffle.services.host import Host, Notice
 from snaffle.services.lines import Log, amend, as_title, parse, title_of
 from snaffle.services.log import (
-    FORMAT,
+    AgentSetup,
     SessionEvent,
+    SessionFormat,
     SessionStart,
     SessionTitle,
 )
+from snaffle.services.metadata import Metadata, MetadataIndex, checked, entries
 from snaffle.services.search import Hit, SearchableStore, find
 from snaffle.services.sessions import Deleted, Session, Sessions, new_id
 from snaffle.services.store import (
@@ -53,13 +55,23 @@ class StoredSessions:
         self._gone_with_parent: set[str] = set()
         """A loop that deletes each session of a listing comes to these later, and that is no error."""
 
-    async def create(self, workspace: Path, *, id: str | None = None, parent: str | None = None) -> Session:
+    async def create(
+        self,
+        workspace: Path,
+        *,
+        id: str | None = None,
+        parent: str | None = None,
+        metadata: Metadata | None = None,
+    ) -> Session:
         """Start a session. The caller closes it."""
+        header = SessionStart(
+            1, str(workspace), parent, metadata={} if metadata is None else checked(metadata)
+        )
         chosen = new_id() if id is None else check_id(id)
         on_closed = self._discard_if_empty if id is None else self._forget
         session = LiveSession(self._ctx, chosen, await self.store.create(chosen), (), on_closed)
         async with self._starting(session):
-            session.append(SessionStart(FORMAT, str(workspace), parent), "session")
+            session.append(header, "session")
         return session
 
     async def open(self, id: str) -> Session:
@@ -107,9 +119,14 @@ class StoredSessions:
 
         await self.store.follow(check_id(id), after, on_lines)
 
-    async def list(self) -> Sequence[SessionInfo]:
-        """Return every session, newest first."""
-        return await self.store.list()
+    async def list(self, *, metadata: Metadata | None = None) -> Sequence[SessionInfo]:
+        """Return every session, or those that have all the entries of `metadata`. Newest first."""
+        store = self.store
+        if metadata is None or not (wanted := checked(metadata)):
+            return await store.list()
+        found = await (store.list_by_metadata(wanted) if isinstance(store, MetadataIndex) else store.list())
+        needed = entries(wanted)
+        return [info for info in found if needed <= entries(info.metadata)]
 
     async def latest(self, workspace: Path | None = None) -> str | None:
         """Return the newest conversation, leaving out subagents' and those in which nothing was said."""
@@ -237,7 +254,7 @@ class StoredSessions:
     async def _discard_if_empty(self, session: LiveSession) -> None:
         """A log that holds nothing, under an id that nobody chose, is not kept."""
         await self._forget(session)
-        if len(session.events) <= 1:
+        if all(isinstance(event, SessionStart | SessionFormat | AgentSetup) for event in session.events):
             await _discard(self.store, session.id)
 
     async def close_all(self) -> None:

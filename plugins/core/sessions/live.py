@@ -11,7 +11,16 @@ from snaffle.kernel import Context
 from snaffle.services.content import Text
 from snaffle.services.history import History
 from snaffle.services.lines import encode, title_after, title_of
-from snaffle.services.log import SessionEvent, SessionStart, ToolCalled, ToolResult, TurnEnd, UserUnqueued
+from snaffle.services.log import (
+    SessionEvent,
+    SessionFormat,
+    SessionStart,
+    ToolCalled,
+    ToolResult,
+    TurnEnd,
+    UserUnqueued,
+    format_of,
+)
 from snaffle.services.sessions import Logged
 from snaffle.services.store import StoreError, Writer
 
@@ -61,7 +70,11 @@ class LiveSession:
         )
         if (type(event) is SessionStart) != (not self.events):
             raise StoreError("A log has one session/start event, which comes first.")
-        self._pending.append(encode(event))
+        line = encode(event)
+        if (needed := format_of(event)) > self.history.format:
+            self.append(SessionFormat(needed), "session")
+            return self.append(event, source)
+        self._pending.append(line)
         self.events.append(event)
         self.history.add(event)
         self.title = title_after(self.title, event)

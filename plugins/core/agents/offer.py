@@ -1,0 +1,43 @@
+"""What an agent's and a run's own options add to the prompt of each step, before that is logged."""
+
+from collections.abc import Sequence
+
+import attrs
+from msgspec.structs import replace
+
+from snaffle.plugins.core.agents.answers import Form
+from snaffle.services.history import History
+from snaffle.services.log import Message, PromptSnapshot, Section, ToolResult, UserMessage
+from snaffle.services.model_settings import NO_SETTINGS, ModelSettings
+
+
+@attrs.frozen
+class Offer:
+    """One run's additions. The agent's own are read from the log at each step, as a hand-off changes them."""
+
+    _history: History
+    _settings: ModelSettings | None
+    _form: Form | None
+
+    def __call__(self, prompt: PromptSnapshot) -> PromptSnapshot:
+        setup = self._history.setup
+        if setup.instructions is not None:
+            own = [Section("system", setup.instructions, "agent")] if setup.instructions else []
+            others = [section for section in prompt.sections if section.name != "system"]
+            prompt = replace(prompt, sections=(*own, *others))
+        settings = self._settings.over(setup.settings) if self._settings else setup.settings
+        if settings.tool_choice not in (None, "auto", "none") and _has_called(self._history.messages):
+            settings = replace(settings, tool_choice=None)  # Or else the model could never answer.
+        if settings != NO_SETTINGS:
+            prompt = replace(prompt, settings=settings)
+        return self._form.offer(prompt) if self._form else prompt
+
+
+def _has_called(messages: Sequence[Message]) -> bool:
+    """Say whether the model has called a tool since the user last spoke."""
+    for message in reversed(messages):
+        if type(message) is ToolResult:
+            return True
+        if type(message) is UserMessage and message.source == "user":
+            break
+    return False
