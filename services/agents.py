@@ -85,7 +85,7 @@ class Reply(Generic[T_co]):
 
     @property
     def output(self) -> T_co:
-        """The typed answer, or else the text. Raises `NoAnswer` if the turn ended without the one asked for."""
+        """The typed answer, or else the text. Raises `NoAnswer` if the turn ended before its answer."""
         if self._output is _MISSING:
             raise NoAnswer(f'The turn has no answer, as its reason is "{self.reason}". {self.detail}'.strip())
         return self.text if self._output is _TEXT else self._output  # type: ignore[return-value]
@@ -251,7 +251,7 @@ class TurnEnded(Emit, name="agent/turn-end"):
 
 @attrs.frozen
 class PreStep(Serial[str | TurnEnd], name="agent/pre-step"):
-    """The moment to inject context or compact the history. An answer ends the turn: a string, as `stopped`."""
+    """The moment to inject context or to compact. An answer ends the turn, a string as `stopped`."""
 
     agent: Agent
 

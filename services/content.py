@@ -81,7 +81,7 @@ def image_type(data: bytes) -> str | None:
 
 
 def attachment(data: bytes, name: str | None = None) -> Image | Document:
-    """Return the block for a file. Providers refuse one that is not of its stated type, so the bytes decide."""
+    """Return a file's block. Providers refuse one that is not of its stated type, so the bytes decide."""
     if media_type := image_type(data):
         return Image(media_type, data)
     if b"%PDF-" in data[:1024]:

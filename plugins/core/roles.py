@@ -109,12 +109,11 @@ class CastRoles:
 
     def _hand_over(self, agent: Agent) -> None:
         """Change roles between steps, so that all the calls of one reply run in the role that made them."""
-        history = agent.session.history
-        if (cast := self._casts.get(agent)) and (part := cast.parts.get(_handed_to(agent) or "")):
-            if part.role.name != history.setup.role:
-                if cast.parts[history.setup.role].role.model if history.setup.role in cast.parts else None:
-                    agent.model = cast.model
-                self._play(agent, part, _setup(part, cast), history.setup.budget)
+        setup, cast = agent.session.history.setup, self._casts.get(agent)
+        if cast and (name := _handed_to(agent)) in cast.parts and name and name != setup.role:
+            if (leaving := cast.parts.get(setup.role)) and leaving.role.model:
+                agent.model = cast.model
+            self._play(agent, cast.parts[name], _setup(cast.parts[name], cast), setup.budget)
 
     async def _part(self, role: Role, agent: Agent, limit: Collection[str] | None = None) -> _Part:
         """`limit` has the shared tools of the role that calls this one as a subagent."""
@@ -189,9 +188,14 @@ def _handed_to(agent: Agent) -> str | None:
     for message in reversed(history.messages):
         if type(message) is AssistantMessage:
             break
-        if type(message) is ToolResult and not message.is_error and message.name in history.setup.own_tools:
-            if message.name.startswith(TRANSFER) and message.source != "history":
-                return message.name.removeprefix(TRANSFER)
+        ran = (
+            type(message) is ToolResult
+            and not message.is_error
+            and message.source != "history"
+            and message.name
+        )
+        if ran and ran.startswith(TRANSFER) and ran in history.setup.own_tools:
+            return ran.removeprefix(TRANSFER)
     return None
 
 

@@ -74,7 +74,7 @@ class Harness:
     def agent(self, **options: Unpack[AgentOptions]) -> "OpeningAgent":
         """Start a conversation, or resume `session`. `AgentOptions` says what each option means.
 
-        With `async with`, it is closed after the block. Awaited, it is open until `aclose()` or the harness ends.
+        `async with` closes it after the block. If awaited, it lasts until `aclose()` or the harness's end.
         """
         options["model"] = options.get("model") or self._model
         return OpeningAgent(lambda: self.kernel.get(Agents).open(**options))

@@ -136,7 +136,7 @@ def _checked(block: object) -> Content:
             return attachment(bytes(data), name)
         case Image(_, other) | Document(_, other):
             raise SnaffleError(
-                f"The {type(block).__name__} in this message must hold the bytes of a file, not {_kind(other)}."
+                f"The {type(block).__name__} in this message must hold a file's bytes, not {_kind(other)}."
                 " Read the file with path.read_bytes(), or decode the base64."
             )
     raise SnaffleError(f"{_WANTED}. It holds {_kind(block)}.")
