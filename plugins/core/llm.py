@@ -156,7 +156,7 @@ class ProviderRegistry(Service):
         """Sort by the owners' places in the tree. What the host program itself adds comes last."""
         self.ctx.emit(roll_call := _RollCall([]))
         place = roll_call.answered.index
-        ordered = sorted(entries, key=lambda entry: (entry.owner is self.ctx.kernel, place(entry)))
+        ordered = sorted(entries, key=lambda entry: (entry.owner == self.ctx.kernel, place(entry)))
         return [entry.value for entry in ordered]
 
 

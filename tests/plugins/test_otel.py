@@ -64,6 +64,9 @@ def test_spans_join_an_asyncio_hosts_trace_and_hold_no_content():
     assert {int.from_bytes(span.trace_id) for span in spans} == {outer.trace_id}
     assert int.from_bytes(turn.parent_span_id) == outer.span_id
     assert {span.parent_span_id for span in children} == {turn.span_id}
+    first = attributes(children[0])
+    assert [reason.string_value for reason in first["gen_ai.response.finish_reasons"].values] == ["tool_call"]
+    assert first["gen_ai.request.stream"] is True
     assert children[1].name == "execute_tool echo"
     assert result.content[0].text.endswith(children[1].span_id.hex())
     assert b"private" not in b"".join(bodies)

@@ -7,7 +7,7 @@ import attrs
 
 from snaffle.kernel import Context, Next
 from snaffle.plugins.models.replies.thinking import LiveText, with_thinking_apart
-from snaffle.plugins.models.wire.markup import holds_call, read_calls, starts_with_call
+from snaffle.plugins.models.wire.markup import OPENERS, holds_call, read_calls, starts_with_call
 from snaffle.services.content import Image, Reasoning, Text, ToolCall, text_of
 from snaffle.services.llm import Completion, ModelError, Request, Retrying, Stream
 from snaffle.services.log import AssistantMessage, UserMessage
@@ -87,7 +87,8 @@ def _judge(reply: Completion, request: Request, *, warned: bool) -> Completion |
 def _is_copied(markups: list[str], request: Request) -> bool:
     """Say whether the model was shown one of these calls, by the user or a tool, and may only repeat it."""
     shown = [text_of(each.content) for each in request.messages if type(each) is not AssistantMessage]
-    everything = _letters("".join([request.system, *shown]))
+    marked = [text for text in (request.system, *shown) if any(opener in text for opener in OPENERS)]
+    everything = _letters("".join(marked))
     return any(_letters(markup) in everything for markup in markups)
 
 

@@ -35,7 +35,7 @@ _SAFE_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _PLAIN_KEY = re.compile(r"(?!(anyOf|required|additionalProperties)$)[a-zA-Z_][a-zA-Z0-9_]{0,63}")
 _DEEPEST = 24
 _MOST_NODES = 2500
-_MOST_CHOICES = 500
+"""In a plain or a strict schema, where references are written out and so can multiply."""
 
 
 class Rewrite:
@@ -51,8 +51,10 @@ class Rewrite:
         self._key = _PLAIN_KEY if plain else _SAFE_KEY if safe_keys else None
         self._names: dict[str, str] = {}
         self._pending: list[str] = []
-        self._room = _MOST_NODES
-        self.schema = self._node(self._as_object(original, ()), ("#",))
+        self._most_choices, self._room = (500, _MOST_NODES) if plain else (50_000, 50_000)
+        root = self._as_object(original, ())
+        self._room = max(self._room, _MOST_NODES)
+        self.schema = self._node(root, ("#",))
         definitions = {}
         for reference in self._pending:  # It grows as the definitions are read.
             definitions[self._names[reference]] = self._node(self._follow(reference), ())
@@ -130,14 +132,14 @@ class Rewrite:
     def _lists(self, kind: str, values: list[object]) -> bool:
         """Say whether values of this type may be listed as an enum."""
         allowed = ("string",) if self._plain else ("string", "integer", "number", "boolean")
-        return kind in allowed and len(values) <= _MOST_CHOICES
+        return kind in allowed and len(values) <= self._most_choices
 
     def _children(self, node: Schema, path: tuple[str, ...]) -> Schema:
         out: Schema = {}
         if isinstance(reference := node.get("$ref"), str) and isinstance(self._follow(reference), dict):
             out["$ref"] = f"#/$defs/{self._define(reference)}"
         for word in _UNIONS:
-            if branches := _list(node.get(word))[:_MOST_CHOICES]:
+            if branches := _list(node.get(word))[: self._most_choices]:
                 out["allOf" if word == "allOf" else "anyOf"] = [self._node(each, path) for each in branches]
         if isinstance(properties := node.get("properties"), dict):
             out["properties"] = {}
@@ -216,6 +218,8 @@ def strict(original: Schema) -> Schema | None:
         unions += "anyOf" in node or len(kinds) > 1
         if depth > 9 or unions > 16 or next(budget, None) is None or node.keys() & {"allOf", "$ref"}:
             raise _Unfit  # These are Anthropic's and OpenAI's limits. Recursion meets them too.
+        if len(node.get("enum", ())) > 250:
+            raise _Unfit
         out = {word: node[word] for word in ("type", "enum", "description") if word in node}
         if "anyOf" in node and "properties" not in node:
             out["anyOf"] = [close(branch, depth + 1) for branch in node["anyOf"]]
