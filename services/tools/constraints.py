@@ -1,21 +1,67 @@
 """Chooses the library that checks a type hint, so that no constraint in it is silently ignored."""
 
+import contextlib
 import dataclasses
 import importlib
 import inspect
+import sys
 import typing
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import msgspec
+
+from snaffle.services.tools.names import field_hints
+from snaffle.services.tools.schemas import MAX_ERRORS, Invalid, problem
 
 _LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length", "tz")
 """The fields of `msgspec.Meta` that constrain a value."""
 
 
-def pydantic_adapter(hint: Any) -> Any:
-    """Return a `pydantic.TypeAdapter` if only pydantic can check `hint`, or None if msgspec can.
+@attrs.frozen
+class PydanticType:
+    """A type that pydantic checks."""
+
+    adapter: Any
+    judges: bool
+    """Whether it has models or validators, which may take what its schema does not show."""
+    extra: Literal["forbid"] | None
+    """An unknown key is most often a slip, so it is refused unless a model has its own way with such keys."""
+
+    def validate(self, text: str | bytes, *path: str) -> Any:
+        """Return the value that this JSON stands for. Raises `Invalid`."""
+        try:
+            return self.adapter.validate_json(text, extra=self.extra)
+        except sys.modules["pydantic"].ValidationError as error:
+            raise Invalid(*(_problem(path, each) for each in error.errors()[:MAX_ERRORS])) from None
+
+    def as_read(self, sent: Any) -> Any:
+        """Return plain data as pydantic has read it, such as true for "yes", for the policies to see.
+
+        It stays as it was sent if the other form would be read as another value, as a secret's would.
+        """
+        value = self.validate(msgspec.json.encode(sent))
+        with contextlib.suppress(Invalid, ValueError, TypeError):
+            for by_alias in (True, False):
+                written = self.adapter.dump_json(
+                    value, by_alias=by_alias, exclude_unset=True, round_trip=True, warnings=False
+                )
+                with contextlib.suppress(Invalid):
+                    if self.validate(written) == value:
+                        return msgspec.json.decode(written)
+        return sent
+
+
+def _problem(path: tuple[str, ...], error: dict[str, Any]) -> str:
+    way = [*path, *error["loc"]]
+    if error["type"] == "missing" and error["loc"]:
+        return problem(way[:-1], f'"{way[-1]}" is a required property')
+    return problem(way, error["msg"])
+
+
+def pydantic_type(hint: Any) -> PydanticType | None:
+    """Return how pydantic checks `hint` if only pydantic can, or None if msgspec can.
 
     Each library ignores the other's constraints. Raises `TypeError` if neither would enforce them all.
     """
@@ -37,9 +83,30 @@ def pydantic_adapter(hint: Any) -> Any:
     except ImportError:
         raise TypeError(f"only pydantic enforces {theirs[0]!r}. Install it, or use msgspec.Meta") from None
     try:
-        return pydantic.TypeAdapter(hint)
+        adapter = pydantic.TypeAdapter(hint)
     except pydantic.PydanticUserError as error:
         raise TypeError(error.message.partition("\n")[0]) from None
+    models = [part for part in parts if isinstance(part, type) and hasattr(part, "__pydantic_validator__")]
+    early = pydantic.BeforeValidator | pydantic.WrapValidator | pydantic.PlainValidator
+    judges = bool(models) or any(isinstance(part, early) for part in parts)
+    return PydanticType(adapter, judges, None if any(map(_reads_unknown_keys, models)) else "forbid")
+
+
+def _reads_unknown_keys(model: Any) -> bool:
+    config = getattr(model, "model_config", None) or getattr(model, "__pydantic_config__", {})
+    validators = model.__pydantic_decorators__.model_validators.values()
+    return config.get("extra") in ("allow", "ignore") or any(each.info.mode != "after" for each in validators)
+
+
+def is_field_info(part: Any) -> bool:
+    """Say whether this is what `pydantic.Field` returns."""
+    return is_pydantic(part) and hasattr(part, "is_required")
+
+
+def is_record(part: Any) -> bool:
+    """Say whether this is a dataclass, an attrs class, a struct, a `TypedDict` or a `NamedTuple`."""
+    marked = any(hasattr(part, mark) for mark in ("__total__", "_fields", "__struct_fields__"))
+    return isinstance(part, type) and (marked or dataclasses.is_dataclass(part) or attrs.has(part))
 
 
 def is_pydantic(part: Any) -> bool:
@@ -76,13 +143,9 @@ def _inside(part: Any) -> list[Any]:
     if hasattr(part, "__pydantic_fields__"):
         fields = part.__pydantic_fields__.values()
         return [each for field in fields for each in (field.annotation, *field.metadata)]
-    is_record = any(hasattr(part, mark) for mark in ("__total__", "_fields", "__struct_fields__"))
-    if not (is_record or dataclasses.is_dataclass(part) or attrs.has(part)):
+    if not is_record(part):
         return []
     # A default such as `Field(gt=0)` is a constraint too.
     given = () if hasattr(part, "__total__") else inspect.signature(part).parameters.values()
     defaults = [each.default for each in given if hasattr(each.default, "is_required")]
-    return [
-        *typing.get_type_hints(part, localns={part.__name__: part}, include_extras=True).values(),
-        *defaults,
-    ]
+    return [*field_hints(part).values(), *defaults]

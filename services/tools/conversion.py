@@ -48,7 +48,7 @@ class Converter:
         if not (fitting := [form for form in forms if _takes(form, value)]):
             meant = _meant(value)
             if not (fitting := [form for form in forms if _takes(form, meant)]):
-                meant = _whole(meant)
+                meant = whole(meant)
                 fitting = [form for form in forms if _takes(form, meant)]
             if not fitting:
                 return value
@@ -165,8 +165,8 @@ def _exact(text: str) -> float:
 _EXACT = msgspec.json.Decoder(float_hook=_exact)
 
 
-def _whole(value: Any) -> Any:
-    """To JSON Schema, and so to a model, 2.0 is an integer. To Python it is not."""
+def whole(value: Any) -> Any:
+    """Return 2 for 2.0, which to JSON Schema, and so to a model, is an integer."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 

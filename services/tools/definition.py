@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     parallel: bool
     idempotent: bool
     background: bool
+    pinned: bool
     present_call: Callable[[Arguments], Card | None]
     present_result: Callable[[Arguments, Any], Card | None]
     matchers: Mapping[str, Matcher]
@@ -68,6 +69,8 @@ class Tool(Generic[P, R]):
     """Whether it is safe to run again after a failure."""
     background: bool = False
     """Whether it takes `run_in_background`."""
+    pinned: bool = False
+    """Whether it stays on offer when there are so many tools that the model must search for the others."""
     present_call: Callable[[Arguments], Card | None] | None = None
     present_result: Callable[[Arguments, Any], Card | None] | None = None
     matchers: Mapping[str, Matcher] = attrs.Factory(dict)
@@ -141,18 +144,18 @@ def tool(
             renamed = fn.name if name is None else name
             described = fn.description if description is None else description
             return attrs.evolve(fn, name=renamed, description=described, **options)
-        title = str(getattr(named(fn, "__name__"), "__name__", "")) if name is None else name
+        inner = named(fn, "__name__")
+        title = str(getattr(inner, "__name__", type(inner).__name__)) if name is None else name
         try:
             signature = read_signature(fn, Call)
         except (TypeError, ValueError, NameError, AttributeError) as error:
             return Tool(name=title, execute=fn, fault=str(error))
-        injected = signature.injected
         return Tool(
             name=title,
             description=signature.description if description is None else description,
             input=signature.input,
             output=signature.output,
-            execute=lambda arguments: fn(**arguments, **dict.fromkeys(injected, current_call())),
+            execute=lambda arguments: signature.call(arguments, current_call()),
             function=fn,
             blocking=_blocks(fn),
             **options,

@@ -1,34 +1,28 @@
 """Schemas and checks, from a function's type hints and docstring."""
 
-import contextlib
 import functools
 import inspect
-import json
-import math
-import os
 import re
-import sys
 import types
 import typing
-from collections.abc import Callable, Iterator
-from pathlib import PurePath
+from collections.abc import Callable
+from inspect import Parameter
 from typing import Annotated, Any
 
 import attrs
-import msgspec
 
-from snaffle.services.tools.constraints import is_pydantic, parts_of, pydantic_adapter
-from snaffle.services.tools.conversion import Converter, Schema
-from snaffle.services.tools.schemas import (
-    ANYTHING,
-    MAX_ERRORS,
-    Invalid,
-    Shape,
-    checker,
-    json_shape,
-    problem,
-    read_json,
+from snaffle.services.tools.arguments import (
+    adds_to_schema,
+    arguments_shape,
+    checked,
+    parse_within,
+    with_other_keys,
 )
+from snaffle.services.tools.constraints import parts_of, pydantic_type
+from snaffle.services.tools.names import resolve
+from snaffle.services.tools.schemas import ANYTHING, Shape, json_shape, nodes, read_json
+from snaffle.services.tools.stand_ins import UNSTATED, Field, StandIns, decoder, fields_of
+from snaffle.services.tools.values import has_loose_form
 
 _TITLE = "(?:Args|Arguments|Parameters|Params|Returns|Raises|Yields)"
 _SECTIONS = (
@@ -45,25 +39,85 @@ class Signature:
 
     description: str
     input: Shape
-    """Parses to keyword arguments."""
+    """Parses to a dict by the parameters' names."""
     output: Shape
-    injected: tuple[str, ...]
+    call: Callable[[dict[str, Any], Any], Any]
+    """Calls the function, given what `input` has parsed and the object to inject."""
 
 
 def read_signature(fn: Callable[..., Any], inject: type) -> Signature:
     """Raises `TypeError`, `ValueError` or `NameError` for what cannot be described to a model."""
-    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+    signature, inner = _unbound_signature(fn)
+    code = inner if inspect.isroutine(inner) or inspect.isclass(inner) else inspect.unwrap(inner.__call__)
+    if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
         raise TypeError("it is a generator. Return the result, and report with call.progress()")
-    signature = _unbound_signature(fn)
-    given = signature.parameters.values()
-    injected = tuple(each.name for each in given if _is(each.annotation, inject))
-    description, about = _read_docstring(inspect.getdoc(named(fn, "__doc__")) or "")
-    arguments = _arguments([each for each in given if each.name not in injected], about)
+    fields, injected, rest = [], [], None
+    for each in signature.parameters.values():
+        if _is(hint := _hint(each, code, inject), inject):
+            injected.append(each.name)
+        elif each.kind is Parameter.VAR_POSITIONAL:
+            fields.append(Field(each.name, types.GenericAlias(list, hint), UNSTATED))
+        elif each.kind is not Parameter.VAR_KEYWORD:
+            fields.append(Field(each.name, hint, each.default))
+        elif getattr(typing.get_origin(hint), "_name", None) == "Unpack":
+            fields += fields_of(typing.get_args(hint)[0])
+        else:
+            fields.append(Field(rest := each.name, types.GenericAlias(dict, (str, hint)), UNSTATED))
+    documented = named(fn, "__doc__")
+    own = code.__doc__ if documented is inner and code is not inner else None
+    description, about = _read_docstring(inspect.cleandoc(own or inspect.getdoc(documented) or ""))
+    arguments = arguments_shape(fields, about)
+    if rest:
+        arguments = with_other_keys(arguments, rest, set(inspect.signature(inner).parameters) - {rest})
     try:
-        output = _returns(signature.return_annotation)
+        returns = Any if inspect.isclass(code) else signature.return_annotation
+        output = _returns(resolve(returns, code, {}))
+    except NameError:
+        output = ANYTHING  # The model is not shown it, so the tool is of use all the same.
     except TypeError as error:
         raise TypeError(f"its return type cannot be described: {error}") from None
-    return Signature(description, arguments, output, injected)
+    return Signature(description, arguments, output, _caller(fn, signature, injected, rest))
+
+
+def _hint(parameter: Parameter, code: Any, inject: type) -> Any:
+    hint = parameter.annotation
+    if hint is Parameter.empty:
+        if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+            raise TypeError(
+                f'a model cannot tell what "{parameter}" takes. Give it a type, or, if this is a decorator\'s'
+                " wrapper, use functools.wraps"
+            )
+        if parameter.name in ("self", "cls"):
+            raise TypeError("it is a method. Take @tool off it, and register tool(instance.method)")
+        return Any
+    if _is(hint, inject):
+        return inject
+    if isinstance(hint, str):  # The type of the deps is for the checker alone, and need not exist.
+        hint = re.sub(rf"\b({inject.__name__})\[(?:[^][]|\[[^][]*\])*\]", r"\1", hint)
+    try:
+        return resolve(hint, code, {inject.__name__: inject})
+    except (NameError, SyntaxError) as error:
+        raise TypeError(f'the type of "{parameter.name}" cannot be found: {error}') from None
+
+
+def _caller(
+    fn: Callable[..., Any], signature: inspect.Signature, injected: list[str], rest: str | None
+) -> Callable[[dict[str, Any], Any], Any]:
+    parameters = list(signature.parameters.values())
+    only_by_place = (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL)
+    count = max((at + 1 for at, each in enumerate(parameters) if each.kind in only_by_place), default=0)
+
+    def call(parsed: dict[str, Any], injection: Any) -> Any:
+        keywords, placed = parsed | dict.fromkeys(injected, injection), []
+        for each in parameters[:count]:
+            if each.kind is Parameter.VAR_POSITIONAL:
+                placed += keywords.pop(each.name, ())
+            else:
+                placed.append(keywords.pop(each.name, each.default))
+        others = keywords.pop(rest) if rest else {}
+        return fn(*placed, **keywords, **others)
+
+    return call
 
 
 def shape_of(hint: Any) -> Shape:
@@ -74,23 +128,19 @@ def shape_of(hint: Any) -> Shape:
 
     Raises `TypeError` for a type that JSON cannot carry.
     """
-    wrapped = _arguments([inspect.Parameter("value", inspect.Parameter.KEYWORD_ONLY, annotation=hint)], {})
+    wrapped = arguments_shape([Field("value", hint)], {})
     schema, definitions = dict(wrapped.schema["properties"]["value"]), dict(wrapped.schema.get("$defs", {}))
     if reference := schema.pop("$ref", None):  # Providers want a record's own schema at the top.
         title = reference.rpartition("/")[2]
         schema = definitions[title] | schema
-        if not any(node.get("$ref") == reference for node in _nodes(definitions)):
+        if not any(node.get("$ref") == reference for node in nodes(definitions)):
             del definitions[title]
 
     def convert(value: Any) -> Any:
         return wrapped.convert({"value": value})["value"]
 
     def parse(text: str | bytes) -> Any:
-        value = read_json(text, convert)
-        try:
-            return wrapped.parse(msgspec.json.encode({"value": value}))["value"]
-        except Invalid as error:
-            raise Invalid(*(re.sub(r"^value(\.|: )?", "", each) for each in error.args)) from None
+        return parse_within(wrapped, {"value": read_json(text, convert)}, "value")["value"]
 
     return Shape(schema | {"$defs": definitions} if definitions else schema, parse, convert)
 
@@ -110,38 +160,15 @@ def named(fn: Any, attribute: str) -> Any:
     return fn
 
 
-def _unbound_signature(fn: Any) -> inspect.Signature:
-    """Leave out what a `partial` has bound, which `inspect` shows as a default that can be overridden."""
+def _unbound_signature(fn: Any) -> tuple[inspect.Signature, Any]:
+    """Return the signature less what a `partial` has bound, and the function under all the wrappers."""
     fn = inspect.unwrap(fn, stop=lambda each: isinstance(each, functools.partial) or inspect.ismethod(each))
     if not isinstance(fn, functools.partial):
-        return inspect.signature(fn, eval_str=True)
-    signature = _unbound_signature(fn.func)
+        return inspect.signature(fn), fn
+    signature, inner = _unbound_signature(fn.func)
     bound = signature.bind_partial(*fn.args, **fn.keywords).arguments
-    return signature.replace(
-        parameters=[each for each in signature.parameters.values() if each.name not in bound]
-    )
-
-
-def to_json(value: Any) -> Any:
-    """Convert what msgspec cannot encode by itself."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, msgspec.Raw):
-        return msgspec.json.decode(value)
-    if hasattr(value, "__pydantic_serializer__"):
-        return _with_infinities(value.model_dump(mode="json", by_alias=True), value.model_dump(by_alias=True))
-    raise TypeError(f"{type(value).__name__} has no form in JSON")
-
-
-def _with_infinities(written: Any, original: Any) -> Any:
-    """Put back each NaN or infinity that pydantic has written as None, as in a field of type `Any`."""
-    if written is None and isinstance(original, float) and not math.isfinite(original):
-        return original
-    if isinstance(written, dict) and isinstance(original, dict) and len(written) == len(original):
-        return dict(zip(written, map(_with_infinities, written.values(), original.values()), strict=True))
-    if isinstance(written, list) and isinstance(original, list | tuple) and len(written) == len(original):
-        return list(map(_with_infinities, written, original))
-    return written
+    unbound = [each for each in signature.parameters.values() if each.name not in bound]
+    return signature.replace(parameters=unbound), inner
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
@@ -154,156 +181,17 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     return (re.sub(_SECTIONS, "", f"{text}\n") if doc.meta else text).strip(), about
 
 
-def _arguments(parameters: list[inspect.Parameter], about: dict[str, str]) -> Shape:
-    fields, adapters, factories = [], {}, {}
-    for parameter in parameters:
-        name, default = parameter.name, parameter.default
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise TypeError(f'a model cannot pass "{parameter}". Name each parameter, or use define_tool()')
-        if name in ("self", "cls") and parameter.annotation is parameter.empty:
-            raise TypeError("it is a method. Take @tool off it, and register tool(instance.method)")
-        hint: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
-        notes = [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]
-        if notes:
-            about.setdefault(name, notes[0])
-        if is_pydantic(default) and hasattr(default, "is_required"):  # x: int = Field(gt=0)
-            hint, factories[name] = Annotated[hint, default], default
-            default = parameter.empty if default.is_required() else default
-        try:
-            if adapter := pydantic_adapter(hint):
-                adapters[name], hint = adapter, Any
-            _decoder(hint)
-            msgspec.json.schema(hint, schema_hook=_describe)
-        except TypeError as error:
-            raise TypeError(f'the type of "{name}" cannot be described: {error}') from None
-        fields.append((name, hint) if default is parameter.empty else (name, hint, msgspec.UNSET))
-
-    struct = msgspec.defstruct("_Arguments", fields, kw_only=True, forbid_unknown_fields=True)
-    _, definitions = msgspec.json.schema_components([struct], schema_hook=_describe)
-    schema = definitions.pop("_Arguments")
-    del schema["title"]
-    properties = schema["properties"]
-    if adapters:
-        wanted = [(name, "validation", adapter) for name, adapter in adapters.items()]
-        theirs, shared = sys.modules["pydantic"].TypeAdapter.json_schemas(wanted)
-        properties |= {name: each for (name, _), each in theirs.items()}
-        for title, definition in shared.get("$defs", {}).items():
-            if title in definitions:  # The same class, or a namesake: keep each library's own.
-                for node in _nodes([theirs, shared]):
-                    if node.get("$ref") == f"#/$defs/{title}":
-                        node["$ref"] += "_"
-                title += "_"
-            definitions[title] = definition
-    for parameter in parameters:
-        if parameter.name in about:
-            properties[parameter.name].setdefault("description", about[parameter.name])
-        if parameter.default is not parameter.empty and parameter.name not in factories:
-            properties[parameter.name] |= _default(parameter.default)
-    if definitions:
-        schema["$defs"] = definitions
-    records = [each for each in definitions.values() if "properties" in each]
-    for record in records:
-        record.setdefault("additionalProperties", False)
-    # msgspec and pydantic drop unknown keys in nested records, which only the schema refuses.
-    always = bool(records) or _adds_to_schema(struct)
-    decode = _checked(_decoder(struct), schema, always)
-    # pydantic takes "yes" for true, and a permission rule about true would not have matched that.
-    check_last = checker(schema) if adapters and not always else None
-
-    def parse(text: str | bytes) -> dict[str, Any]:
-        decoded = msgspec.structs.asdict(decode(text))
-        values = {name: value for name, value in decoded.items() if value is not msgspec.UNSET}
-        for name, adapter in adapters.items():
-            if name in values:
-                values[name] = _validate(adapter, msgspec.json.encode(values[name]), name)
-            elif name in factories:
-                values[name] = factories[name].get_default(call_default_factory=True)
-        if check_last:
-            check_last(msgspec.json.decode(text))
-        return values
-
-    return Shape(schema, parse, Converter(schema))
-
-
 def _returns(hint: Any) -> Shape:
-    if hint in (inspect.Signature.empty, Any, object):
+    if hint in (inspect.Signature.empty, Any, object) or any(map(has_loose_form, parts_of(hint))):
         return ANYTHING
-    if not (adapter := pydantic_adapter(hint)):
-        schema = msgspec.json.schema(hint, schema_hook=_describe)
-        return Shape(schema, _checked(_decoder(hint), schema, _adds_to_schema(hint)))
-    shape = json_shape(adapter.json_schema(mode="serialization"))
-    if any(hasattr(part, "__pydantic_validator__") for part in parts_of(hint)):
-        return (
-            shape  # A model was checked when it was made, and may not accept the form that it is written in.
-        )
-    return Shape(shape.schema, lambda text: (shape.parse(text), _validate(adapter, text))[0])
-
-
-def _adds_to_schema(hint: Any) -> bool:
-    """msgspec shows `extra_json_schema` to the model, and does not enforce it."""
-    return any(isinstance(part, msgspec.Meta) and part.extra_json_schema for part in parts_of(hint))
-
-
-def _checked(decoder: msgspec.json.Decoder[Any], schema: Schema, always: bool) -> Callable[[Any], Any]:
-    """msgspec is quick to say yes. The schema is better at saying what was expected."""
-    check = functools.cache(lambda: checker(schema))
-    if always:
-        check()
-
-    def decode(text: str | bytes) -> Any:
-        try:
-            value = decoder.decode(text)
-        except msgspec.ValidationError:
-            with contextlib.suppress(ValueError):  # A pattern that only Python's `re` understands.
-                check()(msgspec.json.decode(text))
-            try:
-                plain = msgspec.json.Decoder(float_hook=_whole).decode(text)
-                return decoder.decode(msgspec.json.encode(plain))
-            except msgspec.ValidationError as error:
-                message, _, path = str(error).partition(" - at `$")
-                raise Invalid(problem([path.strip(".`")], message)) from None
-        if always:
-            check()(msgspec.json.decode(text))
-        return value
-
-    return decode
-
-
-def _whole(text: str) -> float:
-    """To JSON Schema, and so to a model, 2.0 is an integer. To msgspec it is not."""
-    number = float(text)
-    return int(number) if number.is_integer() and abs(number) < 2**53 else number
-
-
-def _decoder(hint: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(hint, dec_hook=lambda kind, raw: raw if kind is object else kind(raw))
-
-
-def _describe(kind: type) -> Schema:
-    if kind is object or issubclass(kind, PurePath):
-        return {} if kind is object else {"type": "string"}
-    raise TypeError(f"{kind.__name__} has no form in JSON. Use a dataclass, TypedDict or plain type")
-
-
-def _default(value: Any) -> Schema:
-    """The function still gets a default that JSON cannot show, such as a sentinel or infinity."""
-    try:
-        plain = msgspec.to_builtins(value, enc_hook=to_json, str_keys=True)
-        return {"default": json.loads(json.dumps(plain, allow_nan=False))}
-    except (TypeError, ValueError):
-        return {}
-
-
-def _nodes(schema: Any) -> Iterator[Schema]:
-    if isinstance(schema, dict):
-        yield schema
-    for child in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
-        yield from _nodes(child)
-
-
-def _validate(adapter: Any, text: str | bytes, *path: str) -> Any:
-    try:
-        return adapter.validate_json(text)
-    except sys.modules["pydantic"].ValidationError as error:
-        errors = error.errors()[:MAX_ERRORS]
-        raise Invalid(*(problem([*path, *each["loc"]], each["msg"]) for each in errors)) from None
+    if not (theirs := pydantic_type(hint)):
+        stand_ins = StandIns()
+        schema, definitions = stand_ins.schema(replaced := stand_ins.replace(hint))
+        schema |= {"$defs": definitions} if definitions else {}
+        return Shape(schema, checked(decoder(replaced), schema, adds_to_schema(hint)))
+    shape = json_shape(theirs.adapter.json_schema(mode="serialization"))
+    if (
+        theirs.judges
+    ):  # A model was checked when it was made, and may not take the form that it is written in.
+        return shape
+    return Shape(shape.schema, lambda text: (shape.parse(text), theirs.validate(text))[0])

@@ -113,6 +113,14 @@ def problem(path: Iterable[str | int], message: str) -> str:
     return f"{way}: {message}" if way else message
 
 
+def nodes(schema: Any) -> Iterator[Schema]:
+    """Yield every dict in a schema, or in a list of schemas."""
+    if isinstance(schema, dict):
+        yield schema
+    for child in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from nodes(child)
+
+
 def storable(value: Any) -> Any:
     """Return a copy of plain data with the strings "NaN", "Infinity" and "-Infinity" for those numbers.
 

@@ -12,8 +12,8 @@ from snaffle.kernel.errors import USED_ASYNCIO, used_asyncio
 from snaffle.services.cards import Card
 from snaffle.services.content import Content, Image, Text, well_formed
 from snaffle.services.tools.call import Call, Outcome
-from snaffle.services.tools.hints import to_json
 from snaffle.services.tools.schemas import Invalid, map_text
+from snaffle.services.tools.values import plain_data, to_json
 
 _ENCODER = msgspec.json.Encoder(enc_hook=to_json)
 _STAND_INS = {"NaN": 0.5, "Infinity": sys.float_info.max, "-Infinity": -sys.float_info.max}
@@ -62,7 +62,7 @@ def with_non_finite(value: Any, data: bytes) -> str | None:
     """If `data`, the JSON of `value`, has null for NaN or an infinity, return it with those spelled out."""
     if b"null" not in data:
         return None
-    plain = msgspec.to_builtins(value, enc_hook=to_json, str_keys=True)
+    plain = plain_data(value)
     try:
         json.dumps(plain, allow_nan=False)
     except ValueError:
