@@ -8,7 +8,7 @@ SnaffleError
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 import attrs
 import msgspec
@@ -74,27 +74,32 @@ class Request:
 class _Chunk(msgspec.Struct, frozen=True, tag_field="type"):
     """Chunks are live. The log keeps the finished message."""
 
-    @property
-    def type(self) -> str:
-        """The chunk's tag, such as `chunk/text`."""
-        return str(self.__struct_config__.tag)
+    if not TYPE_CHECKING:  # A type checker reads each class's own `type`, and narrows by it.
+
+        @property
+        def type(self) -> str:
+            """The chunk's tag, such as `chunk/text`."""
+            return str(self.__struct_config__.tag)
 
 
 class TextDelta(_Chunk, frozen=True, tag="chunk/text"):
     """The next piece of the reply's text."""
 
+    type: ClassVar[Literal["chunk/text"]]
     text: str
 
 
 class ReasoningDelta(_Chunk, frozen=True, tag="chunk/reasoning"):
     """The next piece of the model's reasoning."""
 
+    type: ClassVar[Literal["chunk/reasoning"]]
     text: str
 
 
 class Retrying(_Chunk, frozen=True, omit_defaults=True, tag="chunk/retry"):
     """The reply starts again after `delay` seconds. The deltas so far are void."""
 
+    type: ClassVar[Literal["chunk/retry"]]
     attempt: int
     delay: float
     reason: str

@@ -84,7 +84,7 @@ def _asks_of_pdf(request: Request) -> bool:
     """Say whether the user has just sent a PDF. An answer that was made without it would mislead."""
     latest = takewhile(lambda message: type(message) is UserMessage, reversed(request.messages))
     prompt = next((message.content for message in latest if message.source in ("user", "")), ())
-    return any(type(block) is Document for block in prompt)
+    return any(isinstance(block, Document) for block in prompt)
 
 
 _Refused = dict[int, tuple[Message, Message]]

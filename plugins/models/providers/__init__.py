@@ -147,7 +147,9 @@ class _Remote:
 
         refused = self.settings.refuses or ()
         refuse(request, [name for name in refused if name != "documents"])
-        if "documents" in refused and any(type(b) is Document for m in request.messages for b in m.content):
+        if "documents" in refused and any(
+            isinstance(b, Document) for m in request.messages for b in m.content
+        ):
             raise HistoryRefused(f"{request.model} does not take PDFs.", "documents")
 
     def _toolset(self, request: Request) -> "Toolset":

@@ -90,10 +90,10 @@ class Rewrite:
         if len(parts := _list(node.get("allOf"))) == 1:
             rest = {word: value for word, value in node.items() if word != "allOf"}
             return self._node(_dict(parts[0]) | rest, (*path, ""))
-        if self._plain and (isinstance(reference := node.get("$ref"), str) or parts):
-            if parts:
-                objects = self._as_object(node, path)
-                return self._node(objects if objects["properties"] else _dict(parts[0]), (*path, ""))
+        if self._plain and parts:
+            objects = self._as_object(node, path)
+            return self._node(objects if objects["properties"] else _dict(parts[0]), (*path, ""))
+        if self._plain and isinstance(reference := node.get("$ref"), str):
             target = _dict(self._follow(reference))
             if reference in path:
                 target = {"type": target.get("type"), "description": "Shaped like the one that holds it."}
@@ -119,7 +119,7 @@ class Rewrite:
         for value in values:
             kind = _TYPES.get(type(value), "string")
             groups.setdefault("number" if kind == "integer" and "number" in kinds else kind, []).append(value)
-        branches = [
+        branches: list[Schema] = [
             {"type": kind, "enum": group} if self._lists(kind, values) else {"type": kind}
             for kind, group in groups.items()
         ]
@@ -220,7 +220,7 @@ def strict(original: Schema) -> Schema | None:
             raise _Unfit  # These are Anthropic's and OpenAI's limits. Recursion meets them too.
         if len(node.get("enum", ())) > 250:
             raise _Unfit
-        out = {word: node[word] for word in ("type", "enum", "description") if word in node}
+        out: Schema = {word: node[word] for word in ("type", "enum", "description") if word in node}
         if "anyOf" in node and "properties" not in node:
             out["anyOf"] = [close(branch, depth + 1) for branch in node["anyOf"]]
         elif "anyOf" in node or not kinds:
