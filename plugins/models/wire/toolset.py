@@ -1,5 +1,6 @@
 """A request's tools as one server takes them, with calls translated to and from the keys that it is shown."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ class Toolset:
 
     def __init__(self, tools: Sequence[ToolSchema], safe_keys: bool, plain: bool) -> None:
         self._given, self._style = tools, (safe_keys, plain)
-        pairs = [(tool, Rewrite(tool.parameters, safe_keys=safe_keys, plain=plain)) for tool in tools]
+        pairs = [(tool, _rewrite(msgspec.json.encode(tool.parameters), safe_keys, plain)) for tool in tools]
         self._tools = tuple(replace(tool, parameters=rewrite.schema) for tool, rewrite in pairs)
         self._aliases = {tool.name: rewrite.aliases for tool, rewrite in pairs if rewrite.aliases}
         self._originals = {
@@ -56,6 +57,12 @@ class Toolset:
                 replace(message, content=_calls(message.content, self._aliases)),
             )
         return self._sent[id(message)][1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _rewrite(schema: bytes, safe_keys: bool, plain: bool) -> Rewrite:
+    """Sessions mostly have the same tools, so they share the work."""
+    return Rewrite(msgspec.json.decode(schema), safe_keys=safe_keys, plain=plain)
 
 
 def _calls(blocks: Sequence[ReplyBlock], renames: _Renames) -> tuple[ReplyBlock, ...]:
