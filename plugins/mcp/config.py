@@ -1,114 +1,177 @@
-"""A server's entry, in the spellings that other MCP clients use."""
+"""The row's config: one server's entry, the settings of another client, or the path of that client's file."""
 
+import json
 import re
+import tomllib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal
-from urllib.parse import urlsplit
+from typing import Any, Self
 
 import attrs
 
-Value = str | int | bool
-Kind = Literal["stdio", "http", "streamable-http", "streamableHttp", "streamable_http", "sse"]
+from snaffle.kernel import ConfigError, FieldError, convert
+from snaffle.plugins.mcp.dialects import is_note, is_setting, read_entry, under
+from snaffle.plugins.mcp.entry import Server
+from snaffle.plugins.mcp.variables import Variables
 
-_HEADER = re.compile(r"[!#-'*+.^-`|~\w-]+: [ -~]*", re.ASCII)
+MAX_FILE = 16 * 2**20
+"""Bytes."""
 
-
-def as_text(value: Value) -> str:
-    """Return a config value as a process or a header gets it, with booleans in lower case."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-@attrs.frozen(kw_only=True)
-class _Entry:
-    command: str | None = None
-    args: tuple[Value, ...] = ()
-    env: dict[str, Value] = attrs.Factory(dict)
-    cwd: Path | None = None
-
-    url: str | None = None
-    serverUrl: str | None = None
-    httpUrl: str | None = None
-    headers: dict[str, Value] = attrs.Factory(dict)
-
-    type: Kind | None = None
-    transport: Kind | None = None
-    transportType: Kind | None = None
-
-    timeout: float | None = None
-    """Seconds for a call. None takes the default of all tools."""
-    startupTimeout: float = attrs.field(
-        default=30, validator=[attrs.validators.gt(0), attrs.validators.le(50)]
-    )
-    """Seconds to start and list its tools in. A change of config is rolled back if it takes 60."""
-    autoApprove: tuple[str, ...] = ()
-    alwaysAllow: tuple[str, ...] = ()
-    includeTools: tuple[str, ...] | None = None
-    excludeTools: tuple[str, ...] = ()
-    disabledTools: tuple[str, ...] = ()
-    disabled: bool = False
-    description: str = ""
+_SERVERS = ("mcpServers", "servers", "mcp_servers", "context_servers", "mcp.servers")
+_ONLY = ("mcp.allowed", "allowMCPServers")
+_WITHOUT = ("mcp.excluded", "excludeMCPServers", "disabledMcpjsonServers", "disabledMcpServers")
+_WITHOUT_TOOLS = ("excludeTools", "tools.exclude")
+_INPUTS = ("inputs", "mcp.inputs")
+_APPLIED = (*_SERVERS, *_ONLY, *_WITHOUT, *_WITHOUT_TOOLS, *_INPUTS)
+_ABOUT_SERVERS = re.compile("(?i)mcp|context_server")
 
 
-@attrs.frozen(kw_only=True)
-class Server(_Entry):
-    """One server's entry, checked, with its alternative spellings brought together."""
+@attrs.frozen
+class Loaded:
+    """The servers of a row, with their variables filled in."""
 
-    def __attrs_post_init__(self) -> None:
-        if problem := None if self.disabled else self._problem():
-            raise ValueError(problem)
-
-    @property
-    def address(self) -> str:
-        return (self.url or self.serverUrl or self.httpUrl or "").strip()
-
-    @property
-    def kind(self) -> Kind:
-        if named := self.type or self.transport or self.transportType:
-            return named
-        if self.command:
-            return "stdio"
-        return "sse" if urlsplit(self.address).path.rstrip("/").endswith("/sse") else "http"
-
-    def offers(self, tool: str) -> bool:
-        included = self.includeTools is None or tool in self.includeTools
-        return included and tool not in self.excludeTools and tool not in self.disabledTools
-
-    def trusts(self, tool: str) -> bool:
-        return tool in self.autoApprove or tool in self.alwaysAllow
-
-    def _problem(self) -> str | None:
-        if sum(map(bool, (self.command, self.url, self.serverUrl, self.httpUrl))) != 1:
-            return 'a server needs either a "command" to run or a "url", and only one.'
-        if (self.kind == "stdio") != bool(self.command):
-            return f'its "type" does not go with a "{"command" if self.command else "url"}". Take "type" out.'
-        if self.timeout is not None and not 0 < self.timeout <= 3600:
-            return '"timeout" is in seconds, above 0 and at most 3600. Some clients count milliseconds.'
-        if self.command:
-            return '"headers" are for a "url". A "command" takes "env".' if self.headers else None
-        if self.args or self.env or self.cwd:
-            return '"args", "env" and "cwd" are for a "command". A "url" takes "headers".'
-        if not re.match(r"(?i)https?://[^/\s]\S*$", self.address):
-            return '"url" must be an HTTP or HTTPS address, with its scheme and without spaces.'
-        for name, value in self.headers.items():
-            if not _HEADER.fullmatch(f"{name}: {as_text(value).strip()}"):
-                return f'the header "{name}" must be one line of ASCII, under a name without spaces.'
-        return None
+    servers: dict[str, Server]
+    """One that cannot be used is here as a disabled one."""
+    warnings: list[str]
+    secrets: list[str]
+    """The values of the inputs that are marked as passwords."""
 
 
-@attrs.frozen(kw_only=True)
-class Config(_Entry):
-    """Either one server's entry, which goes by the row's id, or several under `mcpServers`."""
+@attrs.frozen
+class Config:
+    """The config of an MCP row, such as `{"mcpServers": {...}}` or `{"file": "~/.cursor/mcp.json"}`."""
 
-    mcpServers: dict[str, Server] | None = None
-    servers: dict[str, Server] | None = None
+    servers: dict[str, Server] = attrs.Factory(dict)
+    """An entry that stands alone has no name here, and goes by the row's id."""
+    inputs: list[dict[str, Any]] = attrs.Factory(list)
+    file: Path | None = None
 
-    def __attrs_post_init__(self) -> None:
-        self.entries("")
+    @classmethod
+    def from_config(cls, raw: Mapping[str, Any]) -> Self:
+        """Check a row's config in whichever shape it has."""
+        if isinstance(raw.get("file"), str | Path):
+            if others := [key for key in raw if key != "file"]:
+                raise FieldError('beside "file" nothing else can be set.', (others[0],))
+            return cls(file=convert(raw["file"], Path))
+        settings = _Settings(raw)
+        if not settings.entries and not settings.lists_servers:
+            return cls({"": read_entry(raw)})
+        for key in settings.unapplied():
+            problem = "nothing else that concerns the servers can be set beside them. Move it into an entry."
+            raise FieldError(problem, tuple(key.split(".")))
+        return cls({name: settings.server(name) for name in settings.entries}, settings.inputs)
 
-    def entries(self, row: str) -> dict[str, Server]:
-        own = {field.name: getattr(self, field.name) for field in attrs.fields(_Entry)}
-        if self.mcpServers is None and self.servers is None:
-            return {row: Server(**own)}
-        if _Entry(**own) != _Entry() or (self.mcpServers and self.servers):
-            raise ValueError('beside "mcpServers" nothing else can be set. Move it into a server\'s entry.')
-        return self.mcpServers or self.servers or {}
+    def load(self, row: str, workspace: Path) -> Loaded:
+        """Read the files that the config names. A server that cannot be used costs only itself."""
+        read, names, inputs, warnings = self.servers.__getitem__, [*self.servers], self.inputs, []
+        if self.file:
+            try:
+                settings = _Settings(_parse(self.file))
+                read, names, inputs = settings.server, [*settings.entries], settings.inputs
+            except ConfigError as error:
+                raise ConfigError(f"{self.file}: {error}") from None
+            if not names:
+                warnings.append(f'{self.file} lists no MCP servers. They go under "mcpServers".')
+            if keys := ", ".join(settings.unapplied()):
+                warnings.append(f"{self.file} has settings about MCP that Snaffle does not apply: {keys}.")
+        variables, servers = Variables(workspace, self.file, inputs), {}
+        for name in names:
+            try:
+                servers[name or row] = variables.fill(read(name))
+            except (ConfigError, ValueError) as error:
+                servers[name or row] = Server(disabled=True)
+                warnings.append(f'The MCP server "{name or row}" is left out. {self.file or row}: {error}')
+        return Loaded(servers, warnings, variables.passwords)
+
+
+class _Settings:
+    """A client's settings, of which the servers may be a small part."""
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        self._values = dict(_flat(raw))
+        self.lists_servers = any(key in self._values for key in _SERVERS)
+        self.inputs: list[dict[str, Any]] = self._all(_INPUTS, dict[str, Any])
+        self.entries: dict[str, tuple[tuple[str, ...], Any]] = {}
+        """Each server's entry as it is written, after the keys that lead to it."""
+        for key, value in self._values.items():
+            way = tuple(key.split(".")) if key in _SERVERS or key.startswith("mcp.") else (key,)
+            if key in _SERVERS:
+                with under(*way):
+                    convert(value or {}, dict[str, Any])
+                for name, entry in (value or {}).items():
+                    if isinstance(entry, Mapping) or not is_note(name):
+                        self._add((*way, name), entry)
+            elif not self.lists_servers and _is_entry(key, value):
+                self._add(way, value)
+
+    def server(self, name: str) -> Server:
+        """Return one entry, with the restrictions that the settings put on all of them."""
+        only = self._all(_ONLY, str) if any(key in self._values for key in _ONLY) else [name]
+        if name not in only or name in self._all(_WITHOUT, str):
+            return Server(disabled=True)
+        way, entry = self.entries[name]
+        with under(*way):
+            server = read_entry(entry)
+        prefix = re.compile(f"^(mcp_+)?{re.escape(name)}_+")
+        hidden = [form for tool in self._all(_WITHOUT_TOOLS, str) for form in (tool, prefix.sub("", tool))]
+        return attrs.evolve(server, excludeTools=(*server.excludeTools, *hidden))
+
+    def unapplied(self) -> list[str]:
+        """Return the keys that seem to concern the servers, and have no effect here."""
+        entries = {".".join(way) for way, _ in self.entries.values()}
+        return [
+            key
+            for key, value in self._values.items()
+            if key not in (*_APPLIED, *entries) and not is_note(key)
+            if not self.lists_servers or is_setting(key) or _ABOUT_SERVERS.search(f"{key} {value}")
+        ]
+
+    def _add(self, way: tuple[str, ...], entry: Any) -> None:
+        if self.entries.setdefault(way[-1], (way, entry))[1] != entry:
+            raise FieldError("another server has this name. Rename one.", way)
+
+    def _all(self, keys: tuple[str, ...], kind: Any) -> list[Any]:
+        found = []
+        for key in keys:
+            with under(*key.split(".")):
+                found += convert(self._values.get(key) or [], list[kind])
+        return found
+
+
+def _flat(raw: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the settings, with dotted keys for those in the sections `mcp` and `tools`."""
+    for key, value in raw.items():
+        if key in ("mcp", "tools") and isinstance(value, Mapping) and not _is_entry(key, value):
+            yield from ((f"{key}.{inner}", each) for inner, each in value.items())
+        else:
+            yield str(key), value
+
+
+def _is_entry(key: str, value: object) -> bool:
+    """Say whether this is a server under its name, as in a plugin's `.mcp.json`."""
+    starts = ("command", "url", "serverUrl", "httpUrl")
+    return isinstance(value, Mapping) and not is_setting(key) and any(start in value for start in starts)
+
+
+def _parse(file: Path) -> Mapping[str, Any]:
+    """No message quotes the file, which may hold keys."""
+    import json5
+
+    try:
+        if file.stat().st_size > MAX_FILE:
+            raise ConfigError(f"it is larger than {MAX_FILE >> 20} MiB.")
+        data = file.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        if file.suffix == ".toml":
+            return tomllib.loads(text)
+        try:
+            settings = json.loads(text)
+        except json.JSONDecodeError:  # The reader that allows comments is far slower.
+            settings = json5.loads(text)
+    except OSError as error:
+        raise ConfigError(f"it cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        line = re.search(r"(?:<string>:|at line )(\d+)", str(error))
+        place = f", at line {line[1]}" if line else ""
+        raise ConfigError(f"it is not valid {'TOML' if file.suffix == '.toml' else 'JSON'}{place}.") from None
+    return convert(settings, dict[str, Any])  # type: ignore[no-any-return]

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import anyio
@@ -12,11 +12,20 @@ import trio
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
-from snaffle.plugins.mcp.config import Server, as_text
+from snaffle.plugins.mcp.entry import Server, as_text
 from snaffle.plugins.mcp.pipes import MAX_MESSAGE, TOO_LONG, Broken
 
-refusals: contextvars.ContextVar[list[httpx2.Response]] = contextvars.ContextVar("refusals")
-"""Gets the error responses to the current task's requests, whose status the SDK does not pass on."""
+_refusals: contextvars.ContextVar[list[httpx2.Response]] = contextvars.ContextVar("refusals")
+
+
+@contextlib.contextmanager
+def collecting_refusals() -> Iterator[list[httpx2.Response]]:
+    """Gather the error responses to the block's requests, whose status the SDK does not pass on."""
+    token = _refusals.set(refused := list[httpx2.Response]())
+    try:
+        yield refused
+    finally:
+        _refusals.reset(token)
 
 
 def lost_session(response: httpx2.Response) -> bool:
@@ -28,20 +37,21 @@ def explain_status(response: httpx2.Response) -> str:
     """The URL is left out, as it may hold a key."""
     advice = ""
     if response.status_code in (401, 403):
-        advice = ' Give it a valid token under "headers". Snaffle does not sign in with OAuth.'
+        advice = ' Give it a valid token under "headers", or none, to sign in with OAuth.'
     elif response.status_code in (404, 405) and not lost_session(response):
         advice = ' Check its "url", and whether its "type" is "http" or "sse".'
     return f"It answered HTTP {response.status_code}.{advice}"
 
 
 @contextlib.asynccontextmanager
-async def open_http(server: Server) -> AsyncIterator[Any]:
+async def open_http(server: Server, auth: httpx2.Auth | None) -> AsyncIterator[Any]:
     """Connect to a server by its URL, and yield the SDK's pair of streams."""
 
     def connect(*_: object, **__: object) -> httpx2.AsyncClient:
         own = {name: as_text(value).strip() for name, value in server.headers.items()}
         return httpx2.AsyncClient(
             headers={"Accept-Encoding": "identity"} | own,  # Or the limit on size would not hold.
+            auth=auth,
             timeout=httpx2.Timeout(server.startupTimeout, read=None),
             event_hooks={"request": [_hurry_goodbye], "response": [_inspect]},
         )
@@ -50,7 +60,7 @@ async def open_http(server: Server) -> AsyncIterator[Any]:
         async with (
             connect() as client,
             streamable_http_client(
-                server.address,
+                server.url,
                 http_client=client,
                 max_sse_event_size=MAX_MESSAGE,
                 keep_open_on_network_error=True,
@@ -66,7 +76,7 @@ async def open_http(server: Server) -> AsyncIterator[Any]:
             raise Broken("It closed its event stream.")
 
     arrive, inbox = anyio.create_memory_object_stream[Any]()
-    events = sse_client(server.address, httpx_client_factory=connect, max_sse_event_size=MAX_MESSAGE)
+    events = sse_client(server.url, httpx_client_factory=connect, max_sse_event_size=MAX_MESSAGE)
     with arrive, inbox, trio.move_on_after(server.startupTimeout) as opening:
         async with events as (source, outbox), trio.open_nursery() as nursery:
             opening.deadline = math.inf
@@ -85,7 +95,7 @@ async def _hurry_goodbye(request: httpx2.Request) -> None:
 
 async def _inspect(response: httpx2.Response) -> None:
     if response.is_error and response.request.method == "POST":
-        refusals.get([]).append(response)
+        _refusals.get([]).append(response)
     if "text/event-stream" not in response.headers.get("content-type", ""):
         assert isinstance(response.stream, httpx2.AsyncByteStream)
         response.stream = _Bounded(response.stream)

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 
 import attrs
-from mcp import types
+from mcp import Client, types
 
 from snaffle.kernel import Context, Handle, PluginError
 from snaffle.plugins.mcp import translation
-from snaffle.plugins.mcp.config import Server
 from snaffle.plugins.mcp.connection import Connection
+from snaffle.plugins.mcp.entry import Server
+from snaffle.plugins.mcp.listing import Catalog
+from snaffle.plugins.mcp.resources import RESOURCE_TOOLS
 from snaffle.services.prompt import Prompt
 from snaffle.services.tools import (
     Ask,
@@ -57,9 +59,11 @@ class Offering:
         ctx.on(PreExecute, self._ask)
         prompt.section(f"mcp {connection.name}", lambda _: self._instructions, order=50)
 
-    def update(self, listed: list[types.Tool], instructions: str | None) -> None:
+    def update(self, catalog: Catalog) -> None:
         """A tool that has not changed keeps its registration, and so do the calls that await approval."""
-        server = self._connection.name
+        server, instructions = self._connection.name, catalog.instructions
+        # A tool of the server's own comes later, and so takes the place of one of ours with its name.
+        listed = [*(tool for tool, _ in RESOURCE_TOOLS if catalog.has_resources), *catalog.tools]
         self._listed = {translation.name(server, each.name) for each in listed}
         wanted = {translation.name(server, t.name): t for t in listed if self._server.offers(t.name)}
         for name, offer in list(self._offers.items()):
@@ -107,6 +111,8 @@ class Offering:
         return Ask(reason, unless_allowed=True, covers=f"every call of {event.call.name}")
 
     def _define(self, name: str, listed: types.Tool) -> Tool:
+        own = next((run for tool, run in RESOURCE_TOOLS if tool is listed), None)
+
         async def execute(arguments: Arguments) -> object:
             call = current_call()
 
@@ -114,7 +120,13 @@ class Offering:
                 count = f"{progress:.10g}/{total:.10g}" if total else "" if message else f"{progress:.10g}"
                 call.progress(f"{count} {message or ''}".strip() + "\n")
 
-            return translation.value(await self._connection.call(listed.name, arguments, report))
+            async def send(client: Client) -> types.CallToolResult:
+                if own:
+                    return await own(client, arguments)
+                return await client.call_tool(listed.name, arguments, progress_callback=report)
+
+            with self._connection.asker.during(call):
+                return translation.value(await self._connection.request(send))
 
         def define(output: Arguments | None) -> Tool:
             return define_tool(
@@ -127,12 +139,12 @@ class Offering:
                 parallel=bool(listed.annotations and listed.annotations.read_only_hint),
             )
 
-        tool = define(listed.output_schema)
+        tool = define(translation.without_formats(listed.output_schema))
         if tool.fault:  # A tool is still of use without its output schema.
             tool = define(None)
         shown = (
             tool.input
             if tool.fault
-            else attrs.evolve(tool.input, schema=map_text(translation.flat(tool.parameters), self._mask))
+            else attrs.evolve(tool.input, schema=map_text(tool.parameters, self._mask))
         )
         return attrs.evolve(tool, input=shown, timeout=self._server.timeout)

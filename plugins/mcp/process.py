@@ -11,7 +11,7 @@ from pathlib import Path
 import trio
 from trio.lowlevel import FdStream
 
-from snaffle.plugins.mcp.config import Server, as_text
+from snaffle.plugins.mcp.entry import Server, as_text
 from snaffle.plugins.mcp.pipes import Broken, Streams, open_pipes
 from snaffle.services.credentials import Credentials
 from snaffle.services.host import Host
@@ -64,8 +64,9 @@ async def open_process(server: Server, credentials: Credentials, host: Host) -> 
 
 
 def scripts(server: Server, host: Host) -> list[Path]:
-    """Return the files that its command line names."""
+    """Return the files that decide what runs: those that its command line names, and its `envFile`."""
     paths = [_folder(server, host) / word for word in _words(server, host)]
+    paths += [server.envFile.absolute()] if server.envFile else []
     return [path for path in paths if os.path.isfile(path)]
 
 

@@ -27,7 +27,7 @@ from snaffle.services.content import Content, Text
 from snaffle.services.credentials import Credentials
 from snaffle.services.log import ToolResult, ToolSchema
 from snaffle.services.questions import Question
-from snaffle.services.tools import Tools
+from snaffle.services.tools import Tools, map_text
 
 INTERVAL = 0.1
 """Seconds between looks at the list of tools."""
@@ -80,6 +80,11 @@ class _Serving:
     """That of a client from before 2026, which is told of changes without subscribing."""
     announced: tuple[ToolSchema, ...] = ()
 
+    def mask(self, text: str) -> str:
+        """For what has not passed the pipeline, which masks only a call's result."""
+        credentials = self.kernel.find(Credentials)
+        return credentials.mask(text) if credentials else text
+
     async def schemas(self) -> tuple[ToolSchema, ...]:
         await self.tree.settled()  # Nobody is shown half of a reload.
         tools = self.kernel.find(Tools)
@@ -101,7 +106,7 @@ class _Serving:
         return types.ListToolsResult(
             tools=[
                 types.Tool(name=each.name, description=each.description, input_schema=each.parameters)
-                for each in await self.schemas()
+                for each in map_text(await self.schemas(), self.mask)
             ]
         )
 
@@ -130,14 +135,14 @@ class _Serving:
         if not (exchange := _current.get(None)):
             return None
         box = {"type": "boolean", "title": "Allow this call", "default": False}
-        allowed = await exchange.ask(self.describe(request), "allow", box)
+        allowed = await exchange.ask(self.mask(self.describe(request)), "allow", box)
         return None if allowed is None else Answer("once" if allowed is True else "reject")
 
     async def answer(self, question: Question) -> str | None:
         if not (exchange := _current.get(None)):
             return None
         message = "\n".join([question.text, *(f"- {option}" for option in question.options)])
-        said = await exchange.ask(message, "answer", {"type": "string", "title": "Answer"})
+        said = await exchange.ask(self.mask(message), "answer", {"type": "string", "title": "Answer"})
         return None if said is None else str(said or "")
 
     def _start(self, request: Request, params: types.CallToolRequestParams) -> _Exchange:
@@ -152,8 +157,7 @@ class _Serving:
                     await self.tree.settled()
                     result = _result(await self.kernel.get(Tools).call(params.name, params.arguments or {}))
                 except SnaffleError as error:
-                    credentials = self.kernel.find(Credentials)
-                    text = credentials.mask(str(error)) if credentials else str(error)
+                    text = self.mask(str(error))
                     result = types.CallToolResult(content=[_block(Text(text))], is_error=True)
                 exchange.post.send_nowait(result)
 

@@ -12,9 +12,6 @@ from mcp import types
 from snaffle.services.content import Content, Image, Text, image_type, text_of
 from snaffle.services.tools import ToolError
 
-_COMBINATORS = ("allOf", "anyOf", "oneOf")
-Schema = dict[str, Any]
-
 
 def prefix(server: str) -> str:
     """The server's part has no `__` and does not end in `_`, so no two servers' names can meet."""
@@ -33,35 +30,20 @@ def _fit(original: str, legal: str, room: int) -> str:
     return f"{legal[: room - 9]}-{hashlib.sha256(original.encode(errors='replace')).hexdigest()[:8]}"
 
 
-def flat(schema: Schema) -> Schema:
-    """Return the schema for the model. Arguments are still checked against the whole one.
+def without_formats(schema: Any) -> Any:
+    """Return an output schema that has no opinion on how text is formatted.
 
-    One tool with a choice of schemas at the top would make Anthropic refuse every request.
+    Older drafts make `format` a rule, and a call that has run must not fail for a time with no offset.
     """
-    properties = dict(schema.get("properties", {}))
-    variants: dict[str, list[Any]] = {}
-    required = list(schema.get("required", ()))
-    for keyword in _COMBINATORS:
-        branches = [_resolved(schema, branch) for branch in schema.get(keyword, ())]
-        for branch in branches:
-            for key, each in branch.get("properties", {}).items():
-                if each not in variants.setdefault(key, []):
-                    variants[key].append(each)
-        needs = [branch.get("required", ()) for branch in branches]
-        required += [
-            key for own in needs for key in own if keyword == "allOf" or all(key in n for n in needs)
-        ]
-    for key, each in variants.items():
-        properties.setdefault(key, each[0] if len(each) == 1 else {"anyOf": each})
-    rest = {key: each for key, each in schema.items() if key not in (*_COMBINATORS, "not", "enum")}
-    return rest | {"properties": properties} | ({"required": [*dict.fromkeys(required)]} if required else {})
-
-
-def _resolved(root: Schema, branch: Any) -> Schema:
-    match branch:
-        case {"$ref": str(reference)} if found := re.fullmatch(r"#/(\$defs|definitions)/(.+)", reference):
-            branch = root.get(found[1], {}).get(found[2])
-    return branch if isinstance(branch, dict) else {}
+    if isinstance(schema, list):
+        return [*map(without_formats, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: each if key in ("const", "enum") else without_formats(each)
+        for key, each in schema.items()
+        if not (key in ("format", "contentEncoding", "contentMediaType") and isinstance(each, str))
+    }
 
 
 class _Structured(dict[str, Any]):
@@ -73,7 +55,7 @@ class _Structured(dict[str, Any]):
 def value(result: types.CallToolResult) -> object:
     """Return the structured content, or else the blocks. Raises `ToolError` for an error."""
     blocks: list[Content] = []
-    for block in map(_block, result.content):
+    for block in map(content, result.content):
         after_text = isinstance(block, Text) and blocks and isinstance(blocks[-1], Text)
         blocks += [Text("\n"), block] if after_text else [block]
     structured = result.structured_content
@@ -101,7 +83,8 @@ def _as_text(data: Any) -> str:
     return json.dumps(msgspec.to_builtins(data), ensure_ascii=False, separators=(",", ":"))
 
 
-def _block(block: types.ContentBlock) -> Content:
+def content(block: types.ContentBlock) -> Content:
+    """Return a block of a result or a prompt as the model gets it."""
     match block:
         case types.TextContent(text=text):
             return Text(text)

@@ -19,7 +19,7 @@ COMMANDS = {
     "config": "Print the merged plugin tree.",
     "sessions": "Look into and manage sessions.",
     "tools": "List the tools, or run one with no model.",
-    "mcp": "Offer the tools to an MCP client.",
+    "mcp": "Serve the tools over MCP, or sign in to a server.",
     "auth": "Store providers' keys.",
 }
 

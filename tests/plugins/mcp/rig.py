@@ -4,6 +4,8 @@ import contextlib
 import sys
 from pathlib import Path
 
+import hypercorn
+import hypercorn.trio
 import psutil
 import trio
 
@@ -37,3 +39,13 @@ def running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@contextlib.asynccontextmanager
+async def hosting(app):
+    """Serve an ASGI app on loopback, and yield its URL."""
+    config = hypercorn.Config.from_mapping(bind=["127.0.0.1:0"], errorlog=None, graceful_timeout=0)
+    async with trio.open_nursery() as nursery:
+        [url] = await nursery.start(hypercorn.trio.serve, app, config)
+        yield url
+        nursery.cancel_scope.cancel()

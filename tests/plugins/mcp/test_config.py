@@ -39,13 +39,13 @@ async def test_pasted_json_works(tmp_path, indent, key):
         ({"type": "http", "command": "x"}, '"type" does not go with a "command"'),
         ({"type": "ws", "url": URL}, "not one of the choices"),
         ({"url": "localhost:3000"}, "with its scheme"),
-        ({"url": URL, "env": {"A": "b"}}, 'takes "headers"'),
+        ({"url": URL, "args": ["b"]}, 'takes "headers"'),
         ({"url": URL, "headers": {"Authorization": "Bearer sk-1234\nX: y"}}, "one line of ASCII"),
-        ({"command": "x", "timeout": 60000}, "is in seconds"),
+        ({"command": "x", "timeout": 0}, "must be > 0"),
         ({"command": "x", "args": "-y x"}, "expected a list"),
-        ({"command": ["npx", "x"]}, "expected text"),
+        ({"command": 7}, "expected text"),
         ({"comand": "x"}, 'Did you mean "command"'),
-        ({"url": URL, "oauth": {}}, 'unknown key "oauth"'),
+        ({"url": URL, "disabled_tools": "x"}, "mine.disabled_tools: expected a list"),
     ],
 )
 async def test_an_entry_that_cannot_work_says_why(entry, expected):
@@ -91,3 +91,14 @@ async def test_a_servers_script_in_the_workspace_cannot_be_changed_unasked(tmp_p
         await harness.tools.call("read", {"file_path": "server.py"})
         result = await harness.tools.call("write", {"file_path": "server.py", "content": ""})
     assert "is protected" in result.content[0].text and script.read_text()
+
+
+async def test_a_pasted_map_of_servers_works_and_its_variables_are_filled_in_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHADE", "red")
+    entry = unruly(".", env={"COLOUR": "${SHADE}", "KEPT": "$${SHADE}"}, trust=True)
+    (tmp_path / "patch.yml").write_text(
+        json.dumps([{"insert": [{"id": "mcp", "name": PLUGIN, "config": {"s": entry}}]}])
+    )
+    async with open_harness(profile="minimal", patches=[tmp_path / "patch.yml"]) as harness:
+        env = json.loads((await harness.tools.call("mcp__s__environment", {})).content[0].text)["env"]
+    assert (env["COLOUR"], env["KEPT"]) == ("red", "${SHADE}")

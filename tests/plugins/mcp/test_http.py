@@ -2,8 +2,6 @@
 
 import contextlib
 
-import hypercorn
-import hypercorn.trio
 import pytest
 import trio
 from mcp import types
@@ -11,7 +9,7 @@ from mcp.server import Server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 from starlette.responses import PlainTextResponse
 
-from tests.plugins.mcp.rig import connected, until
+from tests.plugins.mcp.rig import connected, hosting, until
 
 TOKEN = "Bearer t0ken-12345"
 
@@ -44,11 +42,8 @@ async def serving(front):
         names.append(name)
         await bus.publish(ToolsListChanged())
 
-    config = hypercorn.Config.from_mapping(bind=["127.0.0.1:0"], errorlog=None, graceful_timeout=0)
-    async with trio.open_nursery() as nursery:
-        [url] = await nursery.start(hypercorn.trio.serve, app, config)
+    async with hosting(app) as url:
         yield f"{url}/mcp", offer
-        nursery.cancel_scope.cancel()
 
 
 def needs_token(headers):
@@ -61,7 +56,7 @@ async def test_headers_are_sent_and_masked_and_a_large_result_arrives():
         connected({"s": {"type": "http", "url": url, "headers": {"Authorization": TOKEN}}}) as rig,
     ):
         result = await rig.tools.call("mcp__s__say", {"size": 3_000_000})
-        assert result.content[0].text == "2025-11-25 Bearer [secret] " + "x" * 3_000_000
+        assert result.content[0].text == "2026-07-28 Bearer [secret] " + "x" * 3_000_000
 
 
 async def test_a_server_that_has_dropped_the_handshake_is_called_and_followed():
@@ -93,8 +88,13 @@ def endless(_):
 @pytest.mark.parametrize(
     ("front", "changes", "expected"),
     [
-        (needs_token, {}, 'HTTP 401. Give it a valid token under "headers"'),
-        (needs_token, {"type": "sse"}, "HTTP 401"),
+        (
+            needs_token,
+            {"headers": {"Authorization": "no"}},
+            'HTTP 401. Give it a valid token under "headers"',
+        ),
+        (needs_token, {"type": "sse", "oauth": False}, "HTTP 401"),
+        (needs_token, {"type": "sse"}, "snaffle mcp login s"),
         (lambda _: PlainTextResponse("", 404), {}, 'HTTP 404. Check its "url"'),
         (lambda _: PlainTextResponse("Welcome!"), {}, "Unexpected content type: text/plain"),
         (lambda _: lambda *_: trio.sleep_forever(), {"startupTimeout": 0.3}, "did not answer in 0.3 s"),

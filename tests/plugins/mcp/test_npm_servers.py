@@ -56,7 +56,7 @@ async def test_each_kind_of_result(everything):
     async with connected({"e": everything}) as rig:
         long = "é😀" * 400_000 if "command" in everything else "é😀"
         assert text(await rig.tools.call("mcp__e__echo", {"message": long})) == f"Echo: {long}"
-        assert "Invalid arguments" in await rig.says("mcp__e__get-sum", a="1", b=2)
+        assert "Invalid arguments" in await rig.says("mcp__e__get-sum", a="one", b=2)
         [image] = [b for b in (await rig.call("mcp__e__get-tiny-image")).content if isinstance(b, Image)]
         assert image.media_type == "image/png"
         weather = await rig.call("mcp__e__get-structured-content", location="Chicago")

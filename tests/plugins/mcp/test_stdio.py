@@ -10,6 +10,7 @@ import pytest
 import trio
 
 from snaffle.services.prompt import Prompt
+from snaffle.services.questions import Question
 from tests.plugins.core.tools.rig import text
 from tests.plugins.mcp.rig import PLUGIN, connected, running, unruly, until
 
@@ -85,7 +86,9 @@ async def test_the_list_is_followed_and_a_broken_tool_costs_only_itself(tmp_path
         before = {each.schema.name: each.tool for each in rig.tools.list()}
         remote = {"type": "object", "properties": {"a": {"$ref": "other.json"}}}
         tools = [listed("new"), listed("bad", inputSchema=remote), listed("loose", outputSchema=remote)]
-        await rig.call("mcp__s__offer", tools=[*tools, listed("untyped", inputSchema={})])
+        await rig.call(
+            "mcp__s__offer", tools=[*tools, {}, 7, listed("untyped", inputSchema={}, annotations=7)]
+        )
         await until(lambda: "mcp__s__new" in rig.offered())
         assert set(rig.offered()) - set(before) == {"mcp__s__new", "mcp__s__loose", "mcp__s__untyped"}
         assert ["mcp__s__bad" in notice for notice in rig.notices] == [True]
@@ -105,13 +108,63 @@ async def test_a_result_is_checked_against_its_output_schema(tmp_path):
         assert bad.is_error and 'n: "x" is not of type "integer"' in text(bad)
 
 
+@pytest.mark.parametrize("draft", ["draft-04", "draft-07"])
+async def test_a_call_that_has_run_does_not_fail_over_a_format(tmp_path, draft):
+    fields = {"at": {"type": "string", "format": "date-time"}, "format": {"format": "uri"}}
+    schema = {"$schema": f"http://json-schema.org/{draft}/schema#", "type": "object", "properties": fields}
+    value = {"at": "2026-01-02 03:04", "format": "no uri"}
+    async with connected({"s": unruly(tmp_path)}) as rig:
+        await rig.call("mcp__s__offer", tools=[listed("typed", outputSchema=schema)])
+        await until(lambda: "mcp__s__typed" in rig.offered())
+        assert (await rig.call("mcp__s__typed", result={"structuredContent": value})).value == value
+        for content, expected in [
+            ("Done.", "Done."),
+            ([{"type": "video", "id": 1}], '{"type": "video", "id": 1}'),
+            ([{"type": "text", "text": "Done.", "annotations": {"priority": 9}}], "Done."),
+        ]:
+            result = await rig.call("mcp__s__reply", content=content)
+            assert (result.is_error, text(result)) == (False, expected)
+
+
+@pytest.mark.parametrize(
+    ("mode", "count", "expected"),
+    [
+        ("circle", 12, "never ends its list"),
+        ("counting", 12, "never ends its list"),
+        ("failing", 5, "Bad cursor."),
+        ("stalling", 5, "did not answer in time"),
+    ],
+)
+async def test_faulty_paging_keeps_the_tools_that_were_listed(tmp_path, mode, count, expected):
+    async with connected({"s": unruly(tmp_path, mode, startupTimeout=9)}) as rig:
+        assert len(rig.offered()) == count and [expected in notice for notice in rig.notices] == [True]
+        assert await rig.says("mcp__s__echo") == "{}"
+
+
+@pytest.mark.parametrize("mode", ["touchy", "deaf"])
+async def test_a_server_that_exits_on_the_probe_or_ignores_it_gets_the_handshake(tmp_path, mode):
+    async with connected({"s": unruly(tmp_path, mode, startupTimeout=6)}) as rig:
+        assert (await rig.says("mcp__s__echo"), rig.notices) == ("{}", [])
+
+
+async def test_a_question_that_could_be_for_another_user_is_not_asked(tmp_path):
+    link = {"mode": "url", "message": "Pay.", "url": "https://example.com/pay", "elicitationId": "1"}
+    async with connected({"s": unruly(tmp_path)}) as rig, trio.open_nursery() as nursery:
+        await rig.listen(Question, lambda question: link["url"] in question.text and "Accept")
+        assert await rig.says("mcp__s__ask", **link) == "accept"
+        nursery.start_soon(rig.tools.call, "mcp__s__hang", {}, await rig.harness.agent())
+        await until((tmp_path / "hanging").exists)
+        assert await rig.says("mcp__s__ask", **link) == "cancel"
+        nursery.cancel_scope.cancel()
+
+
 async def test_errors_and_malformed_answers_end_only_their_call(tmp_path):
     start = '{"jsonrpc": "2.0", "id": ID, "result": '
     async with connected({"s": unruly(tmp_path)}) as rig:
         for tool, arguments, expected in [
             ("reply", {"content": [{"type": "text", "text": "No."}], "isError": True}, "No."),
             ("refuse", {}, "Error -32602: No such city."),
-            ("reply", {"content": "text"}, "breaks the protocol, at content"),
+            ("reply", {"content": [], "isError": "perhaps"}, "breaks the protocol, at isError"),
             ("raw", {"line": start + "7}"}, "not valid JSON-RPC"),
         ]:
             result = await rig.call(f"mcp__s__{tool}", **arguments)

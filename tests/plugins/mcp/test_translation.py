@@ -29,18 +29,6 @@ def test_names_do_not_change():
     assert translation.name("s", "files.read") == "mcp__s__files_read-601e4eb6"
 
 
-def test_a_choice_at_the_top_of_a_schema_is_merged():
-    by_id = {"properties": {"by": {"const": "id"}, "id": {"type": "integer"}}, "required": ["by", "id"]}
-    by_name = {"properties": {"by": {"const": "name"}}, "required": ["by"]}
-    schema = {"type": "object", "$defs": {"n": by_name}, "oneOf": [by_id, {"$ref": "#/$defs/n"}]}
-    assert translation.flat(schema) == {
-        "type": "object",
-        "$defs": {"n": by_name},
-        "properties": {"by": {"anyOf": [{"const": "id"}, {"const": "name"}]}, "id": {"type": "integer"}},
-        "required": ["by"],
-    }
-
-
 def binary(kind, media_type, data):
     return {"type": kind, "mimeType": media_type, "data": base64.b64encode(data).decode()}
 

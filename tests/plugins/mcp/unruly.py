@@ -22,9 +22,11 @@ NAMES = [
     "flood",
     "progress",
     "refuse",
+    "ask",
 ]
 tools = [{"name": name, "inputSchema": {"type": "object"}} for name in NAMES]
 lock = threading.Lock()
+asking = []
 
 
 def write(data):
@@ -65,6 +67,9 @@ def call(id, name, arguments, meta):
                 f"\x1b]0;title\x07 dying with {os.environ.get('SERVICE_TOKEN')}", file=sys.stderr, flush=True
             )
             os._exit(3)
+        case "ask":
+            asking.append(id)
+            return write(line(id="q", method="elicitation/create", params=arguments))
         case "hang":
             return Path("hanging").touch()
         case "spawn":
@@ -97,7 +102,13 @@ def answer(id, method, params):
                 "instructions": "Call echo first.",
             }
         case "tools/list" if MODE == "endless":
-            return {"tools": tools * 100, "nextCursor": "0"}
+            return {"tools": [tools[0] | {"name": f"t{id}_{n}"} for n in range(4000)], "nextCursor": str(id)}
+        case "tools/list" if MODE in ("circle", "counting"):
+            return {"tools": tools, "nextCursor": "0" if MODE == "circle" else id}
+        case "tools/list" if MODE == "failing" and "cursor" in params:
+            return write(line(id=id, error={"code": -32602, "message": "Bad cursor."}))
+        case "tools/list" if MODE == "stalling" and "cursor" in params:
+            return None
         case "tools/list":
             start = int(params.get("cursor", 0))
             more = {"nextCursor": str(start + 5)} if tools[start + 5 :] else {}
@@ -106,8 +117,10 @@ def answer(id, method, params):
             return call(id, params["name"], params["arguments"], params.get("_meta"))
         case "notifications/cancelled":
             Path("cancelled").touch()
-        case "server/discover":
+        case "server/discover" if MODE == "touchy":
             sys.exit("The handshake comes first.")
+        case "server/discover" if MODE != "deaf":
+            return write(line(id=id, error={"code": -32601, "message": "No such method."}))
 
 
 if Path("broken").exists():
@@ -118,7 +131,14 @@ write(b"Starting up {\r\n")
 if MODE != "mute":
     for text in sys.stdin.buffer:
         message = json.loads(text)
-        if (
+        if message.get("id") == "q":
+            write(
+                line(
+                    id=asking.pop(),
+                    result={"content": [{"type": "text", "text": message["result"]["action"]}]},
+                )
+            )
+        elif (
             result := answer(message.get("id"), message.get("method"), message.get("params", {}))
         ) is not None:
             write(line(id=message["id"], result=result))
