@@ -8,7 +8,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
 from snaffle.kernel import Context, Next
 from snaffle.services.agents import TurnEnded, TurnStarted
-from snaffle.services.content import Reasoning, ReplyBlock, Text, ToolCall, text_of
+from snaffle.services.content import Content, Reasoning, ReplyBlock, Text, ToolCall, text_of
 from snaffle.services.credentials import Credentials
 from snaffle.services.llm import Completion, Stream
 from snaffle.services.log import AssistantMessage, Message, ToolResult, Usage
@@ -159,7 +159,7 @@ def _message(message: Message) -> dict[str, object]:
     }
 
 
-def _parts(blocks: Iterable[ReplyBlock]) -> list[dict[str, object]]:
+def _parts(blocks: Iterable[Content | ReplyBlock]) -> list[dict[str, object]]:
     return [
         {
             "type": "tool_call",
