@@ -14,6 +14,7 @@ import trio
 from typing_extensions import TypeForm, TypeVar
 
 from snaffle.kernel import Context, Emit, Serial
+from snaffle.services.approval import Answers
 from snaffle.services.budget import Budget
 from snaffle.services.chat_messages import ChatMessage
 from snaffle.services.content import Content
@@ -165,9 +166,23 @@ class Agent(Protocol):
         A key belongs to one prompt: using it for another is an error.
         """
 
+    async def resume(
+        self,
+        answers: Answers,
+        *,
+        output: TypeForm[T] | Output[T] | None = None,
+        on_event: OnEvent | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Reply[T]:
+        """Go on with a paused turn, as in `await agent.resume({call.call_id: True for call in pending})`.
+
+        A call without an answer goes on waiting. Raises `NotPending` for one that does not wait. The turn
+        keeps its settings, budget and output schema. Give the type as `output` again to get a value of it.
+        """
+
     def stream(
         self,
-        prompt: Input | UserQueued,
+        prompt: Input | UserQueued | Answers,
         *,
         output: TypeForm[T] | Output[T] | None = None,
         key: str | None = None,
@@ -176,6 +191,7 @@ class Agent(Protocol):
         """`async with agent.stream(prompt) as events`. Leaving the block early stops the turn.
 
         A reader that falls behind holds up the turn's next step, so events never pile up.
+        Given answers in place of a prompt, it streams what `resume` does.
         """
 
     def steer(self, message: Input) -> Awaitable[None]:

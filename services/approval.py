@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import attrs
 
-from snaffle.kernel import Serial
+from snaffle.kernel import Serial, SnaffleError
 from snaffle.services.cards import Card
+from snaffle.services.content import well_formed
 from snaffle.support.threads import in_thread
 
 if TYPE_CHECKING:
@@ -18,14 +19,25 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class Answer:
-    """Whether a call may run: `Answer("once")`, `Answer("session")` or `Answer("reject", "Not today.")`."""
+    """Whether a call may run: `Answer("once")`, `Answer("session")` or `Answer("reject", "Not today.")`.
 
-    choice: Literal["once", "session", "reject"] = attrs.field(
-        validator=attrs.validators.in_(("once", "session", "reject"))
+    `Answer("later")` puts the call off: the turn ends as `paused`, until `agent.resume` brings the answer.
+    """
+
+    choice: Literal["once", "session", "reject", "later"] = attrs.field(
+        validator=attrs.validators.in_(("once", "session", "reject", "later"))
     )
     reason: str = ""
     """For the model to read."""
     by: str = "user"
+
+
+Answers = Mapping[str, Answer | bool | str]
+"""What resumes a paused turn, by call id: an `Answer` or a bool for an approval, a text for a question."""
+
+
+class NotPending(SnaffleError):
+    """An answer is for a call that does not wait for one, perhaps because someone else was quicker."""
 
 
 @attrs.frozen
@@ -42,6 +54,11 @@ class ApprovalRequest(Serial[Answer], name="approval/request"):
         """The command or diff, if the tool presents one. Lead with it, or else with the arguments."""
         return self.call.card
 
+    @property
+    def can_wait(self) -> bool:
+        """Whether `Answer("later")` pauses the turn. For a nested or direct call it counts as a rejection."""
+        return self.call.trace.can_wait and not self.call.trace.runs
+
 
 Approver = Callable[[ApprovalRequest], Awaitable[Answer | bool | None] | Answer | bool | None]
 
@@ -57,7 +74,15 @@ class Approval(Protocol):
         """Settle all that the policies ask about a call, as one question. With nobody to ask, reject it.
 
         It may take as long as it likes, and is cancelled if the turn is stopped. Raising denies the call.
+        If it once answered `later`, then `call.trace.answer` is what the user has since said to these asks.
         """
+
+
+def wording(call: Call, asks: Sequence[Ask]) -> tuple[str, str]:
+    """Put several asks as one question: why the call needs approval, and what `session` would allow."""
+    reason = " ".join(dict.fromkeys(ask.reason for ask in asks))
+    covers = ", and ".join(dict.fromkeys(ask.covers or "this exact call" for ask in asks))
+    return call.trace.mask(well_formed(reason)), call.trace.mask(well_formed(covers))
 
 
 def answering(approve: Approver) -> Callable[[ApprovalRequest], Awaitable[Answer | None]]:

@@ -57,6 +57,8 @@ class History:
         self.setup = AgentSetup()
         self.options: TurnOptions | None = None
         """Those of the latest turn."""
+        self.turn_start: TurnStart | None = None
+        """That of the latest turn."""
         self.turn = 0
         self.step = 0
         self.in_turn = False
@@ -112,6 +114,7 @@ class History:
                 self.queued.pop(event.queued or 0, None)
             case TurnStart():
                 self.turn, self.in_turn, self.options = event.turn, True, event.options
+                self.turn_start = event
                 if event.key is not None:
                     self.keyed.setdefault(event.key, []).append(event.seq)
             case TurnEnd():

@@ -14,7 +14,8 @@ from snaffle.services.log import AssistantMessage, EndReason, ToolResult
 class Turn(Protocol):
     """A running turn, as a loop sees it. It does all the logging, so laws 19 and 20 hold under any loop.
 
-    Call its methods one at a time. A stop, the step limit or a refusal cancels the loop where it waits.
+    Call its methods one at a time. A stop, a limit, a refusal, a pause or a tool's `call.end_turn()`
+    cancels the loop where it waits.
     """
 
     @property
@@ -54,6 +55,6 @@ class Loop(Protocol):
         """Answer the prompt, which is in the history. The model's last message is the turn's reply.
 
         It is called again if a user's steering is still unanswered when it returns, and to resume a turn
-        that was cut short. If a crash left a whole reply as the last word, the first `ask_model` returns that
-        one. If `run` raises, the turn ends as an `error`.
+        that was cut short or paused. If a crash left a whole reply as the last word, the first `ask_model`
+        returns that one. If `run` raises, the turn ends as an `error`.
         """

@@ -70,6 +70,9 @@ def describe(event: SessionEvent) -> Entry:
             return Entry(f"{event.model}, {event.seconds:.2f} s{tokens}{finish}", _words(event.content))
         case log.ToolCalled():
             return Entry(f"{event.name}{_by(event.owner)}", _json(event.arguments))
+        case log.ToolPaused():
+            waits = [f"{call.call_id} {call.name}: {call.question or call.reason}" for call in event.pending]
+            return Entry("waits for an answer" if waits else "waits for an earlier call", "\n".join(waits))
         case log.ToolResult():
             parts = [_words(event.content)]
             if event.value is not None and _json(event.value) != _json_or_text(parts[0]):

@@ -4,7 +4,7 @@ import math
 
 from snaffle.kernel import Context
 from snaffle.services.cards import GenericCard
-from snaffle.services.questions import Question
+from snaffle.services.questions import ask
 from snaffle.services.tools import Call, ToolError, Tools, tool
 
 
@@ -16,7 +16,7 @@ def apply(ctx: Context, tools: Tools) -> None:
         Args:
             options: Answers to suggest.
         """
-        answer = await ctx.serial(Question(call, question, options))
+        answer = await ask(ctx, call, question, options)
         if answer is None:
             raise ToolError(
                 "There is nobody to ask. Go on with your best judgement, and say what you assumed."

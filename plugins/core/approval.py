@@ -8,7 +8,7 @@ import trio
 
 from snaffle.kernel import Context, PluginError
 from snaffle.services.agents import Agent
-from snaffle.services.approval import Answer, Approval, ApprovalRequest
+from snaffle.services.approval import Answer, Approval, ApprovalRequest, wording
 from snaffle.services.tools import Ask, Call
 
 
@@ -28,11 +28,8 @@ class AskingApproval:
             asks = [ask for ask in asks if not self._granted(call, ask)]
             if not asks:
                 return Answer("session", "allowed earlier for this session")
-            reason = " ".join(dict.fromkeys(ask.reason for ask in asks))
-            covers = ", and ".join(dict.fromkeys(ask.covers or "this exact call" for ask in asks))
-            answer = await self._ctx.serial(
-                ApprovalRequest(call, call.trace.mask(reason), call.trace.mask(covers))
-            )
+            reason, covers = wording(call, asks)
+            answer = call.trace.answer or await self._ctx.serial(ApprovalRequest(call, reason, covers))
             if answer is None:
                 return Answer("reject", _nobody(call, reason, asks), by=self._ctx.name)
             if not isinstance(answer, Answer):

@@ -13,11 +13,14 @@ from snaffle.kernel import SnaffleError
 from snaffle.plugins.web.messages import Body, json, number, read, while_connected
 from snaffle.plugins.web.site import Routes, Site
 from snaffle.services import trajectory
+from snaffle.services.agents import Reply
 from snaffle.services.approval import Answer
-from snaffle.services.history import request_at
+from snaffle.services.cost import Costs, spending
+from snaffle.services.history import History, request_at
 from snaffle.services.host import Host
 from snaffle.services.llm import Llm
 from snaffle.services.sessions import Sessions
+from snaffle.support.threads import in_thread
 
 
 class NewSession(Body, frozen=True):
@@ -51,8 +54,19 @@ class NewTurn(Body, frozen=True):
 class Choice(Body, frozen=True):
     """The body that answers an approval."""
 
-    choice: Literal["once", "session", "reject"]
+    choice: Literal["once", "session", "reject", "later"]
     reason: str = ""
+
+    def answer(self) -> Answer:
+        """Return the same as the services take it."""
+        return Answer(self.choice, self.reason.strip())
+
+
+class Resume(Body, frozen=True):
+    """The body that answers a paused turn."""
+
+    answers: dict[str, bool | str | Choice]
+    wait: bool = False
 
 
 class Words(Body, frozen=True):
@@ -93,7 +107,9 @@ async def describe(site: Site, request: Request) -> Response:
     log = await site.log(request)
     facts = {"id": log.id, "title": log.title, "workspace": log.header.workspace, "model": log.model or None}
     now = {"state": site.state(log.id), "seq": len(log.events), "problem": log.problem or None}
-    return json(facts | now | {"usage": msgspec.structs.asdict(log.usage)})
+    costs = site.kernel.find(Costs)
+    cost = await in_thread(costs.of, list(spending(log.events))) if costs else None
+    return json(facts | now | {"usage": msgspec.structs.asdict(log.usage), "cost": cost})
 
 
 async def rename(site: Site, request: Request) -> Response:
@@ -141,7 +157,31 @@ async def turn(site: Site, request: Request) -> Response:
         return json({"queued": queued and str(queued.event.seq)}, 202)
     async with while_connected(request.receive):
         await queued.done.wait()
-    return json(attrs.asdict(queued.reply) | {"usage": msgspec.structs.asdict(queued.reply.usage)})
+    return await _as_json(queued.reply)
+
+
+async def pending(site: Site, request: Request) -> Response:
+    """List the calls that a paused turn waits for."""
+    history = History((await site.log(request)).events)
+    return json([] if history.in_turn else [msgspec.structs.asdict(call) for call in history.pending])
+
+
+async def resume(site: Site, request: Request) -> Response:
+    """Answer a paused turn, and then acknowledge that or wait for its reply."""
+    wanted = await read(request, Resume)
+    answers = {id: each.answer() if isinstance(each, Choice) else each for id, each in wanted.answers.items()}
+    resuming = await site.conversations.resume(request.path_params["session"], answers)
+    if not wanted.wait:
+        return json({}, 202)
+    async with while_connected(request.receive):
+        await resuming.done.wait()
+    return await _as_json(resuming.reply)
+
+
+async def _as_json(reply: Reply) -> Response:
+    ending = {"text": reply.text, "reason": reply.reason, "detail": reply.detail, "steps": reply.steps}
+    spent = {"usage": msgspec.structs.asdict(reply.usage), "cost": await in_thread(lambda: reply.cost)}
+    return json(ending | spent | {"pending": [msgspec.structs.asdict(call) for call in reply.pending]})
 
 
 async def unqueue(site: Site, request: Request) -> Response:
@@ -178,9 +218,8 @@ async def approvals(site: Site, request: Request) -> Response:
 
 
 async def answer(site: Site, request: Request) -> Response:
-    """Answer an approval."""
-    given = await read(request, Choice)
-    site.approvals.answer(request.path_params["id"], Answer(given.choice, given.reason.strip()))
+    """Answer an approval, or put off an approval or a question."""
+    site.approvals.answer(request.path_params["id"], (await read(request, Choice)).answer())
     return json({})
 
 
@@ -199,6 +238,8 @@ ROUTES: Routes = {
     "POST /api/sessions/{session}/fork": fork,
     "GET /api/sessions/{session}/export": export,
     "POST /api/sessions/{session}/turns": turn,
+    "GET /api/sessions/{session}/pending": pending,
+    "POST /api/sessions/{session}/resume": resume,
     "DELETE /api/sessions/{session}/queue/{id}": unqueue,
     "POST /api/sessions/{session}/stop": stop,
     "GET /api/sessions/{session}/events": events,

@@ -35,6 +35,7 @@ class Pending:
         request, call = self.request, self.request.call
         common = {"type": f"{self.kind}/request", "id": self.id, "session": next(iter(self.sessions), None)}
         about = common | {"call_id": call.call_id, "name": call.name, "arguments": call.arguments}
+        about["can_wait"] = request.can_wait
         if isinstance(request, Question):
             return about | {"text": request.text, "options": request.options}
         return about | {"reason": request.reason, "covers": request.covers, "card": request.card}
@@ -54,8 +55,11 @@ class Approvals:
 
     def answer(self, id: str, answer: Answer | str) -> None:
         pending = self.pending.get(id)
-        if not pending or isinstance(answer, str) != isinstance(pending.request, Question):
+        later = isinstance(answer, Answer) and answer.choice == "later"
+        if not pending or (not later and isinstance(answer, str) != isinstance(pending.request, Question)):
             raise HTTPException(404, "No call waits for this answer. It may have had one already.")
+        if later and not pending.request.can_wait:
+            raise HTTPException(409, "This call cannot be put off. Answer it now.")
         del self.pending[id]
         pending.answer = answer
         pending.answered.set()
@@ -63,8 +67,8 @@ class Approvals:
     async def _approve(self, request: ApprovalRequest) -> Answer | None:
         return answer if isinstance(answer := await self._ask(request), Answer) else None
 
-    async def _question(self, request: Question) -> str | None:
-        return answer if isinstance(answer := await self._ask(request), str) else None
+    async def _question(self, request: Question) -> Answer | str | None:
+        return await self._ask(request)
 
     async def _ask(self, request: ApprovalRequest | Question) -> Answer | str | None:
         if not from_browser.get():

@@ -13,6 +13,7 @@ from snaffle.plugins.web.activity import Activity
 from snaffle.plugins.web.approvals import from_browser
 from snaffle.plugins.web.logs import Log
 from snaffle.services.agents import Agent, AgentClosed, Agents, Reply
+from snaffle.services.approval import Answers, NotPending
 from snaffle.services.content import text_of
 from snaffle.services.host import Notice
 from snaffle.services.jobs import Jobs
@@ -31,6 +32,18 @@ class Queued:
     event: UserQueued
     model: str | None
     reply: Reply = Reply("", "stopped", "The message was taken out of the queue.")
+    done: trio.Event = attrs.Factory(trio.Event)
+
+
+@attrs.define(eq=False)
+class Resuming:
+    """Answers to a paused turn, and its reply once `done` is set."""
+
+    answers: Answers
+    reply: Reply = Reply("", "stopped", "The session was closed.")
+    refusal: Exception | None = None
+    """Why the turn did not begin."""
+    begun: trio.Event = attrs.Factory(trio.Event)
     done: trio.Event = attrs.Factory(trio.Event)
 
 
@@ -115,6 +128,18 @@ class Conversations:
             conversation.queue.append(queued := Queued(await agent.queue(text), model))
             return queued
 
+    async def resume(self, session: str, answers: Answers) -> Resuming:
+        """Go on with a paused turn. Returns once the log says so, or raises why it cannot."""
+        async with self.use(session) as conversation:
+            if conversation.busy:
+                raise HTTPException(409, "This session is running, so no call of it is paused.")
+            conversation.running = True
+            self._ctx.spawn(self._resume, conversation, resuming := Resuming(answers))
+        await resuming.begun.wait()
+        if resuming.refusal:
+            raise resuming.refusal
+        return resuming
+
     async def unqueue(self, session: str, seq: int) -> str | None:
         """Take back a message, and return its text if it was still waiting."""
         async with self.use(session) as conversation:
@@ -157,7 +182,7 @@ class Conversations:
         agent = conversation.agent
         try:
             while not agent.ctx.closed:
-                if conversation.queue:
+                if conversation.queue and not conversation.running:
                     await self._take_turn(conversation, conversation.queue.pop(0))
                     continue
                 conversation.wake = trio.Event()
@@ -189,18 +214,47 @@ class Conversations:
     async def _take_turn(self, conversation: Conversation, queued: Queued) -> None:
         agent = conversation.agent
         agent.model = queued.model or agent.model
+        async with self._running(conversation, queued):
+            queued.reply = await agent.run(queued.event)
+
+    async def _resume(self, conversation: Conversation, resuming: Resuming) -> None:
+        from_browser.set(True)
+        agent, turn = conversation.agent, conversation.agent.session.history.turn
+        try:
+            async with self._running(conversation, resuming):
+                try:
+                    resuming.reply = await agent.resume(
+                        resuming.answers, on_event=lambda _: resuming.begun.set()
+                    )
+                except SnaffleError as error:
+                    if agent.session.history.turn != turn:
+                        raise
+                    resuming.refusal = HTTPException(409, str(error)) if type(error) is NotPending else error
+        finally:
+            resuming.begun.set()
+
+    @contextlib.asynccontextmanager
+    async def _running(self, conversation: Conversation, work: Queued | Resuming) -> AsyncIterator[None]:
+        agent = conversation.agent
         conversation.running, earlier = True, agent.last_reply
         try:
-            queued.reply = await agent.run(queued.event)
+            try:
+                yield
+            finally:
+                conversation.running = False
+            if agent.session.history.paused:  # The answer may come to another process, at once.
+                async with self._opening:
+                    if not self._in_use(conversation):
+                        await self._close(agent)
         except Exception as error:
             so_far = agent.last_reply if agent.last_reply is not earlier else None
             detail = self._activity.mask(describe(error))
-            queued.reply = attrs.evolve(so_far or Reply(""), reason="error", detail=detail)
+            work.reply = attrs.evolve(so_far or Reply(""), reason="error", detail=detail)
             if not isinstance(error, ModelError):  # The log may be the very thing that failed.
                 self._ctx.emit(Notice(f"The turn failed: {detail}", "error"))
         finally:
-            conversation.running = False
-            queued.done.set()
+            work.done.set()
+            conversation.wake.set()
             self._activity.touch()
 
     def _closed(self, event: AgentClosed) -> None:

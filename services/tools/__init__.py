@@ -3,6 +3,7 @@
 from snaffle.services.tools.call import Call, Outcome, Progress, current_call
 from snaffle.services.tools.definition import Match, Matcher, Tool, ToolError, define_tool, tool
 from snaffle.services.tools.hints import shape_of
+from snaffle.services.tools.pausing import Pause, Resumed
 from snaffle.services.tools.registry import ToolEntry, ToolRegistry
 from snaffle.services.tools.schemas import Invalid, Shape, json_shape, map_text
 from snaffle.services.tools.service import Listing, Tools
@@ -37,10 +38,12 @@ __all__ = [
     "Match",
     "Matcher",
     "Outcome",
+    "Pause",
     "PostExecute",
     "PreExecute",
     "Progress",
     "Replace",
+    "Resumed",
     "Rewrite",
     "Shape",
     "Tool",

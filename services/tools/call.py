@@ -19,14 +19,17 @@ from snaffle.kernel import Context, Emit, SnaffleError
 from snaffle.services.cards import Card
 from snaffle.services.content import Content, Text, well_formed
 from snaffle.services.credentials import MASK, MaskedStream
-from snaffle.services.log import Decision, ToolResult
+from snaffle.services.log import Decision, ToolPaused, ToolResult
 from snaffle.services.tools.schemas import storable
 from snaffle.support.masking import SHORTEST
 from snaffle.support.nesting import too_deep
+from snaffle.support.screen import as_shown
 
 if TYPE_CHECKING:
     from snaffle.services.agents import Agent
+    from snaffle.services.approval import Answer
     from snaffle.services.tools.definition import Tool
+    from snaffle.services.tools.pausing import Resumed
 
 BACKGROUND = "run_in_background"
 MAX_LOGGED_VALUE = 4096
@@ -109,7 +112,7 @@ class Output:
     def so_far(self) -> str:
         """Return the output, marked as cut, to end the message of an unfinished call. May be empty."""
         start, text = self.read()
-        text += _unless_half_a_secret(copy.copy(self._stream).flush())
+        text = as_shown(text + _unless_half_a_secret(copy.copy(self._stream).flush()))
         dropped = f"[{start} earlier characters were dropped.]\n" if start else ""
         return f" It was cut short. Its output so far:\n{dropped}{text}" if text else ""
 
@@ -134,6 +137,16 @@ class Trace:
     abandoned: bool = False
     """The tool was cancelled and did not end, so it may still be at work."""
     ended: bool = False
+    ends_turn: bool = False
+    can_wait: bool = False
+    """The call can be put off, as a turn can take it up again from the log."""
+    asked: list[str] = attrs.Factory(list)
+    """Digests of what the policies have asked about it."""
+    pause: ToolPaused | None = None
+    """Set in place of an outcome, if it has been put off."""
+    resumed: Resumed | None = None
+    answer: Answer | None = None
+    """What the user has already said to the asks at hand, while the call was put off."""
     token: trio.lowlevel.TrioToken = attrs.Factory(trio.lowlevel.current_trio_token)
 
 
@@ -161,6 +174,8 @@ class Call(Generic[Deps]):
     background: bool = False
     card: Card | None = None
     """How the tool presents the call."""
+    parent: Call | None = None
+    """The call whose tool made this one, through `Tools.call_nested`."""
     trace: Trace = attrs.field(factory=Trace, repr=False)
 
     @property
@@ -177,6 +192,19 @@ class Call(Generic[Deps]):
     def cancelled(self) -> bool:
         """Nothing can interrupt a thread, so a plain `def` that takes long should look at this."""
         return self.trace.cancelled or bool(self.owner and self.owner.closed)
+
+    @property
+    def resumed(self) -> Resumed | None:
+        """What has been answered, if the tool raised `Pause` for this call and is now run again."""
+        resumed = self.trace.resumed
+        return resumed if resumed and resumed.paused.started else None
+
+    def end_turn(self) -> None:
+        """Make this call's result the turn's reply, unless it is an error. The model is not asked again.
+
+        The other calls of the same reply still run, and then the turn ends as `completed`.
+        """
+        self.trace.ends_turn = True
 
     def progress(self, text: str) -> None:
         """Report more output, from any thread. The pieces are joined as they are."""
@@ -218,6 +246,8 @@ class Call(Generic[Deps]):
             outcome.card,
             tuple(trace.decisions),
             dict(trace.timings),
+            self.parent.call_id if self.parent else None,
+            trace.ends_turn and not (outcome.is_error or self.parent),
         )
 
 

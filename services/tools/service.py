@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
@@ -15,6 +15,7 @@ from snaffle.services.tools.definition import Tool
 
 if TYPE_CHECKING:
     from snaffle.services.agents import Agent
+    from snaffle.services.approval import Answer
 
 
 @attrs.frozen
@@ -67,14 +68,27 @@ class Tools(Protocol):
     async def call(self, name: str, arguments: dict[str, Any], agent: Agent | None = None) -> ToolResult:
         """Run one tool past all the policies, with no model and no log. `value` is never left out."""
 
-    async def run_calls(self, calls: Sequence[ToolCall], agent: Agent) -> Sequence[ToolResult]:
+    async def call_nested(self, parent: Call, name: str, arguments: dict[str, Any]) -> ToolResult:
+        """From the running tool of `parent`, call another of its agent's tools, past all the policies.
+
+            result = await tools.call_nested(call, "read", {"path": "notes.md"})
+
+        It is logged under law 20 with `parent`'s id, and the model never sees it. A denial or a failure is
+        a result with `is_error`, and `value` is never left out. Several may be awaited at once: tools that
+        are not `parallel` still run alone. Such a call cannot be put off, so `later` denies it.
+        """
+
+    async def run_calls(
+        self, calls: Sequence[ToolCall], agent: Agent, answers: Mapping[str, Answer | str] | None = None
+    ) -> Sequence[ToolResult]:
         """Run the calls of a model's reply, log them to `agent.session`, and return their results in order.
 
         This keeps law 20 for any loop. A call's start is on disk before its tool runs, and every call gets
         exactly one `tool/result`, even if this is cancelled or raises because the log cannot be stored. The
         last result is stored by the caller's next `flush`.
 
-        A call that the log has as waiting is taken up again, from the first policy on.
+        A call that is put off gets a `tool/pause` in place of its result, as do those that must run after it.
+        Given again with `answers`, by the ids in `history.pending`, it starts over from the first policy.
         """
 
     def list(self, agent: Agent | None = None) -> Sequence[Listing]:

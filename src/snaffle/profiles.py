@@ -25,6 +25,7 @@ _MODELS = (
     Row("local", "snaffle.plugins.models.local"),
     Row("replies", "snaffle.plugins.models.replies"),
     Row("retry", "snaffle.plugins.models.retry"),
+    Row("budget", "snaffle.plugins.policies.budget"),  # First, so that a spent budget pays for no summary.
     Row("compaction", "snaffle.plugins.models.compaction"),
 )
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -21,9 +21,11 @@ from snaffle.plugins.core.agents.run import Run
 from snaffle.plugins.core.agents.steps import Spine, Steps
 from snaffle.plugins.core.agents.watcher import Watcher
 from snaffle.services.agents import Agent, Compact, Input, OnEvent, Reply, RunOptions, TurnStream
+from snaffle.services.approval import Answers
 from snaffle.services.budget import Budget
 from snaffle.services.chat_messages import to_chat
 from snaffle.services.content import well_formed
+from snaffle.services.cost import spending
 from snaffle.services.log import SubagentUsage, TurnOptions, Usage, UserQueued
 from snaffle.services.model_settings import ModelSettings
 from snaffle.services.roles import check_type
@@ -61,7 +63,8 @@ class LiveAgent:
         self.inbox = Inbox(session)
         self._spine = spine
         self._max_steps = max_steps
-        self._reported = session.history.usage
+        self._reported = len(session.events)
+        """How many of the events have had their tokens reported to the parent."""
         self._order = trio.StrictFIFOLock()
         self._stops: list[Callable[[], None]] = []
         """One for each piece of work in the queue. The first is running, or is about to."""
@@ -105,23 +108,37 @@ class LiveAgent:
         **options: Unpack[RunOptions],
     ) -> Reply[Any]:
         """Run one turn, after any that are ahead of it."""
-        if inspect.iscoroutinefunction(on_event):
-            raise SnaffleError("on_event must be a plain def. To await between events, use agent.stream().")
         form = self._form(output)
         return self._typed(await self._take(self._prepare(prompt, key, form, options, on_event)), form)
+
+    async def resume(
+        self,
+        answers: Answers,
+        *,
+        output: object = None,
+        on_event: OnEvent | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Reply[Any]:
+        """Go on with a paused turn."""
+        if not isinstance(answers, Mapping):
+            raise SnaffleError("resume() takes a dict of answers by call id, such as {call.call_id: True}.")
+        form = self._form(output, resuming=True)
+        run = self._prepare(None, None, form, options, on_event, answers=answers)
+        return self._typed(await self._take(run), form)
 
     @asynccontextmanager
     async def stream(
         self,
-        prompt: Input | UserQueued,
+        prompt: Input | UserQueued | Answers,
         *,
         output: object = None,
         key: str | None = None,
         **options: Unpack[RunOptions],
     ) -> AsyncIterator[TurnStream[Any]]:
         """Run one turn in a task of its own, and yield its events."""
-        feed, form = Feed(), self._form(output)
-        run = self._prepare(prompt, key, form, options, feed.put, feed.pace)
+        said, answers = (None, prompt) if isinstance(prompt, Mapping) else (prompt, None)
+        feed, form = Feed(), self._form(output, resuming=answers is not None)
+        run = self._prepare(said, key, form, options, feed.put, feed.pace, answers=answers)
         failures: list[Exception] = []
 
         async def take() -> None:
@@ -174,6 +191,10 @@ class LiveAgent:
         scope = trio.CancelScope()
 
         async def ask() -> bool:
+            if self.session.history.paused:
+                raise SnaffleError(
+                    "The turn is paused. Answer its calls or send a message, and then compact."
+                )
             with scope:
                 if (done := await self.ctx.serial(Compact(self, focus))) is None:
                     raise SnaffleError("No plugin compacts histories. Enable the row `compaction`.")
@@ -186,7 +207,9 @@ class LiveAgent:
         """End the agent's scope, which closes its session."""
         await self.scope.unload()
 
-    def _form(self, output: object) -> Form | None:
+    def _form(self, output: object, *, resuming: bool = False) -> Form | None:
+        if output is None and resuming and (earlier := self.session.history.options):
+            output = earlier.output_schema
         return None if output is None or output is str else Form(output, self._spine.llm)
 
     def _typed(self, reply: Reply[Any], form: Form | None) -> Reply[Any]:
@@ -196,19 +219,24 @@ class LiveAgent:
 
     def _prepare(
         self,
-        prompt: Input | UserQueued,
+        prompt: Input | UserQueued | None,
         key: str | None,
         form: Form | None,
         options: RunOptions,
         on_event: OnEvent | None,
         pace: Callable[[], Awaitable[None]] | None = None,
+        answers: Answers | None = None,
     ) -> Run:
+        if inspect.iscoroutinefunction(on_event):
+            raise SnaffleError("on_event must be a plain def. To await between events, use agent.stream().")
         if key is not None and not (isinstance(key, str) and key == well_formed(key)):
             raise SnaffleError(f"A key is a string, not {key!r}.")
         queued, content = (prompt.seq, prompt.content) if isinstance(prompt, UserQueued) else (None, prompt)
         check_keywords(options, RunOptions)
         check_type("settings", settings := options.get("settings"), ModelSettings | None, "a ModelSettings")
         check_type("budget", budget := options.get("budget"), Budget | None, "a Budget")
+        if answers is not None and (earlier := self.session.history.options):
+            settings = settings or earlier.settings
         logged = TurnOptions(settings, form.shape.schema if form else None) if form or settings else None
         steps = partial(self._steps, form, settings)
         return Run(
@@ -216,13 +244,14 @@ class LiveAgent:
             self.inbox,
             steps,
             self._spine.mask,
-            content_of(content),
+            content_of(content) if answers is None else (),  # type: ignore[arg-type]
             key,
             queued,
             on_event,
             pace,
             options=logged,
             budget=budget,
+            answers=answers,
         )
 
     def _steps(self, form: Form | None, settings: ModelSettings | None, watcher: Watcher) -> Steps:
@@ -232,7 +261,7 @@ class LiveAgent:
         return Steps(self, spine, self.inbox, self._max_steps, self._report_usage, watcher, offer)
 
     async def _take(self, run: Run) -> Reply:
-        if not (self.busy and run.queued is None):
+        if not (self.busy and run.queued is None and run.answers is None):
             return await self._in_order("turn", run.take, run.stop)
         run.queued = self.inbox.queue(run.prompt, run.key).seq
         self._store_soon(self.session)
@@ -272,11 +301,13 @@ class LiveAgent:
 
     def _report_usage(self) -> None:
         """Log what this agent has used since the last time in each of its ancestors' sessions."""
-        if self.parent and (total := self.session.history.usage) != self._reported:
-            event, self._reported = SubagentUsage(self.id, total - self._reported), total
-            ancestor: Agent | None = self.parent
-            while ancestor:
-                with contextlib.suppress(StoreError):  # It has been closed.
-                    ancestor.session.append(event, "agent")
-                self._store_soon(ancestor.session)
-                ancestor = ancestor.parent
+        if not (ancestor := self.parent):
+            return
+        new, self._reported = self.session.events[self._reported :], len(self.session.events)
+        spent = [spend for spend in spending(new, self.model) if not spend.subagent]
+        while ancestor and spent:
+            with contextlib.suppress(StoreError):  # It has been closed.
+                for spend in spent:
+                    ancestor.session.append(SubagentUsage(self.id, spend.usage, spend.model), "agent")
+            self._store_soon(ancestor.session)
+            ancestor = ancestor.parent

@@ -1,17 +1,21 @@
-"""One call of `agent.run`: the start and the end of its turn, and resuming it under a key."""
+"""One call of `agent.run`: the start and the end of its turn, and resuming it after a crash or a pause."""
 
 from collections.abc import Awaitable, Callable
 
 import attrs
 import trio
 
+from snaffle.kernel import ConfigError
+from snaffle.plugins.core.agents import pausing
 from snaffle.plugins.core.agents.inbox import Inbox
 from snaffle.plugins.core.agents.steps import Steps
 from snaffle.plugins.core.agents.tally import Tally
 from snaffle.plugins.core.agents.watcher import Watcher
 from snaffle.services.agents import Agent, OnEvent, Reply, TurnEnded, TurnStarted
+from snaffle.services.approval import Answer, Answers
 from snaffle.services.budget import Budget
 from snaffle.services.content import Content, well_formed
+from snaffle.services.cost import Costs
 from snaffle.services.log import TurnEnd, TurnOptions, TurnStart, UserMessage
 from snaffle.support.tracebacks import mask_error
 
@@ -32,6 +36,8 @@ class Run:
     _pace: Callable[[], Awaitable[None]] | None
     options: TurnOptions | None = attrs.field(default=None, kw_only=True)
     budget: Budget | None = attrs.field(default=None, kw_only=True)
+    answers: Answers | None = attrs.field(default=None, kw_only=True)
+    """Set to resume a paused turn. That has no prompt of its own, and keeps its key and its budget."""
     _scope: trio.CancelScope = attrs.field(init=False, factory=trio.CancelScope)
     _stopped: bool = attrs.field(init=False, default=False)
 
@@ -45,16 +51,22 @@ class Run:
         session = self._agent.session
         if self.queued is not None and self.queued not in session.history.queued:
             return Reply("", "stopped", "The message is no longer in the queue.")
-        tally = Tally.under(self.key, self.prompt, session)
-        if tally.finished:
+        answers = None if self.answers is None else pausing.checked(self.answers, self._agent)
+        if answers is not None and (start := session.history.turn_start):
+            self.key, self.budget = start.key, self.budget or start.budget
+            tally = Tally.paused_in(session)
+        else:
+            tally = Tally.under(self.key, self.prompt, session)
+        if (self.budget or self._agent.budget) and not self._agent.ctx.find(Costs):
+            raise ConfigError("No plugin keeps budgets. Enable the row `budget`.")
+        if tally.finished and answers is None:
             self._inbox.forget(self.key, self.queued)
             await session.flush(sync=True)  # The last attempt may have failed at just this.
-            self._agent.last_reply = tally.reply()
-            return self._agent.last_reply
+            return self._reply(tally)
         watcher = Watcher(self._on_event, self.stop, self._pace)
         session.on_stored = watcher.show
         try:
-            reply = await self._turn(tally, watcher)
+            reply = await self._turn(tally, watcher, answers)
             # Steering that came while the turn's end was being stored is owed an answer too.
             while self._inbox.steered and reply.reason == "completed" and not self._stopped:
                 self._scope = trio.CancelScope()
@@ -65,20 +77,24 @@ class Run:
             raise watcher.error
         return reply
 
-    async def _turn(self, tally: Tally, watcher: Watcher) -> Reply:
-        """However the steps end, every call gets its result and the turn gets its end, on disk."""
+    async def _turn(
+        self, tally: Tally, watcher: Watcher, answers: dict[str, Answer | str] | None = None
+    ) -> Reply:
+        """However the steps end, every call gets its result or is paused, and the turn's end is stored."""
         agent, session = self._agent, self._agent.session
-        counted = len(session.events)
-        session.append(
-            TurnStart(session.history.turn + 1, self.key, None, self.budget, self.options), "agent"
-        )
+        begun = counted = len(session.events)
+        put_off = list(session.history.paused.values())
+        start = TurnStart(session.history.turn + 1, self.key, tally.first, self.budget, self.options)
+        session.append(start, "agent")
         end = TurnEnd("stopped")
         try:
+            if answers is None:
+                session.answer_open_calls("A new message came")
             self._inbox.inherit(self.queued)
             self._inbox.read()
             if not tally.asked:
                 session.append(UserMessage(self.prompt, self.queued), "user")
-            elif reminder := tally.reminder(session.history):
+            elif answers is None and (reminder := tally.reminder(session.history)):
                 session.append(reminder, "agent")
             self._inbox.forget(self.key, self.queued)
             never_started, recalled = tally.never_started(session.history), tally.recalled(session.history)
@@ -89,23 +105,30 @@ class Run:
                 if tally.answered and not recalled:
                     end = tally.answered
                 else:
-                    end = await self._steps(watcher).take_all(never_started, recalled)
+                    end = await self._steps(watcher).take_all(never_started, recalled, answers or {})
         except Exception as error:
             end = TurnEnd("error", self._mask(_text_of(error)))
             if (masked := mask_error(error, self._mask)) is not error:  # The caller may well print it.
                 raise masked from masked.__cause__
             raise
         finally:
-            session.answer_open_calls("The turn ended")
+            if not (end.reason == "paused" and session.history.paused):
+                session.answer_open_calls("The turn ended")
             self._inbox.read()
             session.append(end, "agent")
             tally.add(session.events[counted:])
-            agent.last_reply = reply = tally.reply()
+            reply = self._reply(tally)
             try:
                 await session.flush(sync=True)
+                await pausing.give_up_subagents([*put_off, *session.events[begun:]], agent)
             finally:
                 agent.ctx.emit(TurnEnded(agent, reply))
         return reply
+
+    def _reply(self, tally: Tally) -> Reply:
+        agent = self._agent
+        agent.last_reply = tally.reply(agent.session.history, agent.ctx.find(Costs))
+        return agent.last_reply
 
 
 def _text_of(error: Exception) -> str:

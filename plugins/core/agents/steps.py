@@ -1,8 +1,9 @@
 """What a loop can do in a turn, and the logging that makes laws 19 and 20 hold whatever it does."""
 
 import contextlib
+import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 import attrs
@@ -15,6 +16,7 @@ from snaffle.plugins.core.agents.inbox import Inbox
 from snaffle.plugins.core.agents.tally import CUT, ENDINGS
 from snaffle.plugins.core.agents.watcher import Watcher
 from snaffle.services.agents import Agent, PreStep, StepFailed, Streamed
+from snaffle.services.approval import Answer
 from snaffle.services.content import ReplyBlock, Text, ToolCall, well_formed
 from snaffle.services.lines import encode
 from snaffle.services.llm import Chunk, ContextOverflow, Llm, ModelError, Retrying
@@ -71,15 +73,25 @@ class Steps:
     _free: bool = attrs.field(init=False, default=True)
     _over: bool = attrs.field(init=False, default=False)
 
-    async def take_all(self, first: Sequence[ToolCall], recalled: AssistantMessage | None) -> TurnEnd:
+    async def take_all(
+        self,
+        first: Sequence[ToolCall],
+        recalled: AssistantMessage | None,
+        answers: Mapping[str, Answer | str],
+    ) -> TurnEnd:
         """Run the loop until nothing is unanswered, and say how that ended.
 
         A resumed turn makes the calls `first` again, or its first step returns the `recalled` reply.
+        One that was paused takes up its calls with the `answers`.
         """
-        self._recalled = recalled
+        self._recalled, history = recalled, self.agent.session.history
         with self._scope:
             try:
-                if first:
+                if history.paused:
+                    await self._run(
+                        [c for c in history.unanswered.values() if c.call_id in history.paused], answers
+                    )
+                elif first:
                     again = self._with_unique_ids(first)
                     message = self.agent.session.append(AssistantMessage(again, self.agent.model), "agent")
                     await self.run_tools(message.calls)
@@ -104,8 +116,9 @@ class Steps:
                     await self.end("step-limit", f"The turn reached its limit of {self._max_steps} steps.")
                 self._taken += 1
                 self._inbox.read()
-                if reason := await agent.ctx.serial(PreStep(agent)):
-                    await self.end("stopped", str(reason))
+                if why := await agent.ctx.serial(PreStep(agent)):
+                    end = why if isinstance(why, TurnEnd) else TurnEnd("stopped", str(why))
+                    await self.end(end.reason, end.detail)
                 self._inbox.read()
                 try:
                     self._last = message = await self._request()
@@ -126,7 +139,7 @@ class Steps:
         with self._alone("run_tools"):
             if len(session.history.unanswered.keys() & ids) != len(ids):
                 raise SnaffleError("run_tools() takes calls of the model's latest reply, each only once.")
-            return await self._spine.tools.run_calls(calls, self.agent)
+            return await self._run(calls, {})
 
     async def end(self, reason: EndReason = "completed", detail: str = "") -> NoReturn:
         """End the turn by cancelling the loop, which no `except Exception` in it can then swallow."""
@@ -135,6 +148,22 @@ class Steps:
         self._ending = self._ending or ending
         self._scope.cancel()
         await trio.sleep_forever()
+
+    async def _run(
+        self, calls: Sequence[ToolCall], answers: Mapping[str, Answer | str]
+    ) -> Sequence[ToolResult]:
+        """Run calls, and end the turn if one of the reply's is put off or has given the answer."""
+        history = self.agent.session.history
+        results = await self._spine.tools.run_calls(calls, self.agent, answers)
+        if history.paused:
+            names = ", ".join(dict.fromkeys(call.name for call in history.pending))
+            await self.end("paused", f"The turn waits for an answer about {names}.")
+        of_reply = itertools.takewhile(
+            lambda message: type(message) is ToolResult, reversed(history.messages)
+        )
+        if any(type(each) is ToolResult and each.ends_turn for each in of_reply) and not self._inbox.steered:
+            await self.end()
+        return results
 
     @contextlib.contextmanager
     def _alone(self, method: str) -> Iterator[None]:

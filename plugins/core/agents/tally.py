@@ -1,22 +1,21 @@
 """How far a prompt has got towards its reply, going by the log alone. Resuming under a key rests on this."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import attrs
 
 from snaffle.kernel import SnaffleError
 from snaffle.services.agents import Reply
 from snaffle.services.content import Content, Text, ToolCall, text_of
+from snaffle.services.cost import Costs, Spend, spending
 from snaffle.services.history import History
 from snaffle.services.log import (
     Answered,
     AssistantMessage,
-    Compaction,
-    Discarded,
     FinishReason,
     SessionEvent,
     StepStart,
-    SubagentUsage,
     ToolCalled,
     ToolResult,
     ToolStarted,
@@ -47,8 +46,11 @@ class Tally:
     """The prompt is in the log."""
     answered: TurnEnd | None = None
     """Set while the last word is the model's whole answer, so that a turn would lack only this ending."""
+    first: int | None = None
+    """The seq of the prompt's first `turn/start`."""
     _text: str = ""
-    _usage: Usage = Usage()
+    _ended_by_tool: bool = False
+    _spent: list[Spend] = attrs.Factory(list)
     _steps: int = 0
     _turn: int = 0
     _end: TurnEnd = TurnEnd("interrupted")
@@ -59,15 +61,29 @@ class Tally:
     @classmethod
     def under(cls, key: str | None, prompt: tuple[Content, ...], session: Session) -> "Tally":
         """Go through the turns that were run under `key`, if any."""
-        self, events = cls(prompt), session.events
-        for start in session.history.keyed.get(key, ()) if key is not None else ():
-            end = next(n for n in range(start, len(events)) if type(events[n]) is TurnEnd)
-            self.add(events[start - 1 : end + 1])
+        self = cls(prompt)
+        self._add_turns(session.history.keyed.get(key, ()) if key is not None else (), session)
         if self._steps and not self.asked:
             raise SnaffleError(
                 f'Session {session.id} has already run the key "{key}" with another prompt. Use a new key.'
             )
         return self
+
+    @classmethod
+    def paused_in(cls, session: Session) -> "Tally":
+        """Go through the turns of the prompt that the session is paused in."""
+        self, last = cls((), asked=True), session.history.turn_start
+        assert last
+        first = last.continues or last.seq
+        starts = (event for event in session.events[first - 1 :] if type(event) is TurnStart)
+        self._add_turns([start.seq for start in starts if first in (start.seq, start.continues)], session)
+        return self
+
+    def _add_turns(self, starts: Iterable[int], session: Session) -> None:
+        events = session.events
+        for start in starts:
+            end = next(n for n in range(start, len(events)) if type(events[n]) is TurnEnd)
+            self.add(events[start - 1 : end + 1])
 
     @property
     def finished(self) -> bool:
@@ -102,12 +118,13 @@ class Tally:
             return [] if self._started & self._unfinished.keys() else list(self._unfinished.values())
         return []
 
-    def add(self, events: Iterable[SessionEvent]) -> None:
+    def add(self, events: Sequence[SessionEvent]) -> None:
         """Count more of the prompt's events."""
+        self._spent += spending(events)
         for event in events:
             if type(event) is AssistantMessage:
                 if event.source != "agent":  # The agent's own only repeats calls.
-                    self._text, self._usage = text_of(event.content), self._usage + event.usage
+                    self._text, self._ended_by_tool = text_of(event.content), False
                     self._steps += 1
                 self._unfinished, self._started = {call.call_id: call for call in event.calls}, set()
                 whole = event.finish == "refusal" or (event.finish != "stopped" and not self._unfinished)
@@ -116,22 +133,29 @@ class Tally:
                 self._started.add(event.call_id)
             elif type(event) is ToolResult and (event.source != "session" or self.answered):
                 self._unfinished.pop(event.call_id, None)
+                if event.ends_turn:
+                    self._text, self._ended_by_tool = text_of(event.content), True
+                if self._ended_by_tool and not self._unfinished:
+                    self.answered = ENDINGS["stop"]
             elif type(event) is UserMessage and event.source == "user":
                 self.asked = self.asked or event.content == self.prompt
                 self.answered = None
-            elif isinstance(event, Compaction | Discarded | SubagentUsage):
-                self._usage += event.usage
             elif type(event) is Answered:
                 self._text = event.text
             elif type(event) is StepStart:
                 self.answered = None  # The loop had more to ask.
             elif type(event) is TurnStart:
-                self._turn = event.turn
+                self._turn, self.first = event.turn, self.first or event.seq
             elif type(event) is TurnEnd:
                 self._end = event
                 if event.reason in ("error", "stopped"):
                     self.answered = None
 
-    def reply(self) -> Reply:
+    def reply(self, history: History, costs: Costs | None) -> Reply:
         """Return the reply as it stands."""
-        return Reply(self._text, self._end.reason, self._end.detail, self._usage, self._steps)
+        end, usage = self._end, sum((spend.usage for spend in self._spent), Usage())
+        if end.reason == "paused" and not (history.paused and history.turn == self._turn):
+            end = TurnEnd("stopped", "The calls that the turn waited for were given up.")
+        pending = history.pending if end.reason == "paused" else ()
+        price = partial(costs.of, tuple(self._spent)) if costs else None
+        return Reply(self._text, end.reason, end.detail, usage, self._steps, pending=pending, price=price)

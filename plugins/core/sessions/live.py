@@ -97,24 +97,27 @@ class LiveSession:
 
     def answer_open_calls(self, why: str) -> None:
         """Give each call that has no result one. A call that may have run is never run again."""
-        for call in list(self.history.unanswered.values()):
-            text = f"{why} while this call was running. Its outcome is unknown: check before repeating it."
-            if call.call_id not in self.history.started:
-                text = f"{why} before this call ran."
-                if call.call_id not in self.history.waiting:
-                    arguments = _object_in(call.arguments)
-                    self.append(ToolCalled(call.call_id, call.name, arguments, waiting=True), "model")
-            self.append(ToolResult(call.call_id, call.name, True, (Text(text),)), "session")
+        history = self.history
+        for inner in reversed(list(history.nested.values())):
+            text = Text(f"{why} {self._state_of(inner.call_id)}")
+            self.append(ToolResult(inner.call_id, inner.name, True, (text,), parent=inner.parent), "session")
+        for call in list(history.unanswered.values()):
+            if call.call_id not in history.started and call.call_id not in history.waiting:
+                arguments = _object_in(call.arguments)
+                self.append(ToolCalled(call.call_id, call.name, arguments, waiting=True), "model")
+            text = Text(f"{why} {self._state_of(call.call_id)}")
+            self.append(ToolResult(call.call_id, call.name, True, (text,)), "session")
 
     def end_cut_turn(self, *, forked: bool = False) -> None:
         """End the turn that the log stops in, if any: its writer died, or it was `forked` from there.
 
-        Messages that were waiting belong to the original, so a fork takes them back.
+        Messages that were waiting and calls that were put off belong to the original, so a fork drops them.
         """
         for seq in list(self.history.queued) if forked else ():
             self.append(UserUnqueued(seq), "session")
-        if self.history.in_turn:
+        if self.history.in_turn or forked:
             self.answer_open_calls("The session was forked" if forked else "The process ended")
+        if self.history.in_turn:
             self.append(TurnEnd("interrupted", "The session was forked here." if forked else ""), "session")
 
     async def aclose(self) -> None:
@@ -136,6 +139,14 @@ class LiveSession:
         """Let go of the log without storing what is left."""
         self._pending.clear()
         await self.aclose()
+
+    def _state_of(self, call_id: str) -> str:
+        if call_id in self.history.started:
+            return "while this call was running. Its outcome is unknown: check before repeating it."
+        if not (paused := self.history.paused.get(call_id)):
+            return "before this call ran."
+        done = "It had started, and did not finish." if paused.started else "It did not run."
+        return f"while this call waited for the user, so it was given up. {done}"
 
     async def _store(self, sync: bool) -> None:
         lines, title, end = self._pending[:], self.title, len(self.events)

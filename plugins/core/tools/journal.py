@@ -35,6 +35,8 @@ class Journal:
     def __init__(self, session: Session, count: int) -> None:
         self.scope = trio.CancelScope()
         self.failure: Exception | None = None
+        self.holding = False
+        """A call has been put off, so those that must run after it wait too."""
         self._session = session
         self._count = count
         self._places: dict[Call, _Place] = {}
@@ -100,7 +102,8 @@ class Journal:
     def _log_call(self, call: Call, waiting: bool) -> None:
         arguments = call.arguments | {BACKGROUND: True} if call.background else call.arguments
         owner = call.owner.name if call.owner else ""
-        event = ToolCalled(call.call_id, call.name, arguments, owner, call.card, waiting)
+        parent = call.parent.call_id if call.parent else None
+        event = ToolCalled(call.call_id, call.name, arguments, owner, call.card, waiting, parent)
         try:
             self._session.append(event, "model")
         except BadEvent:
@@ -116,13 +119,17 @@ class Journal:
                 break
         for place in due:
             del self._unanswered[call := place.call]
+            if call.parent and call.call_id not in self._session.history.nested:
+                continue  # It has outlived its turn, whose end gave it a result.
             try:
-                place.result = self._session.append(call.result(), "tool")
+                if not (pause := call.trace.pause):
+                    place.result = self._session.append(call.result(), "tool")
+                elif pause is not self._session.history.paused.get(call.call_id):
+                    self._session.append(pause, "tool")
             except BadEvent as error:
                 text = Text(well_formed(f"The call ended, but its result is lost. {error}"))
-                place.result = self._session.append(
-                    ToolResult(call.call_id, call.name, True, (text,)), "tool"
-                )
+                lost = ToolResult(call.call_id, call.name, True, (text,), parent=call.result().parent)
+                place.result = self._session.append(lost, "tool")
         return bool(due)
 
     async def _store(self, sync: bool) -> None:

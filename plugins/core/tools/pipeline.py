@@ -1,4 +1,4 @@
-"""One call's way through the stages. Whatever happens on it, the call ends with exactly one outcome."""
+"""One call's way through the stages. Whatever happens on it, the call has one outcome or is put off."""
 
 import inspect
 import time
@@ -7,15 +7,18 @@ from functools import partial
 from typing import Any
 
 import attrs
+import msgspec
 import trio
 
-from snaffle.kernel import Context, PluginError, Unloaded
+from snaffle.kernel import Context, PluginError, Unloaded, ungroup
 from snaffle.plugins.core.tools.journal import Journal
 from snaffle.plugins.core.tools.outcomes import explain, returned, sanitized
 from snaffle.plugins.core.tools.policies import ROUNDS, Policies, Refused, add_timing, warn_of, withheld
 from snaffle.services.content import Text
 from snaffle.services.jobs import Jobs
+from snaffle.services.log import ToolPaused
 from snaffle.services.tools.call import Call, Outcome, Trace
+from snaffle.services.tools.pausing import Pause
 from snaffle.services.tools.schemas import Invalid
 from snaffle.services.tools.stages import Ask, Execute, Finished
 
@@ -44,6 +47,8 @@ class _Permit:
     stamp: object = None
     """Stands for the policies that allowed it."""
     produced: Outcome | None = None
+    pause: Pause | None = None
+    """What the tool raised to wait. It is kept from the middleware, which would take it for a failure."""
     journal: Journal | None = None
     """Where to log that the call waits for approval, until it is logged as started."""
 
@@ -68,7 +73,7 @@ class Pipeline:
 
     def finish(self, call: Call) -> None:
         """Tell the observers that a call has its result."""
-        if self._ctx.listening(Finished):
+        if self._ctx.listening(Finished) and not call.trace.pause:
             self._ctx.emit(Finished(call, call.result()))
 
     async def _conclude(self, call: Call, produce: Callable[[Call], Any]) -> None:
@@ -76,6 +81,9 @@ class Pipeline:
         try:
             try:
                 outcome = await produce(call)
+            except Pause as pause:
+                trace.pause = _paused(call, pause)
+                return
             except Refused as refusal:
                 outcome = Outcome.error(str(refusal))
             except Exception as error:
@@ -115,12 +123,17 @@ class Pipeline:
                 await self._review(call, outcome)
 
     async def _admit(self, journal: Journal | None, call: Call) -> Outcome:
+        self._policies.check_rejected(call)
         if call.fault or not call.tool:
             raise Refused(call.fault)
         try:
             permit = _Permit(call.tool.input.parse(call.json), journal=journal)
         except Invalid as error:
             raise Refused(f"Invalid arguments for {call.name}: {error.brief(call.trace.mask)}") from None
+        if journal and journal.holding:
+            # It keeps its place behind a call that was put off, but the user can answer both at once.
+            await self._authorize(call, permit, guards=False)
+            raise Pause(())
         await self._authorize(call, permit)
         if journal:
             # Before the middleware too, which may do the tool's work in its place.
@@ -135,7 +148,7 @@ class Pipeline:
         call.trace.outcome = Outcome((Text(f"Started {job.id}. Read its output with job_output."),))
         return call.trace.outcome
 
-    async def _authorize(self, call: Call, permit: _Permit) -> None:
+    async def _authorize(self, call: Call, permit: _Permit, *, guards: bool = True) -> None:
         async def asking() -> None:
             if permit.journal:
                 await permit.journal.waiting(call)
@@ -143,7 +156,7 @@ class Pipeline:
         for _ in range(ROUNDS):
             stamp = await self._policies.stamp()
             self._still_there(call)
-            allowed = await self._policies.authorize(call, permit.approved, asking)
+            allowed = await self._policies.authorize(call, permit.approved, asking, guards=guards)
             if allowed and not (permit.approved and await self._policies.stamp() != stamp):
                 permit.stamp = stamp
                 return
@@ -162,6 +175,8 @@ class Pipeline:
             await self._authorize(call, permit)
         else:
             raise Refused(_UNSETTLED)
+        if permit.pause:
+            raise permit.pause
         if answer is None:
             raise PluginError("A tools/execute middleware returned None. Write `return await next(event)`.")
         if answer is permit.produced:
@@ -199,6 +214,9 @@ class Pipeline:
         except Exception as error:
             if isinstance(error, Unloaded) and owner.closed:
                 return Outcome.error(f"{error} {UNKNOWN}{trace.output.so_far()}")
+            if trace.can_wait and isinstance(pause := ungroup(error), Pause):
+                permit.pause = pause
+                return Outcome((Text("The call waits for the user."),))
             permit.produced = Outcome.error(explain(error), error)
         except BaseException:
             trace.cancelled = True
@@ -211,3 +229,13 @@ class Pipeline:
     def _still_there(self, call: Call) -> None:
         if why := self._withdrawn(call):
             raise Refused(f"{call.name} did not run: {why}")
+
+
+def _paused(call: Call, pause: Pause) -> ToolPaused:
+    pending, was = pause.pending, call.resumed
+    if pause.subagent:
+        pending = tuple(
+            msgspec.structs.replace(each, call_id=f"{call.call_id}/{each.call_id}") for each in pending
+        )
+    subagent = pause.subagent or (was.subagent if was else None)
+    return ToolPaused(call.call_id, pending, tuple(call.trace.asked), bool(call.trace.runs or was), subagent)

@@ -1,5 +1,6 @@
 """Asks the policies: before a call whether it may run, and after it what the model may read."""
 
+import hashlib
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import attrs
 
 from snaffle.kernel import Context, PluginError, SnaffleError, Unloaded
-from snaffle.plugins.core.tools.outcomes import as_card, as_content, explain, returned
-from snaffle.services.approval import Approval
+from snaffle.plugins.core.tools.outcomes import as_card, as_content, encode, explain, returned
+from snaffle.services.approval import Answer, Approval, wording
 from snaffle.services.content import Text, well_formed
 from snaffle.services.host import Notice
-from snaffle.services.log import Decision
+from snaffle.services.log import Decision, Pending
 from snaffle.services.tools.call import Call, Outcome
+from snaffle.services.tools.pausing import Pause
 from snaffle.services.tools.stages import (
     POLICY,
     AddContext,
@@ -32,6 +34,9 @@ from snaffle.support.tracebacks import describe
 ROUNDS = 10
 """How often the policies are asked about one call, if they keep changing meanwhile."""
 
+_NO_REASON = "No reason was given."
+_CANNOT_WAIT = "It needs approval later, and only a call that the model makes in the foreground can wait."
+
 
 class Refused(Exception):
     """The call may not run. The message is for the model."""
@@ -49,11 +54,19 @@ class Policies:
         """Wait until every policy is in place. What they decide holds for as long as this stays equal."""
         return await self._ctx.pass_gate(POLICY)
 
-    async def authorize(self, call: Call, approved: list[Ask], asking: Callable[[], Awaitable[None]]) -> bool:
+    def check_rejected(self, call: Call) -> None:
+        """Raise `Refused` if the user said no while the call was put off, whatever the policies say now."""
+        answer = call.trace.resumed.answer if call.trace.resumed else None
+        if isinstance(answer, Answer) and answer.choice == "reject":
+            raise self._deny(call, "approval", answer.by, answer.reason or _NO_REASON)
+
+    async def authorize(
+        self, call: Call, approved: list[Ask], asking: Callable[[], Awaitable[None]], *, guards: bool = True
+    ) -> bool:
         """Raise `Refused` unless the call may run. Return False if a policy reloaded and must be asked again.
 
         What the user approves is added to `approved`, and is not asked a second time. `asking` is
-        awaited before the user is asked.
+        awaited before the user is asked. Raises `Pause` if they will answer later.
         """
         started = time.perf_counter()
         listening = self._ctx.listening(PreExecute)
@@ -66,7 +79,7 @@ class Policies:
                 await asking()
                 await self._approve(call, asks)
                 approved += asks
-        if not self._ctx.listening(Guard):
+        if not (guards and self._ctx.listening(Guard)):
             return True
         started = time.perf_counter()
         objections = await self._ctx.collect(Guard(call), timeout=self._timeout)
@@ -95,7 +108,14 @@ class Policies:
         return [ask for _, ask in verdicts if isinstance(ask, Ask) and not (allowed and ask.unless_allowed)]
 
     async def _approve(self, call: Call, asks: list[Ask]) -> None:
-        started = time.perf_counter()
+        started, trace = time.perf_counter(), call.trace
+        digests = [_digest(call, ask) for ask in asks]
+        trace.asked += digests
+        trace.answer = None
+        if trace.resumed and set(digests) <= set(trace.resumed.paused.asked):
+            # With no answer now, it was approved before it had to wait for something else.
+            given = trace.resumed.answer
+            trace.answer = given if isinstance(given, Answer) else Answer("once")
         try:
             answer = await self._approval.request(call, asks)
         except Exception as error:
@@ -104,9 +124,14 @@ class Policies:
             ) from None
         finally:
             add_timing(call, "approval", started)
+        if answer.choice == "later":
+            if trace.can_wait and not trace.runs:
+                reason, covers = wording(call, asks)
+                raise Pause([Pending(call.call_id, call.name, call.arguments, reason, covers, call.card)])
+            answer = Answer("reject", _CANNOT_WAIT, answer.by)
         if answer.choice not in ("once", "session"):
             ways = dict.fromkeys(ask.otherwise for ask in asks if ask.otherwise)
-            reason = " ".join([answer.reason or "No reason was given.", *ways])
+            reason = " ".join([answer.reason or _NO_REASON, *ways])
             raise self._deny(call, "approval", answer.by, reason)
         reason = answer.reason or ("for the session" if answer.choice == "session" else "once")
         self._note(call, "approval", answer.by, "allow", reason)
@@ -166,6 +191,12 @@ class Policies:
         reason = call.trace.mask(well_formed(str(reason))) if reason else ""
         call.trace.decisions.append(Decision(stage, well_formed(str(by)), verdict, reason))
         return reason
+
+
+def _digest(call: Call, ask: Ask) -> str:
+    """Stand for all that the user is shown, so that an approval does not pass to a call that has changed."""
+    shown = [call.trace.mask(f"{ask.reason}\n{ask.covers}"), call.json, call.card]
+    return hashlib.sha256(encode(shown)).hexdigest()[:32]
 
 
 def _revised(call: Call, outcome: Outcome, revision: Replace | Rewrite | AddContext) -> Outcome:

@@ -5,25 +5,38 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import msgspec
 import trio
 
-from snaffle.kernel import Context, Handle, PluginError, Service, suggest, ungroup
+from snaffle.kernel import Context, Handle, PluginError, Service, SnaffleError, suggest, ungroup
 from snaffle.plugins.core.tools.journal import Journal
+from snaffle.plugins.core.tools.nesting import Siblings
 from snaffle.plugins.core.tools.outcomes import encode, present, with_non_finite
 from snaffle.plugins.core.tools.pipeline import Pipeline
 from snaffle.plugins.core.tools.policies import Policies
 from snaffle.plugins.core.tools.visibility import Restriction, Visibility
 from snaffle.services.agents import Agent, AgentClosed
+from snaffle.services.approval import Answer
 from snaffle.services.content import ToolCall, well_formed
 from snaffle.services.jobs import Jobs
 from snaffle.services.log import ToolResult, ToolSchema
-from snaffle.services.tools import Call, Guard, Listing, Tool, ToolEntry, ToolRegistry, map_text
-from snaffle.services.tools.call import BACKGROUND, Trace
+from snaffle.services.tools import (
+    Call,
+    Guard,
+    Listing,
+    Outcome,
+    Resumed,
+    Tool,
+    ToolEntry,
+    ToolRegistry,
+    map_text,
+)
+from snaffle.services.tools.call import BACKGROUND, Trace, running
 from snaffle.services.tools.conversion import Converter
 from snaffle.services.tools.schemas import Invalid
 from snaffle.services.tools.stages import POLICY
@@ -35,6 +48,7 @@ MAX_ARGUMENTS = 16 * 2**20
 
 _BACKGROUND = {"type": "boolean", "description": "Start it as a job, and go on without waiting."}
 _AS_FLAG = Converter(_BACKGROUND)
+_CUT_WAITING = Outcome.error("The turn ended while this call waited for an answer. It had started.")
 
 
 class PipelineTools(Service):
@@ -59,6 +73,7 @@ class PipelineTools(Service):
         self._new_trace = new_trace
         self._max_parallel = max_parallel
         self._direct_calls = itertools.count(1)
+        self._nested: weakref.WeakKeyDictionary[Call, Siblings] = weakref.WeakKeyDictionary()
         ctx.on(AgentClosed, lambda event: self._visibility.forget(event.agent))
 
     def register(
@@ -123,17 +138,32 @@ class PipelineTools(Service):
     def has_background(self, agent: Agent | None = None) -> bool:
         return self._visibility.has_background(agent)
 
-    async def run_calls(self, calls: Sequence[ToolCall], agent: Agent) -> Sequence[ToolResult]:
-        journal = Journal(agent.session, len(calls))
+    async def run_calls(
+        self, calls: Sequence[ToolCall], agent: Agent, answers: Mapping[str, Answer | str] | None = None
+    ) -> Sequence[ToolResult]:
+        journal, outer = Journal(agent.session, len(calls)), running.get(None)
+        # A subagent can pause only if the call that runs it can.
+        can_wait = not (outer and agent.parent) or outer.trace.can_wait
+
+        def prepare(wanted: ToolCall) -> Call:
+            trace = (call := self._prepare(wanted, agent)).trace
+            trace.can_wait = can_wait
+            if paused := agent.session.history.paused.get(call.call_id):
+                trace.resumed = Resumed.of(paused, answers or {})
+                trace.outcome = _CUT_WAITING if paused.started else trace.outcome
+                trace.pause = paused if trace.resumed.unanswered else None
+            return call
+
         try:
             with journal.scope:
-                for batch in self._batches(calls, agent):
+                for batch in self._batches(calls, agent, prepare):
                     journal.add(batch)
                     await self._run_batch(batch, journal)
+                    journal.holding = journal.holding or any(call.trace.pause for call in batch)
         except BaseExceptionGroup as group:
             raise ungroup(group) from None
         finally:
-            journal.add([self._prepare(wanted, agent) for wanted in calls[len(journal.calls) :]])
+            journal.add([prepare(wanted) for wanted in calls[len(journal.calls) :]])
             results = journal.close()
             for call in journal.calls:
                 if not call.trace.ended:  # It never got as far as the pipeline.
@@ -143,15 +173,34 @@ class PipelineTools(Service):
         return results
 
     async def call(self, name: str, arguments: dict[str, Any], agent: Agent | None = None) -> ToolResult:
-        wanted = ToolCall(f"direct_{next(self._direct_calls)}", name)
-        try:
-            if with_non_finite(arguments, data := encode(arguments)):
-                raise ValueError("they hold NaN or an infinity")
-            wanted = msgspec.structs.replace(wanted, arguments=data.decode())
-        except (TypeError, ValueError, RecursionError) as error:
-            wanted = msgspec.structs.replace(wanted, fault=f"The arguments have no form in JSON: {error}")
+        wanted = _wanted(f"direct_{next(self._direct_calls)}", name, arguments)
         await self._pipeline.run(call := self._prepare(wanted, agent))
-        return msgspec.structs.replace(call.result(), value=call.trace.outcome.value)
+        return _with_value(call)
+
+    async def call_nested(self, parent: Call, name: str, arguments: dict[str, Any]) -> ToolResult:
+        if parent.background:
+            raise SnaffleError(f"{parent.name} runs in the background, so it cannot call other tools.")
+        siblings = self._nested.setdefault(parent, Siblings(self._max_parallel))
+        entry = self._registry.find(name, parent.agent)
+        async with siblings.place(alone=not (entry and entry.tool.parallel)):
+            if parent.trace.ended or parent.cancelled:
+                raise SnaffleError(f"The call of {parent.name} has ended, so it cannot call other tools.")
+            wanted = _wanted(siblings.next_id(parent), name, arguments)
+            call = attrs.evolve(self._prepare(wanted, parent.agent), parent=parent)
+            if not (parent.agent and parent.call_id in parent.agent.session.history.started):
+                await self._pipeline.run(call)  # Its parent is a direct call, which has no log.
+                return _with_value(call)
+            journal = Journal(parent.agent.session, 1)
+            journal.add([call])
+            try:
+                with journal.scope:
+                    await self._pipeline.run(call, journal)
+            finally:
+                journal.close()
+        if journal.failure:
+            raise journal.failure
+        await parent.agent.session.flush()
+        return _with_value(call)
 
     def list(self, agent: Agent | None = None) -> Sequence[Listing]:
         return [
@@ -164,7 +213,8 @@ class PipelineTools(Service):
 
         async def work() -> None:
             for call in waiting:
-                await self._pipeline.run(call, journal)
+                if not call.trace.pause:
+                    await self._pipeline.run(call, journal)
                 await journal.ended(call)
 
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -174,7 +224,9 @@ class PipelineTools(Service):
             for _ in range(min(len(batch), self._max_parallel)):
                 nursery.start_soon(work)
 
-    def _batches(self, calls: Sequence[ToolCall], agent: Agent | None) -> Iterator[Sequence[Call]]:
+    def _batches(
+        self, calls: Sequence[ToolCall], agent: Agent, prepare: Callable[[ToolCall], Call]
+    ) -> Iterator[Sequence[Call]]:
         """Group calls that may overlap. Each is looked up late, as an earlier one may change the tools."""
         batch: list[Call] = []
         for wanted in calls:
@@ -183,7 +235,7 @@ class PipelineTools(Service):
             if batch and alone:
                 yield batch
                 batch = []
-            batch.append(call := self._prepare(wanted, agent))
+            batch.append(call := prepare(wanted))
             if alone or not (call.tool and call.tool.parallel):
                 yield batch
                 batch = []
@@ -244,6 +296,19 @@ class PipelineTools(Service):
         if entry is None or entry.tool is not call.tool or entry.owner is not call.owner:
             return "It was unloaded or replaced after it was called."
         return self._visibility.hidden(entry, call.agent)
+
+
+def _wanted(id: str, name: str, arguments: dict[str, Any]) -> ToolCall:
+    try:
+        if with_non_finite(arguments, data := encode(arguments)):
+            raise ValueError("they hold NaN or an infinity")
+        return ToolCall(id, name, data.decode())
+    except (TypeError, ValueError, RecursionError) as error:
+        return ToolCall(id, name, fault=f"The arguments have no form in JSON: {error}")
+
+
+def _with_value(call: Call) -> ToolResult:
+    return msgspec.structs.replace(call.result(), value=call.trace.outcome.value)
 
 
 def _decode(json: str) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class Result(msgspec.Struct):
     @property
     def final(self) -> bool:
         """False if a rerun goes on with the task."""
-        return self.reason not in ("error", "stopped", "interrupted")
+        return self.reason not in ("error", "stopped", "interrupted", "paused")
 
 
 class Results:
@@ -87,8 +87,11 @@ class Results:
             "model": model,
             "steps": reply.steps,
             "usage": msgspec.structs.asdict(reply.usage),
+            "cost": reply.cost,
             "session": result.session,
         }
+        if reply.pending:
+            fields["pending"] = reply.pending
         line = msgspec.json.encode(fields) + b"\n"
         with _explained(self.path), open(self.path, "ab") as file:
             file.write(line)

@@ -15,7 +15,7 @@ from snaffle.cli.cards import block, draw, headline
 from snaffle.cli.terminal import results
 from snaffle.kernel import Context
 from snaffle.services.approval import Answer, ApprovalRequest
-from snaffle.services.cards import DiffCard, TerminalCard
+from snaffle.services.cards import Card, DiffCard, TerminalCard
 from snaffle.services.control import clean
 from snaffle.services.questions import Question
 from snaffle.services.tools import Call
@@ -93,17 +93,22 @@ def question(request: ApprovalRequest) -> str:
     if who := _whose(call):
         title = f"{who}'s {title}"
     lines = ["", click.style(f"{title}:", "yellow", bold=True)]
-    if card:
-        lines += block(headline(card)) + draw(card)
-    if not isinstance(card, TerminalCard | DiffCard):
-        lines += block(msgspec.json.format(call.json))
     lines += [
+        *what_it_does(card, call.json),
         f"  {_on_one_line(request.reason)}",
         "  y  allow once",
         f"  s  allow for the session: {_on_one_line(request.covers)}",
         "  n  reject (a reason may follow, for the model)",
     ]
     return "\n".join(lines) + "\n"
+
+
+def what_it_does(card: Card | None, arguments: str) -> list[str]:
+    """Return the lines that show a call: its card, and its arguments unless the card says all."""
+    lines = block(headline(card)) + draw(card) if card else []
+    return (
+        lines if isinstance(card, TerminalCard | DiffCard) else lines + block(msgspec.json.format(arguments))
+    )
 
 
 def _on_one_line(text: str) -> str:

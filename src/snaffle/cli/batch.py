@@ -164,7 +164,9 @@ async def _run(
                 end.reason for task in found.tasks if (end := results.ended.get(results.session(task)))
             ]
             done = reasons.count("completed")
-            rest = {"failed": len(reasons) - done, "left": total - len(reasons), "bad": len(found.problems)}
+            paused = reasons.count("paused")
+            rest = {"paused": paused, "failed": len(reasons) - done - paused}
+            rest |= {"left": total - len(reasons), "bad": len(found.problems)}
             counts = "".join(f", {count} {what}" for what, count in rest.items() if count)
             say(f"{done} of {total} completed{counts}. Results: {path}")
         for model, count in (await other_models(found.tasks, results, runner)).items():

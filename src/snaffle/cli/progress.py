@@ -1,11 +1,14 @@
 """Shows a turn as it happens."""
 
+import shlex
 import time
 import weakref
 
+import click
 import msgspec
 
 from snaffle.cli import approve, cards
+from snaffle.cli.runner import DONE, FAILED, PAUSED
 from snaffle.cli.terminal import one_line, say, show
 from snaffle.kernel import Context
 from snaffle.services import tools
@@ -15,7 +18,15 @@ from snaffle.services.content import Image, ToolCall, text_of
 from snaffle.services.control import clean
 from snaffle.services.credentials import Credentials
 from snaffle.services.llm import Chunk, Retrying, TextDelta
-from snaffle.services.log import AssistantMessage, Compaction, SessionEvent, ToolCalled, ToolResult, TurnEnd
+from snaffle.services.log import (
+    AssistantMessage,
+    Compaction,
+    Pending,
+    SessionEvent,
+    ToolCalled,
+    ToolResult,
+    TurnEnd,
+)
 
 CARD_LINES = 8
 
@@ -87,9 +98,35 @@ def show_result(event: ToolResult, below_its_call: bool = False) -> None:
 
 def show_ending(reply: Reply) -> bool:
     """Say whether the turn was completed, and tell the user why if it was not."""
-    if reply.reason != "completed":
+    for call in reply.pending:
+        say(describe_pending(call), fg="yellow")
+    if reply.reason not in ("completed", "paused"):
         say(f"error: {reply.detail or 'The turn was stopped.'}", fg="red")
     return reply.reason == "completed"
+
+
+def exit_status(reply: Reply, session: str) -> int:
+    """Tell the user how a command's turn ended, and return the status to exit with."""
+    if show_ending(reply):
+        return DONE
+    if not reply.pending:
+        return FAILED
+    first = reply.pending[0]
+    how = ["--approve", first.call_id] if first.question is None else ["--answer", first.call_id, "TEXT"]
+    say(f"The turn is paused. To go on: {shlex.join(['snaffle', 'sessions', 'resume', session, *how])}")
+    return PAUSED
+
+
+def describe_pending(call: Pending) -> str:
+    """Return the text that shows a call which waits for an answer, with all that it would do."""
+    if call.question is not None:
+        lines = [*cards.block(call.question), *(f"  - {clean(one_line(option))}" for option in call.options)]
+    else:
+        lines = approve.what_it_does(call.card, msgspec.json.encode(call.arguments).decode())
+        lines += cards.block(call.reason)
+    wants = "needs approval" if call.question is None else "asks"
+    title = clean(f"{call.call_id}  {call.name} {wants}:")
+    return click.unstyle("\n".join([one_line(title, 1000), *lines]))
 
 
 def latest_line(call: tools.Call, credentials: Credentials | None) -> str:

@@ -11,8 +11,8 @@ import click
 
 from snaffle.cli import approve
 from snaffle.cli.options import Options, common_options
-from snaffle.cli.progress import TurnPrinter, show_ending, show_output
-from snaffle.cli.runner import DONE, FAILED, complain, run_command
+from snaffle.cli.progress import TurnPrinter, exit_status, show_output
+from snaffle.cli.runner import FAILED, complain, run_command
 from snaffle.cli.start import MAX_PROMPT, decode_prompt, decode_text, open_agent, session_options
 from snaffle.cli.terminal import keep_stdout, print_json, say, show
 from snaffle.kernel import ConfigError
@@ -66,7 +66,7 @@ def command(
             except Exception as error:
                 complain(error)
                 return FAILED
-            return DONE if show_ending(reply) else FAILED
+            return exit_status(reply, agent.id)
 
     run_command(body)
 

@@ -15,7 +15,7 @@ import trio
 from snaffle.cli.terminal import results, say
 from snaffle.support.tracebacks import describe
 
-DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+DONE, FAILED, BAD_USAGE, PAUSED, INTERRUPTED = 0, 1, 2, 3, 130
 
 PATIENCE = 2
 """Seconds after the Ctrl-C that stopped a turn, in which another is taken for the same wish."""

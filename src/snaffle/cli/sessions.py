@@ -16,6 +16,7 @@ import trio
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import DONE, FAILED, complain, run_command
 from snaffle.cli.sessions_copy import copy
+from snaffle.cli.sessions_paused import pending, resume
 from snaffle.cli.terminal import keep_stdout, one_line, print_json, results, say, show, show_notice
 from snaffle.harness import Harness
 from snaffle.kernel import SnaffleError, suggest
@@ -47,6 +48,8 @@ def command(ctx: click.Context) -> None:
 
 
 command.add_command(copy)
+command.add_command(pending)
+command.add_command(resume)
 
 
 def _on_harness(body: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from snaffle import aio
-from snaffle.cluster.turn import Turn, TurnFailed
+from snaffle.cluster.turn import Turn, TurnFailed, pack, unpack
 from snaffle.kernel import ConfigError, NotReady, SnaffleError, Unloaded
 from snaffle.services.agents import Reply
 from snaffle.services.host import Notice
@@ -77,7 +77,7 @@ async def run_turn(client: Client, turn: Turn, *, queue: str = QUEUE) -> Reply:
         )
     )
     try:
-        return msgspec.convert(await (await asyncio.shield(starting)).result(), Reply)
+        return unpack(await (await asyncio.shield(starting)).result())
     except asyncio.CancelledError:
         with contextlib.suppress(TemporalError, TimeoutError):
             async with asyncio.timeout(_SILENCE.total_seconds()):
@@ -88,7 +88,7 @@ async def run_turn(client: Client, turn: Turn, *, queue: str = QUEUE) -> Reply:
     except WorkflowFailureError as error:
         cause = getattr(error.cause, "cause", None) or error.cause
         if isinstance(cause, ApplicationError) and cause.details:
-            raise TurnFailed(msgspec.convert(cause.details[0], Reply)) from None
+            raise TurnFailed(unpack(cause.details[0])) from None
         raise SnaffleError(getattr(cause, "message", str(cause))) from None
     except TemporalError as error:
         raise SnaffleError(f"Temporal: {error}") from None
@@ -134,7 +134,7 @@ def make_worker(
         await harness.kernel.emit(Notice(f"Session {turn.get('session')}: {describe(error)}", "warning"))
         cause, details = error, []
         if isinstance(error, TurnFailed) and isinstance(error.__cause__, Exception):
-            cause, details = error.__cause__, [msgspec.to_builtins(error.reply)]
+            cause, details = error.__cause__, [pack(error.reply)]
         return ApplicationError(
             describe(error),
             *details,
@@ -147,7 +147,7 @@ def make_worker(
     async def take(turn: dict[str, Any]) -> Any:
         beating = asyncio.create_task(beat())
         try:
-            return msgspec.to_builtins(await harness.call(msgspec.convert(turn, Turn).take))
+            return pack(await harness.call(msgspec.convert(turn, Turn).take))
         except asyncio.CancelledError:
             why = activity.cancellation_details()
             if why and not (why.worker_shutdown or why.timed_out or why.not_found):

@@ -1,11 +1,16 @@
 """A turn as a value. Taking it again resumes it from the session's log, or repeats its reply."""
 
+from typing import Any
+
 import attrs
+import msgspec
 import trio
 
 from snaffle.harness import Harness
 from snaffle.kernel import SnaffleError
 from snaffle.services.agents import Reply
+from snaffle.services.approval import Answer
+from snaffle.services.log import EndReason, Pending, Usage
 from snaffle.support.tracebacks import describe
 
 
@@ -28,6 +33,8 @@ class Turn:
     prompt: str
     model: str | None = None
     max_steps: int | None = None
+    answers: dict[str, Answer | bool | str] = attrs.Factory(dict)
+    """If the turn has paused, by call id. One for a call that no longer waits is left out."""
 
     async def take(self, harness: Harness) -> Reply:
         """Run it, or raise `TurnFailed`. The session is let go after, for any machine's next turn."""
@@ -35,10 +42,34 @@ class Turn:
             session=self.session, create=True, model=self.model, max_steps=self.max_steps
         )
         try:
-            return await agent.run(self.prompt, key=self.key)
+            reply = await agent.run(self.prompt, key=self.key)
+            due = self.answers.keys() & {call.call_id for call in reply.pending}
+            return await agent.resume({id: self.answers[id] for id in due}) if due else reply
         except Exception as error:
             so_far, detail = agent.last_reply or Reply(""), harness.mask(describe(error))
             raise TurnFailed(attrs.evolve(so_far, reason="error", detail=detail)) from error
         finally:
             with trio.CancelScope(shield=True):
                 await agent.aclose()
+
+
+class _Packed(msgspec.Struct):
+    text: str
+    reason: EndReason
+    detail: str
+    usage: Usage
+    steps: int
+    pending: tuple[Pending, ...] = ()
+    cost: float | None = None
+
+
+def pack(reply: Reply) -> Any:
+    """Turn a reply into plain data for another machine, which may not know this one's prices."""
+    return msgspec.to_builtins(msgspec.convert(reply, _Packed, from_attributes=True))
+
+
+def unpack(data: Any) -> Reply:
+    """Turn what `pack` gave back into a reply."""
+    fields = msgspec.structs.asdict(msgspec.convert(data, _Packed))
+    cost = fields.pop("cost")
+    return Reply(**fields, price=lambda: cost)
