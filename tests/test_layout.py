@@ -38,7 +38,7 @@ def imports(node, *, at_run_time=False):
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.Import):
             yield from (alias.name for alias in child.names)
-        elif isinstance(child, ast.ImportFrom):
+        elif isinstance(child, ast.ImportFrom) and not child.level:
             for alias in child.names:
                 submodule = f"{child.module}.{alias.name}"
                 yield submodule if submodule in modules() else child.module

@@ -15,7 +15,7 @@ from snaffle.services.llm import Completion, OnChunk, Request, Unsupported
 from snaffle.services.log import AssistantMessage, Message, ToolResult, Usage, UserMessage
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_SETTINGS = {"temperature", "top_p", "max_tokens", "stop", "tool_choice", "parallel_tool_calls", "reasoning_effort"}
+_SETTINGS = {
     *["temperature", "top_p", "max_tokens", "stop", "tool_choice", "parallel_tool_calls", "reasoning_effort"]
 }
 _BETWEEN_CALLS = re.compile(r"(?:[\s,\[\]]|</?tool_call>)*")
