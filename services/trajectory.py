@@ -8,7 +8,7 @@ import attrs
 import msgspec
 
 from snaffle.services import log
-from snaffle.services.content import Image, Reasoning, ReplyBlock, Text, ToolCall
+from snaffle.services.content import Document, Image, Reasoning, ReplyBlock, Text, ToolCall
 from snaffle.services.history import History
 from snaffle.services.lines import Log, title_of
 from snaffle.services.log import SessionEvent
@@ -33,6 +33,13 @@ def describe(event: SessionEvent) -> Entry:
             origin = f", forked from {event.forked_from}" if event.forked_from else ""
             parent = f", a subagent of {event.parent}" if event.parent else ""
             return Entry(f"in {event.workspace}{origin}{parent}")
+        case log.SessionFormat():
+            return Entry(f"format {event.format}")
+        case log.AgentSetup():
+            tools = (*(("all shared tools",) if event.tools is None else event.tools), *event.own_tools)
+            return Entry(f"{event.role}, with {', '.join(tools) or 'no tools'}", event.instructions or "")
+        case log.Answered():
+            return Entry("", event.text)
         case log.SessionTitle():
             return Entry(event.title)
         case log.TurnStart():
@@ -60,7 +67,9 @@ def describe(event: SessionEvent) -> Entry:
         case log.StepStart():
             return Entry(f"step {event.step}")
         case log.RequestRewrite():
-            changed = [part for part in ("model", "system", "tools") if getattr(event, part) is not None]
+            changed = [
+                part for part in ("model", "system", "tools", "options") if getattr(event, part) is not None
+            ]
             return Entry(f"the request has other {', '.join([*changed, f'messages after {event.keep}'])}")
         case log.RequestRetry():
             return Entry(f"retry {event.attempt} after {event.delay:g} s", event.reason)
@@ -122,7 +131,9 @@ def _markdown(events: Sequence[SessionEvent]) -> Iterator[str]:
                 if said := _words([block for block in event.content if type(block) is not ToolCall]):
                     yield f"### Assistant ({_inline(event.model)}{cut})"
                     yield _fenced(said)
-            case log.TurnEnd(reason="completed") | log.StepStart() | log.RequestRewrite():
+            case (
+                log.TurnEnd(reason="completed") | log.StepStart() | log.RequestRewrite() | log.SessionFormat()
+            ):
                 pass
             case log.UserUnqueued() | log.ToolStarted() | log.SubagentUsage() | log.Discarded():
                 pass
@@ -145,7 +156,7 @@ def _fenced(text: str) -> str:
     return f"{fence}\n{text}\n{fence}"
 
 
-def _words(blocks: Sequence[ReplyBlock]) -> str:
+def _words(blocks: Sequence[ReplyBlock | Document]) -> str:
     parts = []
     for block in blocks:
         match block:
@@ -155,6 +166,8 @@ def _words(blocks: Sequence[ReplyBlock]) -> str:
                 parts.append(f"(thinking) {text}")
             case Image():
                 parts.append(f"({block.media_type}, {len(block.data):,} bytes)")
+            case Document():
+                parts.append(f"({block.name}, {len(block.data):,} bytes)")
             case ToolCall():
                 parts.append(f"(calls {block.name}{f': {block.fault}' if block.fault else ''})")
     return "\n".join(parts)

@@ -41,9 +41,8 @@ class _Cast:
     """The roles that one agent can come to play."""
 
     parts: dict[str, _Part]
-    model: str
     settings: ModelSettings
-    """With `model`, what holds where a role does not say otherwise."""
+    """What holds where a role does not say otherwise."""
     handles: list[Handle] = attrs.Factory(list)
     """The present role's tools and restriction."""
 
@@ -70,7 +69,7 @@ class CastRoles:
         check_type("budget", options.get("budget"), Budget | None, "a Budget")
         first = _first_role(options)
         parts = {role.name: await self._part(role, agent) for role in _reachable(first)}
-        cast = self._casts[agent] = _Cast(parts, agent.model, options.get("settings") or NO_SETTINGS)
+        cast = self._casts[agent] = _Cast(parts, options.get("settings") or NO_SETTINGS)
         part = parts.get(stored.role) or parts[first.name]
         setup = _setup(part, cast)
         if part.role is first and not options.get("role"):
@@ -95,7 +94,11 @@ class CastRoles:
 
     def _play(self, agent: Agent, part: _Part, setup: AgentSetup, budget: Budget | None) -> None:
         cast, stored = self._casts[agent], agent.session.history.setup
-        agent.model = self._llm.resolve(part.role.model) if part.role.model else agent.model
+        own_model = stored.own_model
+        if part.role.name == setup.role:  # It is not, if the session is in a role that was not given again.
+            own_model = own_model or agent.model
+            agent.model = self._llm.resolve(part.role.model) if part.role.model else own_model
+            own_model = own_model if part.role.model else None
         before, cast.handles = cast.handles, []
         for handle in before:
             handle.undo()
@@ -103,17 +106,15 @@ class CastRoles:
             names = {*setup.tools, *(each.name for each in part.own), *part.below}
             cast.handles.append(self._tools.restrict(agent, names))
         cast.handles += [self._tools.register(each, agent=agent) for each in part.own]
-        setup = msgspec.structs.replace(setup, budget=budget)
+        setup = msgspec.structs.replace(setup, budget=budget, own_model=own_model)
         if setup != msgspec.structs.replace(stored, session="", seq=0, time=0.0, source=""):
             agent.session.append(setup, "agent")
 
     def _hand_over(self, agent: Agent) -> None:
         """Change roles between steps, so that all the calls of one reply run in the role that made them."""
         setup, cast = agent.session.history.setup, self._casts.get(agent)
-        if cast and (name := _handed_to(agent)) in cast.parts and name and name != setup.role:
-            if (leaving := cast.parts.get(setup.role)) and leaving.role.model:
-                agent.model = cast.model
-            self._play(agent, cast.parts[name], _setup(cast.parts[name], cast), setup.budget)
+        if cast and (part := cast.parts.get(_handed_to(agent))) and part.role.name != setup.role:
+            self._play(agent, part, _setup(part, cast), setup.budget)
 
     async def _part(self, role: Role, agent: Agent, limit: Collection[str] | None = None) -> _Part:
         """`limit` has the shared tools of the role that calls this one as a subagent."""
@@ -126,7 +127,7 @@ class CastRoles:
                     f'The role "{role.name}" has the tool "{name}", which the agent that calls it lacks.'
                     " A subagent has no more shared tools than its parent, so give it to both."
                 )
-            if name not in known and not await self._ctx.serial(ToolExpected(name)):
+            if name not in known and (name in self._seen or not await self._ctx.serial(ToolExpected(name))):
                 raise ConfigError(f'There is no shared tool named "{name}".{suggest(name, known)}')
         own = [
             _as_tool(each) if isinstance(each, Role) else tool(each)
@@ -139,7 +140,7 @@ class CastRoles:
             if each.fault:
                 raise ConfigError(f'The tool "{each.name}" cannot be used: {each.fault}')
             if each.name in known or names.count(each.name) > 1:
-                raise ConfigError(f'Two tools are named "{each.name}". Rename yours with tool(name=...).')
+                raise ConfigError(f'Two tools are named "{each.name}". Rename yours with @tool(name=...).')
         self._seen.update(names)
         below: set[str] = set()
         for helper in (each for first in given if isinstance(first, Role) for each in _reachable(first)):
@@ -182,27 +183,29 @@ def _setup(part: _Part, cast: _Cast) -> AgentSetup:
     return AgentSetup(role.name, instructions, role.settings.over(cast.settings), part.shared, names)
 
 
-def _handed_to(agent: Agent) -> str | None:
-    """Return the role that the model's latest reply handed over to, going by the results in the log."""
-    history = agent.session.history
-    for message in reversed(history.messages):
-        if type(message) is AssistantMessage:
+def _handed_to(agent: Agent) -> str:
+    """Return the role that the model's latest reply handed over to, if any, going by the log's results."""
+    for event in reversed(agent.session.events):
+        if type(event) is AssistantMessage:
             break
-        ran = (
-            type(message) is ToolResult
-            and not message.is_error
-            and message.source != "history"
-            and message.name
-        )
-        if ran and ran.startswith(TRANSFER) and ran in history.setup.own_tools:
+        ran = event.name if type(event) is ToolResult and not event.is_error else ""
+        if (
+            ran.startswith(TRANSFER)
+            and ran in agent.session.history.setup.own_tools
+            and event.source != "history"
+        ):
             return ran.removeprefix(TRANSFER)
-    return None
+    return ""
 
 
 def _transfer(target: Role | str) -> Tool:
     name, about = (target, "") if isinstance(target, str) else (target.name, target.description)
 
-    @tool(name=TRANSFER + name, description=f"Hand the conversation over to {name}. {about}".strip())
+    @tool(
+        name=TRANSFER + name,
+        description=f"Hand the conversation over to {name}. {about}".strip(),
+        pinned=True,
+    )
     async def transfer(call: Call) -> str:
         if call.agent and (taken := _handed_to(call.agent)):
             raise ToolError(f"You have already handed over to {taken}.")

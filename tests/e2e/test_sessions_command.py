@@ -141,8 +141,8 @@ def test_delete_takes_whole_ids_and_deletes_none_if_one_is_wrong(sessions, plant
 
 def test_damaged_and_newer_logs_are_explained_and_left_alone(snaffle, sessions, plant):
     path = plant("broken", data := SAMPLE.replace(b'{"type":"step/start","step":2', b"garbage"))
-    plant("newer", b'{"type":"session/start","format":2}\n')
-    assert "log format 2" in sessions("list").stdout
+    plant("newer", b'{"type":"session/start","format":3}\n')
+    assert "log format 3" in sessions("list").stdout
     shown = sessions("show", "broken", status=1)
     assert "Hello, Ada!" in shown.stdout and "damaged at line 12" in shown.stderr
     with ModelServer() as server:

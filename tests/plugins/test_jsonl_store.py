@@ -165,10 +165,10 @@ async def test_a_file_that_is_no_log_is_left_alone(store):
 
 
 async def test_a_newer_format_is_refused_by_name(store):
-    plant(store, b'{"type":"session/start","format":2,"workspace":["changed"]}\n')
+    plant(store, b'{"type":"session/start","format":3,"workspace":["changed"]}\n')
     async with open_sessions(store) as sessions:
         for attempt in (sessions.open, sessions.read, sessions.fork):
-            with pytest.raises(NewerFormat, match=r"log format 2, .* up to format 1"):
+            with pytest.raises(NewerFormat, match=r"log format 3, .* up to format 2"):
                 await attempt("sample")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from snaffle import ModelSettings
 from snaffle.services.history import request_at
 from snaffle.services.lines import BadEvent, decode, encode, parse
 from snaffle.services.log import EndReason, FinishReason, PluginEvent, SessionEvent, UserMessage
@@ -71,6 +72,22 @@ async def test_the_sample_resumes(home):
     assert path.read_bytes().startswith(SAMPLE)
 
 
+async def test_a_log_moves_to_format_2_only_when_it_needs_to(home):
+    path = plant(home, SAMPLE)
+    async with scripted(["One.", "Two.", "Three."]) as (harness, model):
+        async with harness.agent(session="sample") as agent:
+            await agent.run("Hello.")
+            assert b"session/format" not in path.read_bytes()
+            await agent.run("Hello.", settings=ModelSettings(seed=1))
+        async with harness.agent(session="sample", instructions="Be brief.") as agent:
+            await agent.run("Hello.")
+        events = await harness.sessions.read("sample")
+    [moved] = [event for event in events if event.type == "session/format"]
+    assert (moved.format, events[moved.seq].settings.seed) == (2, 1)
+    assert request_at(events, agent.session.history.step - 1) == model.requests[1]
+    assert path.read_bytes().startswith(SAMPLE)
+
+
 async def test_unknown_events_and_fields_are_shown_and_survive_a_fork(home):
     unknown = b'{"type":"later/thing","size":3,"seq":%d,"source":"gone"}\n' % (len(LINES) + 1)
     plant(home, SAMPLE.replace(b'"turn":1,', b'"turn":1,"mood":"calm",') + unknown)
@@ -82,10 +99,10 @@ async def test_unknown_events_and_fields_are_shown_and_survive_a_fork(home):
 
 
 async def test_a_log_that_a_later_version_went_on_with_is_refused_by_name(home):
-    path = plant(home, data := SAMPLE + b'{"type":"session/format","format":2,"seq":%d}\n' % (len(LINES) + 1))
+    path = plant(home, data := SAMPLE + b'{"type":"session/format","format":3,"seq":%d}\n' % (len(LINES) + 1))
     async with scripted([]) as (harness, _):
         for attempt in (harness.sessions.open, harness.sessions.fork):
-            with pytest.raises(NewerFormat, match="Session sample is in log format 2"):
+            with pytest.raises(NewerFormat, match="Session sample is in log format 3"):
                 await attempt("sample")
         assert len(await harness.sessions.read(await harness.sessions.fork("sample", at=14))) == 14
     assert path.read_bytes() == data

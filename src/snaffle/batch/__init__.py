@@ -28,7 +28,8 @@ class Runner:
 
     async def run(self, task: Task, session: str) -> Reply:
         """Take a task's turn. A failure is a reply too, with the steps and tokens that it used."""
-        turn = Turn(session, "task", task.prompt, task.model or self.model, task.max_steps or self.max_steps)
+        model, max_steps = task.model or self.model, task.max_steps or self.max_steps
+        turn = Turn(session, "task", task.prompt, model, max_steps, output_schema=task.output_schema)
         try:
             return await self.take(turn)
         except Exception as error:

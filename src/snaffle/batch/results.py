@@ -92,6 +92,8 @@ class Results:
         }
         if reply.pending:
             fields["pending"] = reply.pending
+        if task.output_schema is not None and reply.reason == "completed":
+            fields["output"] = msgspec.json.decode(reply.text)
         line = msgspec.json.encode(fields) + b"\n"
         with _explained(self.path), open(self.path, "ab") as file:
             file.write(line)

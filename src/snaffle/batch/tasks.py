@@ -33,6 +33,12 @@ class Task:
     id: str | int | None = None
     model: str | None = None
     max_steps: int | None = None
+    output_schema: dict[str, Any] | None = None
+
+    def answering(self, schema: dict[str, Any]) -> "Task":
+        """Return this task with a typed answer. Its name changes, so a result of another form is not kept."""
+        digest = hashlib.sha256(json.dumps(schema, sort_keys=True).encode()).hexdigest()
+        return attrs.evolve(self, name=f"{self.name}-{digest[:8]}", output_schema=schema)
 
 
 @attrs.define

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -13,7 +14,7 @@ from snaffle.batch.results import open_results
 from snaffle.batch.tasks import Task, TaskFile, read_tasks
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import DONE, FAILED, run_command
-from snaffle.cli.start import announce_plugins
+from snaffle.cli.start import announce_plugins, output_schema_option
 from snaffle.cli.terminal import one_line, say
 from snaffle.harness import Harness
 from snaffle.kernel import ConfigError, SnaffleError
@@ -35,6 +36,7 @@ _SHOWN = 100
 @click.option("--mix-models", is_flag=True, help="Keep the results that another model gave, and do the rest.")
 @click.option("--temporal", metavar="HOST:PORT", help="Run on the workers of this Temporal server.")
 @click.option("--queue", default="snaffle", metavar="NAME", help="The workers' task queue: snaffle.")
+@output_schema_option
 @common_options
 def command(
     options: Options,
@@ -45,6 +47,7 @@ def command(
     mix_models: bool,
     temporal: str | None,
     queue: str,
+    output_schema: dict[str, Any] | None,
 ) -> None:
     """Run each line, such as {"id": "a", "prompt": "Hello."}, in a session of its own.
 
@@ -63,6 +66,8 @@ def command(
             )
 
     async def run(found: TaskFile, runner: Runner) -> int:
+        if output_schema is not None:
+            found.tasks = [task.answering(output_schema) for task in found.tasks]
         path = Path(results or f"{tasks.removesuffix('.jsonl')}.results.jsonl")
         return await _run(tasks, found, path, runner, concurrency, mix_models)
 

@@ -6,6 +6,7 @@ import select
 import sys
 import time
 from contextlib import suppress
+from typing import Any
 
 import click
 
@@ -13,12 +14,20 @@ from snaffle.cli import approve
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.progress import TurnPrinter, exit_status, show_output
 from snaffle.cli.runner import FAILED, complain, run_command
-from snaffle.cli.start import MAX_PROMPT, decode_prompt, decode_text, open_agent, session_options
+from snaffle.cli.start import (
+    MAX_PROMPT,
+    decode_prompt,
+    decode_text,
+    open_agent,
+    output_schema_option,
+    session_options,
+)
 from snaffle.cli.terminal import keep_stdout, print_json, say, show
 from snaffle.kernel import ConfigError
 from snaffle.services.control import clean
 from snaffle.services.llm import Chunk
 from snaffle.services.log import SessionEvent
+from snaffle.services.output import Output
 
 _QUIET = 0.5
 """Seconds that stdin gets to end in before we say that we are waiting for it."""
@@ -28,6 +37,7 @@ _QUIET = 0.5
 @click.argument("prompt", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print the session's events, one a line.")
 @click.option("--no-stdin", is_flag=True, help="Send PROMPT alone, and leave stdin unread.")
+@output_schema_option
 @session_options
 @common_options
 def command(
@@ -35,6 +45,7 @@ def command(
     prompt: str | None,
     as_json: bool,
     no_stdin: bool,
+    output_schema: dict[str, Any] | None,
     session: str | None,
     resume: bool,
     max_steps: int | None,
@@ -44,7 +55,8 @@ def command(
     What is piped to stdin is sent after PROMPT, or as the prompt if that is - or is left out.
     """
     text = _read_prompt(prompt, use_stdin=not no_stdin and not any(map(_is_stdin, options.patches)))
-    live = not as_json and sys.stdout.isatty()
+    output = None if output_schema is None else Output(output_schema)
+    live = not (as_json or output) and sys.stdout.isatty()
     progress = TurnPrinter(live)
     keep_stdout()
 
@@ -58,8 +70,11 @@ def command(
         async with options.open(plugins=[approve.apply, show_output]) as harness:
             agent = await open_agent(harness, session, resume, max_steps)
             try:
-                reply = await agent.run(text, on_event=on_event)
-                if reply.text and not (as_json or live):
+                reply = await agent.run(text, output=output, on_event=on_event)
+                if output and not as_json:
+                    if reply.reason == "completed":  # Nothing but a valid answer goes to stdout.
+                        print_json(reply.output)
+                elif reply.text and not (as_json or live):
                     show(clean(reply.text))
             except BrokenPipeError:
                 raise

@@ -1,6 +1,8 @@
 """What the commands that talk to a model do first."""
 
+import json
 from collections.abc import Callable
+from typing import IO, Any
 
 import click
 
@@ -25,6 +27,30 @@ def session_options(command: Callable[..., None]) -> Callable[..., None]:
     ):
         command = option(command)
     return command
+
+
+def _read_schema(context: click.Context, option: click.Parameter, file: IO[bytes] | None) -> Any:
+    if file is None:
+        return None
+    from snaffle.services.tools import json_shape
+
+    try:
+        if len(data := file.read(MAX_PROMPT + 1)) > MAX_PROMPT:
+            raise ValueError(f"it is over the limit of {MAX_PROMPT >> 20} MiB")
+        if not isinstance(schema := json.loads(data), dict):
+            raise ValueError('a schema is an object, such as {"type": "integer"}')
+        return json_shape(schema).schema
+    except (ValueError, TypeError, RecursionError) as error:
+        raise click.BadParameter(f"{file.name} is not a JSON Schema: {error}.") from None
+
+
+output_schema_option = click.option(
+    "--output-schema",
+    type=click.File("rb"),
+    callback=_read_schema,
+    metavar="FILE",
+    help="Answer with JSON that fits this JSON Schema.",
+)
 
 
 def decode_prompt(data: bytes) -> str:

@@ -11,6 +11,7 @@ from snaffle.kernel import SnaffleError
 from snaffle.services.agents import Reply
 from snaffle.services.approval import Answer
 from snaffle.services.log import EndReason, Pending, Usage
+from snaffle.services.output import Output
 from snaffle.support.tracebacks import describe
 
 
@@ -35,14 +36,17 @@ class Turn:
     max_steps: int | None = None
     answers: dict[str, Answer | bool | str] = attrs.Factory(dict)
     """If the turn has paused, by call id. One for a call that no longer waits is left out."""
+    output_schema: dict[str, Any] | None = None
+    """A JSON Schema. With one, the text of a completed reply is JSON that fits it."""
 
     async def take(self, harness: Harness) -> Reply:
         """Run it, or raise `TurnFailed`. The session is let go after, for any machine's next turn."""
         agent = await harness.agent(
             session=self.session, create=True, model=self.model, max_steps=self.max_steps
         )
+        output = None if self.output_schema is None else Output(self.output_schema)
         try:
-            reply = await agent.run(self.prompt, key=self.key)
+            reply = await agent.run(self.prompt, output=output, key=self.key)
             due = self.answers.keys() & {call.call_id for call in reply.pending}
             return await agent.resume({id: self.answers[id] for id in due}) if due else reply
         except Exception as error:

@@ -294,7 +294,7 @@ async def test_an_observer_that_raises_stops_the_turn_before_the_tool():
     assert texts(of(ToolResult, agent.session.events)) == ["The turn ended before this call ran."]
 
 
-@pytest.mark.parametrize("prompt", ["", " \n", [], None, ["text"], [ToolCall("", "x")]])
+@pytest.mark.parametrize("prompt", ["", " \n", [], None, [7], [ToolCall("", "x")]])
 async def test_a_bad_message_is_refused_and_not_logged(prompt):
     async with scripted([]) as (harness, _):
         agent = await harness.agent()
