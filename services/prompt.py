@@ -10,6 +10,9 @@ from snaffle.services.log import Section, ToolSchema
 SectionText = str | Callable[[Agent], str | None]
 """Fixed text, or a function that is called at each step and may return None to say nothing."""
 
+ToolChoice = Callable[[Agent, tuple[ToolSchema, ...]], tuple[ToolSchema, ...]]
+"""Gets the tools that an agent would be offered at its next step, and returns those to offer."""
+
 
 class Prompt(Protocol):
     """Puts together what the model is told before the conversation. Plugins add sections to it:
@@ -22,6 +25,13 @@ class Prompt(Protocol):
         """Add to the system prompt, until the handle is undone or the calling plugin is unloaded.
 
         An implementation learns who is calling from `for_plugin`, as `snaffle.Service` describes.
+        """
+
+    def narrow(self, choose: ToolChoice) -> Handle:
+        """Let `choose` leave tools out of each step's offer, until the calling plugin is unloaded.
+
+        What is left out can still be called: to forbid a tool, use `Tools.restrict`. Choices are made in the
+        order that they were added. Return the same tuple while nothing changes, as that keeps a step quick.
         """
 
     def sections(self, agent: Agent) -> tuple[Section, ...]:

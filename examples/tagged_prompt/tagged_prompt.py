@@ -9,7 +9,7 @@ from snaffle import Context, Prompt, Tools
 from snaffle.kernel import Handle
 from snaffle.services.agents import Agent
 from snaffle.services.log import Section, ToolSchema
-from snaffle.services.prompt import SectionText
+from snaffle.services.prompt import SectionText, ToolChoice
 
 
 @dataclass
@@ -32,6 +32,7 @@ class TaggedPrompt:
     caller: Context
     offered: Tools
     parts: list[Part] = field(default_factory=list)
+    choices: list[ToolChoice] = field(default_factory=list)
 
     gate_methods = ()  # No method here makes its caller a policy, so tool calls need not wait for one.
 
@@ -45,6 +46,13 @@ class TaggedPrompt:
         self.parts.append(part)
         return handle
 
+    def narrow(self, choose: ToolChoice) -> Handle:
+        handle = self.caller.register(
+            lambda: self.choices.remove(choose), "choice of tools", self.caller.name
+        )
+        self.choices.append(choose)
+        return handle
+
     def sections(self, agent: Agent) -> tuple[Section, ...]:
         return tuple(
             Section(part.name, f"<{tag(part.name)}>\n{text}\n</{tag(part.name)}>", part.owner)
@@ -53,7 +61,10 @@ class TaggedPrompt:
         )
 
     def tools(self, agent: Agent) -> tuple[ToolSchema, ...]:
-        return self.offered.schemas(agent)
+        offered = self.offered.schemas(agent)
+        for choose in self.choices:
+            offered = choose(agent, offered)
+        return offered
 
 
 def tag(name: str) -> str:

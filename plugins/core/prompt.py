@@ -5,7 +5,7 @@ import attrs
 from snaffle.kernel import Context, Handle, PluginError, Service
 from snaffle.services.agents import Agent
 from snaffle.services.log import Section, ToolSchema
-from snaffle.services.prompt import Prompt, SectionText
+from snaffle.services.prompt import Prompt, SectionText, ToolChoice
 from snaffle.services.tools import Tools
 
 
@@ -33,6 +33,7 @@ class SectionedPrompt(Service):
         super().__init__(ctx)
         self._tools = tools
         self._entries: list[_Entry] = []
+        self._choices: list[ToolChoice] = []
 
     def section(self, name: str, text: SectionText, *, order: int = 0) -> Handle:
         """Add a section that belongs to the calling plugin."""
@@ -47,6 +48,14 @@ class SectionedPrompt(Service):
         self._entries.sort(key=lambda entry: (entry.order, entry.name))
         return handle
 
+    def narrow(self, choose: ToolChoice) -> Handle:
+        """Add a choice of tools that belongs to the calling plugin."""
+        if not callable(choose):
+            raise PluginError(f"{self.owner.name}: narrow() takes a function of the agent and its tools.")
+        handle = self.owner.register(lambda: self._choices.remove(choose), "choice of tools", self.owner.name)
+        self._choices.append(choose)
+        return handle
+
     def sections(self, agent: Agent) -> tuple[Section, ...]:
         """Return the sections that have text for this agent."""
         return tuple(
@@ -56,8 +65,11 @@ class SectionedPrompt(Service):
         )
 
     def tools(self, agent: Agent) -> tuple[ToolSchema, ...]:
-        """Offer every tool that the agent can see."""
-        return self._tools.schemas(agent)
+        """Offer every tool that the agent can see, less those that plugins leave out."""
+        offered = self._tools.schemas(agent)
+        for choose in self._choices:
+            offered = choose(agent, offered)
+        return offered
 
 
 def apply(ctx: Context, tools: Tools, config: Config) -> None:

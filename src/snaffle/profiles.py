@@ -44,6 +44,7 @@ _POLICIES = (
     Row("repeated-failures", "snaffle.plugins.policies.repeated_failures"),
     Row("repeated-results", "snaffle.plugins.policies.repeated_results"),
     Row("job-tools", "snaffle.plugins.core.job_tools"),
+    Row("tool-search", "snaffle.plugins.context.tool_search"),
 )
 
 _WORKSPACE = (

@@ -90,6 +90,17 @@ class PromptContract:
             await loaded.unload()
             assert "Be kind." not in (await bench.sent(agent)).system
 
+    async def test_a_plugin_can_narrow_the_offer_while_it_is_loaded(self, bench: _Bench) -> None:
+        def guest(prompt: Prompt) -> None:
+            prompt.narrow(lambda _, offered: tuple(each for each in offered if each.name != "greet"))
+
+        async with bench.open() as (harness, _, agent):
+            harness.tools.register(tool(name="greet")(lambda: "Hello."))
+            loaded = await harness.kernel.load(guest)
+            assert "greet" not in [each.name for each in (await bench.sent(agent)).tools]
+            await loaded.unload()
+            assert "greet" in [each.name for each in (await bench.sent(agent)).tools]
+
     async def test_tools_are_offered_only_while_the_agent_can_see_them(self, bench: _Bench) -> None:
         @tool
         def greet() -> str:
