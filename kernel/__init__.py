@@ -4,6 +4,7 @@ To use it, read `events`, `context`, `plugin` and `service`. To see how it works
 `lifecycle`. Imports run down this list:
 
     kernel, service            open_kernel, and the base class for services
+    runtimes                   asyncio plugins and hosts
     context                    Context and Kernel
     plugin                     Plugin
     waiting, foresight         waiting for plugins and at gates

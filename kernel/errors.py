@@ -12,8 +12,8 @@ import functools
 from collections.abc import Iterable
 
 USED_ASYNCIO = (
-    "It used asyncio, but plugins run on trio. Use trio or anyio, or asyncio.run() in a thread, such as a"
-    " tool's plain def. In an asyncio program, use snaffle.aio and mark the function with @on_host."
+    'It used asyncio, but it runs on trio. Add the line `runtime = "asyncio"` to the plugin\'s module, or'
+    " mark the one function with @snaffle.aio.on_host."
 )
 _ASYNCIO_SIGNS = ("no running event loop", "no current event loop", "unrecognized yield message")
 

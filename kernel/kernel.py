@@ -12,6 +12,7 @@ from snaffle.kernel.errors import SnaffleError, Unloaded
 from snaffle.kernel.lifecycle import Lifecycle
 from snaffle.kernel.manifest import Manifest, Target, entry_point
 from snaffle.kernel.plugin import Plugin, StateChanged
+from snaffle.kernel.runtimes.sides import using_runtimes
 from snaffle.kernel.state import Node, Request, Scope, State
 
 
@@ -26,7 +27,11 @@ class Setup:
     """The value of each of `apply`'s parameters, by name."""
 
     def run(self) -> object:
-        """Call `apply` with its arguments, and return its value, which may be awaitable."""
+        """Call `apply` with its arguments, on its runtime, and return its value, which may be awaitable."""
+        if self.manifest.runtime == "asyncio":
+            from snaffle.kernel.runtimes.hosting import run_on_asyncio
+
+            return run_on_asyncio(self.ctx, entry_point(self.target), self.manifest, self.arguments)
         return entry_point(self.target)(**self.arguments)
 
 
@@ -47,22 +52,23 @@ async def open_kernel(
     scope.context = kernel = Kernel(life, scope)
     Plugin(life, root)
     trio.lowlevel.spawn_system_task(life.drive, name="snaffle kernel", context=root.variables)
-    try:
-        with life.host_scope:
-            yield kernel
-    except BaseException as error:
-        if scope.error is None:
-            scope.error = error if isinstance(error, Exception) else Unloaded("The host was interrupted.")
-        raise
-    finally:
-        root.request = Request.REMOVE
-        life.advance(root)
-        with trio.CancelScope(shield=True):
-            while root.state is not State.REMOVED:
-                await root.moved.wait()
-            await trio.lowlevel.checkpoint()  # The driver sees the root gone, and ends.
-        if life.host_error is not None:  # Whatever the block raised came of being interrupted.
-            raise life.host_error
+    async with using_runtimes():
+        try:
+            with life.host_scope:
+                yield kernel
+        except BaseException as error:
+            if scope.error is None:
+                scope.error = error if isinstance(error, Exception) else Unloaded("The host was interrupted.")
+            raise
+        finally:
+            root.request = Request.REMOVE
+            life.advance(root)
+            with trio.CancelScope(shield=True):
+                while root.state is not State.REMOVED:
+                    await root.moved.wait()
+                await trio.lowlevel.checkpoint()  # The driver sees the root gone, and ends.
+            if life.host_error is not None:  # Whatever the block raised came of being interrupted.
+                raise life.host_error
 
 
 @trio.lowlevel.disable_ki_protection  # Ctrl-C must reach a setup that spins.

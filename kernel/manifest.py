@@ -6,7 +6,7 @@ import os
 import types
 import typing
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import trio
@@ -42,6 +42,8 @@ class Manifest:
     """The parameters that get the plugin's nursery."""
     config_type: Any
     """None if the plugin takes no config."""
+    runtime: Literal["trio", "asyncio"] = "trio"
+    """What its code runs on."""
 
 
 def key_name(key: object) -> str:
@@ -112,7 +114,16 @@ def _read(target: Target) -> Manifest:
                 f'{name}: apply\'s parameter "{parameter.name}" has no type, and its type says what it is'
                 " given. Write, for example, ctx: Context or tools: Tools."
             )
-    return Manifest(name, tuple(needs), tuple(contexts), tuple(nurseries), config_type)
+    return Manifest(name, tuple(needs), tuple(contexts), tuple(nurseries), config_type, _runtime(target))
+
+
+def _runtime(target: Target) -> Literal["trio", "asyncio"]:
+    """Read `runtime` off the target itself, or else off the module that it was written in."""
+    apply = entry_point(target)
+    apply = inspect.unwrap(apply.func if isinstance(apply, functools.partial) else apply)
+    module = getattr(apply, "__globals__", {})
+    declared = getattr(target, "runtime", None) or getattr(apply, "runtime", None) or module.get("runtime")
+    return "asyncio" if isinstance(declared, str) and declared == "asyncio" else "trio"
 
 
 def _is_context(hint: object) -> bool:

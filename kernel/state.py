@@ -20,7 +20,7 @@ from snaffle.kernel.manifest import Key, Manifest, Target
 from snaffle.kernel.nursery import PluginNursery
 
 thread_waiter = contextvars.ContextVar[trio.lowlevel.Task]("snaffle thread")
-"""In a plugin's worker thread, the task that waits for the thread."""
+"""In a plugin's worker thread or asyncio task, the trio task that waits for it."""
 
 
 class State(enum.StrEnum):
@@ -271,11 +271,13 @@ class Provision(Registration):
 def lineage(task: trio.lowlevel.Task | None = None) -> list[trio.lowlevel.Task]:
     """Return a task, by default the current one, and then the tasks that are waiting for it to end.
 
-    Those are the ones whose nurseries it runs in, and the one whose thread called `trio.from_thread.run`.
+    Those are the ones whose nurseries it runs in, and those whose thread or asyncio task called into trio.
     """
+    waiter = task.context.get(thread_waiter) if task else thread_waiter.get(None)
     tasks = [task := task or trio.lowlevel.current_task()]
-    if waiter := task.context.get(thread_waiter):
+    while waiter and waiter not in tasks:
         tasks.append(waiter)
+        waiter = waiter.context.get(thread_waiter)
     while task.parent_nursery:
         tasks.append(task := task.parent_nursery.parent_task)
     return tasks

@@ -5,6 +5,7 @@ from snaffle.services.tools.definition import Match, Matcher, Tool, ToolError, d
 from snaffle.services.tools.hints import shape_of
 from snaffle.services.tools.pausing import Pause, Resumed
 from snaffle.services.tools.registry import ToolEntry, ToolRegistry
+from snaffle.services.tools.runtimes import run_at_home
 from snaffle.services.tools.schemas import Invalid, Shape, json_shape, map_text
 from snaffle.services.tools.service import Listing, Tools
 from snaffle.services.tools.stages import (
@@ -56,6 +57,7 @@ __all__ = [
     "define_tool",
     "json_shape",
     "map_text",
+    "run_at_home",
     "shape_of",
     "tool",
 ]
