@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypedDict, Unpack
 
 import attrs
-import trio
 from typing_extensions import TypeForm, TypeVar
 
 from snaffle.kernel import Context, Emit, Serial
@@ -25,6 +23,7 @@ from snaffle.services.model_settings import ModelSettings
 from snaffle.services.output import NoAnswer, Output
 from snaffle.services.roles import RoleOptions
 from snaffle.services.sessions import Session
+from snaffle.services.streams import EventStream
 
 Input = str | Sequence[Content | str | bytes | os.PathLike[str]]
 """A message. In a list, a path or bytes is an image or a PDF."""
@@ -96,15 +95,11 @@ class Reply(Generic[T_co]):
         return attrs.evolve(self, output=_MISSING)
 
 
-class TurnStream(trio.abc.ReceiveChannel[SessionEvent | Chunk], Generic[T_co]):
-    """A turn's stored events and live chunks, in order. Read them with `async for`."""
+class TurnStream(EventStream, Generic[T_co]):
+    """A turn's stored events, live chunks and tools' progress, in order. Read them with `async for`."""
 
     reply: Reply[T_co] | None = None
     """Set by the time that the events end, unless the turn raised."""
-
-    @abstractmethod
-    async def receive_all(self) -> list[SessionEvent | Chunk]:
-        """Wait for an event, and return all that have come. An empty list is the end."""
 
 
 class Agent(Protocol):

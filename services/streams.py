@@ -36,4 +36,4 @@ class EventStream(trio.abc.ReceiveChannel[StreamEvent]):
 
     @abstractmethod
     def take(self, wake: Callable[[], object]) -> list[StreamEvent] | None:
-        """Like `receive_all`, for another thread. Where that would wait, return None and call `wake` later."""
+        """Like `receive_all`, from any thread. In place of waiting, return None and call `wake` later."""

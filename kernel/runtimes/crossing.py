@@ -12,7 +12,7 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any, Generic, TypeVar
 
 import attrs
@@ -26,13 +26,22 @@ T = TypeVar("T")
 adopter = contextvars.ContextVar[dict[Any, None] | None]("snaffle tasks", default=None)
 """The set that the asyncio tasks which are made from here belong to."""
 
-_USERS_OWN = {"deps", "progress"}
-"""The members and keywords of Snaffle's objects that need no carrying: a user's own, and the thread-safe."""
+RULES: dict[str, Callable[[Any, Crossing], Any]] = {}
+"""By name, the keywords and members of Snaffle's own objects that are carried by a rule of their own."""
+
 _TAKE_TARGETS = {"plugin", "load", "check", "reload", "submit_blocking"}
 """The kernel's methods whose arguments must not be carried, as they choose where their function runs."""
 _SIGNS_OF_LIFE = {"__await__", "__aenter__", "__aiter__", "__call__", "for_plugin", "undo"}
 _PASSED_ON = ("__call__", "__enter__", "__exit__", "__len__", "__bool__", "__contains__", "__iter__")
-_PASSED_ON += ("__next__", "__getitem__", "__setitem__", "__delitem__", "__aiter__", "__anext__", "for_plugin")
+_PASSED_ON += (
+    "__next__",
+    "__getitem__",
+    "__setitem__",
+    "__delitem__",
+    "__aiter__",
+    "__anext__",
+    "for_plugin",
+)
 
 
 class Crossing:
@@ -44,6 +53,8 @@ class Crossing:
         self.home, self.away, self.tasks = home, away, tasks
         self.back: Crossing = back or Crossing(away, home, tasks, self)
         self._proxies = weakref.WeakValueDictionary[int, Proxy]()
+        self.copies = weakref.WeakKeyDictionary[Any, Any]()
+        """Of the records that compare by identity, so that carrying one twice gives one copy."""
 
     def call(self, fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
         """Call a plain function at home, from any thread, and block until it returns."""
@@ -62,6 +73,16 @@ class Crossing:
             return value.proxy_of if value.proxy_by.home is self.away else value
         return carried(value, self)
 
+    def carry_member(self, owner: object, name: str, value: Any) -> Any:
+        """Carry the value of one of `owner`'s attributes, or of a keyword for one of its methods."""
+        if name in RULES and type(owner).__module__.startswith("snaffle."):
+            return RULES[name](value, self)
+        return self.carry(value)
+
+    def keywords(self, owner: object, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Carry home the keywords for one of `owner`'s methods."""
+        return {name: self.back.carry_member(owner, name, value) for name, value in given.items()}
+
     def lend(self, value: Any, kind: type[Proxy] | None = None) -> Any:
         """Like `carry`, but always make a proxy, of the class `kind` if given."""
         if isinstance(value, Proxy):
@@ -73,11 +94,12 @@ class Crossing:
 
     def function(self, fn: Callable[..., Any], *, carry_arguments: bool = True) -> Callable[..., Any]:
         """Return a function that calls `fn` at home. It is async if `fn` is."""
-        there = self.back.carry if carry_arguments else lambda value: value
+        owner = getattr(fn, "__self__", None)
 
         def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
-            named = {key: value if key in _USERS_OWN else there(value) for key, value in kwargs.items()}
-            return functools.partial(fn, *map(there, args), **named)
+            if carry_arguments:
+                args, kwargs = tuple(map(self.back.carry, args)), self.keywords(owner, kwargs)
+            return functools.partial(fn, *args, **kwargs)
 
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
             if self.home.is_current():
@@ -85,7 +107,9 @@ class Crossing:
             return self.carry(await self.run(bind(args, kwargs)))
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            return fn(*args, **kwargs) if self.home.is_current() else self.carry(self.call(bind(args, kwargs)))
+            return (
+                fn(*args, **kwargs) if self.home.is_current() else self.carry(self.call(bind(args, kwargs)))
+            )
 
         named = fn.func if isinstance(fn, functools.partial) else fn
         stand_in: Any = awaiting if inspect.iscoroutinefunction(fn) else blocking
@@ -144,7 +168,10 @@ class Held:
     """
 
     def __init__(
-        self, crossing: Crossing, make: Callable[[], Any], on_lost: Callable[[BaseException], object] | None = None
+        self,
+        crossing: Crossing,
+        make: Callable[[], Any],
+        on_lost: Callable[[BaseException], object] | None = None,
     ) -> None:
         self._crossing, self._make, self._on_lost = crossing, make, on_lost
         self._error: BaseException | None = None
@@ -223,14 +250,14 @@ class Proxy:
 
     def __getattr__(self, name: str) -> Any:
         member, crossing, module = getattr(self.proxy_of, name), self.proxy_by, type(self.proxy_of).__module__
-        if name in _USERS_OWN and module.startswith("snaffle."):
+        if crossing.home.is_current():
             return member
         if name in _TAKE_TARGETS and module.startswith("snaffle.kernel.") and callable(member):
             return crossing.function(member, carry_arguments=False)
-        return crossing.carry(member)
+        return crossing.carry_member(self.proxy_of, name, member)
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(self.proxy_of, name, self.proxy_by.back.carry(value))
+        setattr(self.proxy_of, name, self.proxy_by.back.carry_member(self.proxy_of, name, value))
 
     def __dir__(self) -> list[str]:
         return sorted({*dir(self.proxy_of), *dir(type(self))})
@@ -249,7 +276,9 @@ class Proxy:
 
 
 def _passing_on(name: str) -> Callable[..., Any]:
-    return lambda self, /, *args, **kwargs: self.proxy_by.function(getattr(self.proxy_of, name))(*args, **kwargs)
+    return lambda self, /, *args, **kwargs: self.proxy_by.function(getattr(self.proxy_of, name))(
+        *args, **kwargs
+    )
 
 
 def _await(self: Proxy) -> Generator[Any, None, Any]:
@@ -284,7 +313,7 @@ _alive = weakref.WeakKeyDictionary[type, bool]()
 def is_alive(kind: type) -> bool:
     """Say whether a class's objects belong to an event loop, as those with an async method do."""
     if (known := _alive.get(kind)) is None:
-        members = [item for base in kind.__mro__[:-1] for item in vars(base).items()]
+        members = [item for base in kind.__mro__[:-1] for item in list(vars(base).items())]
         known = _alive[kind] = any(
             name in _SIGNS_OF_LIFE or inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
             for name, each in members
@@ -296,8 +325,10 @@ def is_alive(kind: type) -> bool:
 def carried(value: Any, crossing: Crossing) -> Any:
     """Return `value` as the side away from it must hold it. Register a class that needs a rule of its own."""
     kind = type(value)
-    if kind in (str, int, float, bool, bytes) or value is None or isinstance(value, type):
+    if kind in (str, int, float, bool, bytes) or value is None:
         return value
+    if isinstance(value, type) or kind.__module__ in ("types", "typing", "typing_extensions"):
+        return value  # A type such as `list[int]` can be called, and is data all the same.
     if kind in (list, tuple):
         items = [crossing.carry(item) for item in value]
         return value if all(new is old for new, old in zip(items, value, strict=False)) else kind(items)
@@ -307,11 +338,18 @@ def carried(value: Any, crossing: Crossing) -> Any:
         return crossing.lend(value)
     if not attrs.has(kind) or kind.__setattr__ is object.__setattr__ or kind.__hash__ is None:
         return value  # It may be changed, so a copy would not do.
-    # A frozen record, such as an event, is copied if it holds something that is alive.
+    if kind.__eq__ is not object.__eq__:
+        return _carry_record(value, crossing)
+    if (record := crossing.copies.get(value) or _carry_record(value, crossing)) is not value:
+        crossing.copies[value] = record
+    return record
+
+
+def _carry_record(value: Any, crossing: Crossing) -> Any:
+    """Return a frozen record, such as an event, or a copy of it if it holds something that is alive."""
     record = value
-    for field in attrs.fields(kind):
-        old = getattr(value, field.name, None)
-        if (new := crossing.carry(old)) is not old:
+    for name in (field.name for field in attrs.fields(type(value)) if not field.name.startswith("_")):
+        if (new := crossing.carry_member(value, name, old := getattr(value, name, None))) is not old:
             record = copy.copy(value) if record is value else record
-            object.__setattr__(record, field.name, new)
+            object.__setattr__(record, name, new)
     return record

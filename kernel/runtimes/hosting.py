@@ -107,7 +107,9 @@ class ContextProxy(Proxy):
     def effect(self, manager: Any) -> Any:
         """Enter a context manager on the loop, and leave it there on unload."""
         ctx, back = self.proxy_of, self.proxy_by.back
-        if isinstance(manager, Proxy) or not (hasattr(manager, "__aenter__") or hasattr(manager, "__enter__")):
+        if isinstance(manager, Proxy) or not (
+            hasattr(manager, "__aenter__") or hasattr(manager, "__enter__")
+        ):
             return self._register(ctx.effect, manager.proxy_of if isinstance(manager, Proxy) else manager)
         named = getattr(manager, "func", type(manager))
         crossing = back.for_effects if isinstance(back, PluginCrossing) else back
@@ -149,7 +151,9 @@ class _Visit:
 
     def __enter__(self) -> None:
         loop = self._to_kernel.away
-        wait = functools.partial(self._to_kernel.home.see_through, self._left, lambda: loop.notify(self._stop))
+        wait = functools.partial(
+            self._to_kernel.home.see_through, self._left, lambda: loop.notify(self._stop)
+        )
         self._to_kernel.call(self._ctx.submit, self._label, wait)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:

@@ -180,9 +180,9 @@ async def test_two_kernels_coexist_and_a_blocked_one_stalls_neither_the_host_nor
         assert signal.getsignal(signal.SIGINT) is handler
 
 
-async def test_a_host_function_under_plain_trio_says_what_to_do():
-    with pytest.raises(snaffle.SnaffleError, match=r"open the harness with snaffle\.aio"):
-        await aio.on_host(asyncio.sleep)(0)
+async def test_a_host_function_runs_under_plain_trio_and_leaves_no_thread():
+    assert await aio.on_host(asyncio.sleep)(0.001, "slept") == "slept"
+    assert "snaffle asyncio" not in [thread.name for thread in threading.enumerate()]
 
 
 @in_asyncio

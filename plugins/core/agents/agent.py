@@ -150,10 +150,11 @@ class LiveAgent:
                 feed.end()
 
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(take)
-                yield feed
-                nursery.cancel_scope.cancel()
+            with feed.showing_progress(self):
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(take)
+                    yield feed
+                    nursery.cancel_scope.cancel()
         except BaseExceptionGroup as group:
             raise ungroup(group) from None
         if failures:

@@ -1,44 +1,80 @@
 """The channel behind `agent.stream`, for trio and for asyncio: the one place where a turn's events wait."""
 
+import contextlib
+import threading
 from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import trio
 
-from snaffle.services.agents import TurnStream
-from snaffle.services.llm import Chunk, ReasoningDelta, TextDelta
-from snaffle.services.log import SessionEvent
+from snaffle.kernel import Unloaded
+from snaffle.services.agents import Agent, TurnStream
+from snaffle.services.llm import ReasoningDelta, TextDelta
+from snaffle.services.log import ToolCalled, ToolResult, ToolStarted
+from snaffle.services.streams import StreamEvent, ToolProgress
+from snaffle.services.tools import Progress
 
 BACKLOG = 256
 """Unread events at which the turn waits for its reader before it asks the model again."""
+MAX_PROGRESS = 1_000_000
+"""Characters of unread progress beyond which more is dropped, as a tool cannot be made to wait."""
 _JOINED = 1024
-"""Characters up to which unread deltas are joined, so that they take little more memory than their text."""
+"""Characters up to which unread pieces are joined, so that they take little more memory than their text."""
 
 
-class Feed(TurnStream):
+class Feed(TurnStream[Any]):
     """Chunks come by a callback that cannot wait, so it holds at most `BACKLOG` events and one step's."""
 
     def __init__(self) -> None:
-        self._events: deque[SessionEvent | Chunk] = deque()
+        self._events: deque[StreamEvent] = deque()
         self._readers = trio.lowlevel.ParkingLot()
         self._turn = trio.lowlevel.ParkingLot()
         self._ended = False
+        self._running: set[str] = set()
+        self._unread_progress = 0
+        # For a reader in another thread.
+        self._lock = threading.Lock()
+        self._token = trio.lowlevel.current_trio_token()
+        self._wake: Callable[[], object] | None = None
 
-    def put(self, event: SessionEvent | Chunk) -> None:
+    @contextlib.contextmanager
+    def showing_progress(self, agent: Agent) -> Iterator[None]:
+        """Add the progress of this turn's calls for the length of the block."""
+
+        def show(event: Progress) -> None:
+            call = event.call
+            if call.agent is agent and call.call_id in self._running and self._unread_progress < MAX_PROGRESS:
+                self.put(ToolProgress(call.call_id, call.name, event.text))
+
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(Unloaded):  # The agent is closed, and its turn will say so.
+                stack.callback(agent.ctx.on(Progress, show).undo)
+            yield
+
+    def put(self, event: StreamEvent) -> None:
         """Add an event, without waiting."""
         if self._ended:
             return
-        if len(self._events) >= BACKLOG and isinstance(event, TextDelta | ReasoningDelta):
-            last = self._events[-1]
-            if isinstance(last, type(event)) and len(last.text) < _JOINED:
-                self._events.pop()
-                event = type(event)(last.text + event.text)
-        self._events.append(event)
-        if self._readers:
+        with self._lock:
+            if type(event) is not TextDelta:
+                self._note(event)
+            if len(self._events) >= BACKLOG and (joined := _join(self._events[-1], event)):
+                self._events[-1] = joined
+            else:
+                self._events.append(event)
+            wake, self._wake = self._wake, None
+        if wake:
+            wake()
+        elif self._readers:
             self._readers.unpark()
 
     def end(self) -> None:
         """Say that no more will come."""
-        self._ended = True
+        with self._lock:
+            self._ended, wake, self._wake = True, self._wake, None
+        if wake:
+            wake()
         self._readers.unpark_all()
         self._turn.unpark_all()
 
@@ -47,7 +83,7 @@ class Feed(TurnStream):
         if len(self._events) >= BACKLOG:
             await self._turn.park()
 
-    async def receive(self) -> SessionEvent | Chunk:
+    async def receive(self) -> StreamEvent:
         """Return the next event."""
         await trio.lowlevel.checkpoint()
         while not self._events:
@@ -56,20 +92,56 @@ class Feed(TurnStream):
             await self._readers.park()
         if len(self._events) <= BACKLOG and self._turn:
             self._turn.unpark()
-        return self._events.popleft()
+        if type(event := self._events.popleft()) is ToolProgress:
+            self._unread_progress -= len(event.text)
+        return event
 
-    async def receive_all(self) -> list[SessionEvent | Chunk]:
+    async def receive_all(self) -> list[StreamEvent]:
         """Return all that has come, and an empty list at the end."""
         try:
-            events = [await self.receive(), *self._events]
+            return [await self.receive(), *self._drain()]
         except trio.EndOfChannel:
             return []
-        self._events.clear()
-        self._turn.unpark()
-        return events
+
+    def take(self, wake: Callable[[], object]) -> list[StreamEvent] | None:
+        """Return all that has come. It wakes the kernel's thread only if the turn may be waiting."""
+        with self._lock:
+            if self._events or self._ended:
+                return self._drain()
+            self._wake = wake
+            return None
 
     async def aclose(self) -> None:
         """Drop what is unread, and whatever comes later."""
-        self._events.clear()
+        with self._lock:
+            self._events.clear()
         self.end()
         await trio.lowlevel.checkpoint()
+
+    def _note(self, event: StreamEvent) -> None:
+        if isinstance(event, ToolCalled | ToolStarted):
+            self._running.add(event.call_id)
+        elif isinstance(event, ToolResult):
+            self._running.discard(event.call_id)
+        elif isinstance(event, ToolProgress):
+            self._unread_progress += len(event.text)
+
+    def _drain(self) -> list[StreamEvent]:
+        events, self._unread_progress = list(self._events), 0
+        self._events.clear()
+        if len(events) >= BACKLOG:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._turn.unpark)
+        return events
+
+
+def _join(last: StreamEvent, event: StreamEvent) -> StreamEvent | None:
+    """Return two pieces of one text as one piece, or None if they are not that or the first is long."""
+    match last, event:
+        case (TextDelta(first), TextDelta(more)) if len(first) < _JOINED:
+            return TextDelta(first + more)
+        case (ReasoningDelta(first), ReasoningDelta(more)) if len(first) < _JOINED:
+            return ReasoningDelta(first + more)
+        case (ToolProgress(id, name, first), ToolProgress(other, _, more)) if id == other:
+            return ToolProgress(id, name, first + more) if len(first) < _JOINED else None
+    return None

@@ -1,187 +1,97 @@
-"""Runs trio in a thread beside an asyncio loop, and carries calls across in both directions.
+"""Runs trio in a thread beside the host's asyncio loop.
 
 A thread, unlike trio's guest mode, leaves the host its signal handlers, lets several kernels coexist, and
-keeps a blocked plugin from stalling the host. Either way across, context variables go along, and a cancelled
-caller cancels the other side and waits for its cleanup.
+keeps a blocked plugin from stalling the host.
 """
 
 import asyncio
-import collections
-import contextlib
 import contextvars
 import functools
-import inspect
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar, overload
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, ParamSpec, TypeVar
 
-import outcome
 import trio
 
-from snaffle.kernel import SnaffleError, Unloaded
+from snaffle.kernel import Event, SnaffleError
+from snaffle.kernel.runtimes.crossing import Crossing, Held
+from snaffle.kernel.runtimes.loop import LoopSide, to_loop
+from snaffle.kernel.runtimes.sides import Runtimes, TrioSide, using_runtimes
+from snaffle.services.tools import run_at_home
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_current: trio.lowlevel.RunVar["Bridge"] = trio.lowlevel.RunVar("bridge")
 
+@asynccontextmanager
+async def open_in_trio(
+    make: Callable[[Crossing], AbstractAsyncContextManager[T]],
+) -> AsyncIterator[tuple[T, Crossing]]:
+    """Start a trio thread, and keep it inside a context manager for the length of the block.
 
-class Bridge:
-    """One trio thread, and the asyncio loop that started it."""
+    `make` gets the way to the host's loop. This yields the manager's value, and the way to the thread.
+    """
+    if trio.lowlevel.in_trio_task():
+        raise SnaffleError("snaffle.aio is for asyncio. In a trio program, import this from snaffle.")
+    host = LoopSide(asyncio.get_running_loop(), threading.get_ident())
+    running, ended, closing = asyncio.Event(), asyncio.Event(), trio.Event()
+    to_host: Crossing
 
-    _token: trio.lowlevel.TrioToken
+    async def main() -> None:
+        nonlocal to_host
+        Runtimes.current().to_loop = to_host = Crossing(host, TrioSide())
+        host.notify(running.set)
+        await closing.wait()
 
-    def __init__(self) -> None:
-        if trio.lowlevel.in_trio_task():
-            raise SnaffleError("snaffle.aio is for asyncio. In a trio program, import this from snaffle.")
-        self._loop = asyncio.get_running_loop()
-        self._mail: collections.deque[Callable[[], object]] = collections.deque()
-        self._mail_due = False
+    def run() -> None:
+        trio.run(main)
+        host.notify(ended.set)
 
-    def to_host(self, fn: Callable[..., object], *args: object) -> None:
-        """From trio, call `fn` on the host's loop, in order. A burst costs one wake-up."""
-        self._mail.append(functools.partial(fn, *args))
-        if not self._mail_due:
-            self._mail_due = True
-            with contextlib.suppress(RuntimeError):  # The host's loop has closed.
-                self._loop.call_soon_threadsafe(self._deliver)
-
-    def _deliver(self) -> None:
-        self._mail_due = False
-        for _ in range(len(self._mail)):
-            try:
-                self._mail.popleft()()
-            except Exception as error:
-                self._loop.call_exception_handler({"message": "Exception in callback", "exception": error})
-
-    def to_trio(self, fn: Callable[[], object]) -> None:
-        """From the host, call `fn`, which must not raise, in the trio thread, if that is still there."""
-        with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(fn)
-
-    @overload
-    async def call(self, fn: Callable[..., Awaitable[T]], *args: object) -> T: ...
-    @overload
-    async def call(self, fn: Callable[..., Awaitable[T] | T], *args: object) -> T: ...
-    async def call(self, fn: Callable[..., Awaitable[T] | T], *args: object) -> T:
-        """From the host, run a sync or trio function in the trio thread."""
-        ended: asyncio.Future[outcome.Outcome[T]] = self._loop.create_future()
-        scope, context = trio.CancelScope(), contextvars.copy_context()
-        closed = outcome.Error(Unloaded("The kernel has been closed."))
-
-        async def run() -> None:
-            result: outcome.Outcome[T] = closed
-            try:
-                with scope:
-                    value = fn(*args)
-                    result = outcome.Value(await value if inspect.isawaitable(value) else value)
-            except Exception as error:
-                result = outcome.Error(error)
-            finally:
-                self.to_host(ended.set_result, result)
-
-        def start() -> None:
-            try:
-                trio.lowlevel.spawn_system_task(run, name=fn, context=context)
-            except RuntimeError:  # trio is shutting down.
-                self.to_host(ended.set_result, closed)
-
-        try:
-            self._token.run_sync_soon(start)
-        except trio.RunFinishedError:
-            return closed.unwrap()
-        return (await see_through(ended, lambda: self.to_trio(scope.cancel))).unwrap()
-
-    @contextlib.asynccontextmanager
-    async def hold(self, manager: contextlib.AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
-        """Start the trio thread, and keep it inside `manager` for the length of the block."""
-        loop, scope = self._loop, trio.CancelScope()
-        running, entered, left, joined = (loop.create_future() for _ in range(4))
-
-        async def inside() -> None:
-            with scope:
-                async with manager as value:
-                    self.to_host(entered.set_result, value)
-                    await trio.sleep_forever()
-
-        async def main() -> None:
-            _current.set(self)
-            self._token = trio.lowlevel.current_trio_token()
-            self.to_host(running.set_result, None)
-            self.to_host(left.set_result, await outcome.acapture(inside))
-
-        def run() -> None:
-            trio.run(main)
-            self.to_host(joined.set_result, None)
-
-        async def close() -> None:
-            await running
-            self.to_trio(scope.cancel)
-            result = await left
-            # A task that the kernel has named as stuck keeps the thread alive, and is not waited for.
-            if (await asyncio.wait([joined], timeout=1))[0]:
-                thread.join()
-            result.unwrap()
-
-        thread = threading.Thread(
-            target=contextvars.copy_context().run, args=[run], name="snaffle", daemon=True
-        )
-        thread.start()
-        try:
-            await asyncio.wait([entered, left], return_when=asyncio.FIRST_COMPLETED)
-            if entered.done():
-                yield entered.result()
-        finally:
-            await see_through(loop.create_task(close()), lambda: None)
-
-
-async def see_through(future: asyncio.Future[T], cancel: Callable[[], object]) -> T:
-    """Await `future`. If the caller is cancelled, call `cancel` and still wait for it to end."""
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[run], name="snaffle", daemon=True)
+    thread.start()
     try:
-        return await asyncio.shield(future)
-    except asyncio.CancelledError:
-        cancel()
-        while not future.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([future])
-        raise
+        await host.see_through(running, lambda: None)
+        async with Held(to_host.back, lambda: make(to_host)) as value:
+            yield to_host.carry(value), to_host.back
+    finally:
+        to_host.away.notify(closing.set)
+        # A task that the kernel has named as stuck keeps the thread alive, and is not waited for.
+        patience = host.loop.call_later(1, ended.set)
+        try:
+            await host.see_through(ended, lambda: None)
+        finally:
+            patience.cancel()
+            if host.loop.time() < patience.when():
+                thread.join(1)
 
 
 def on_host(fn: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Turn an asyncio function into one that plugins can use as a tool, listener or cleanup.
+    """Turn one asyncio function into one that trio plugins can use as a tool, listener or cleanup.
 
-    Each call runs as a task on the host's loop, so it can use the host's connections.
+        @tool
+        @on_host
+        async def stock(item: str) -> int:
+            return await pool.fetchval("select count from stock where item = $1", item)
+
+    Each call is a task on the host's loop or, if the host has none, on the loop of the asyncio plugins.
     """
 
     @functools.wraps(fn)
-    async def from_trio(*args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            bridge = _current.get()
-        except LookupError:
-            raise SnaffleError(
-                f"{fn.__name__} is marked @on_host: open the harness with snaffle.aio."
-            ) from None
-        ended, context = trio.Event(), contextvars.copy_context()
-        task: asyncio.Task[T]
-
-        async def run() -> T:
+    async def anywhere(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not trio.lowlevel.in_trio_task():
             return await fn(*args, **kwargs)
+        async with using_runtimes():
+            crossing = to_loop()
 
-        def start() -> None:
-            nonlocal task
-            task = asyncio.get_running_loop().create_task(run(), context=context)
-            task.add_done_callback(lambda _: bridge.to_trio(ended.set))
+            def carry(value: Any) -> Any:
+                """Only Snaffle's objects are known to live on trio. Any other may well be the host's."""
+                source = value.func if isinstance(value, functools.partial) else value
+                ours = isinstance(value, Event) or getattr(source, "__module__", "").startswith("snaffle.")
+                return crossing.back.carry(value) if ours else value
 
-        bridge.to_host(start)
-        try:
-            await ended.wait()
-        except BaseException:
-            bridge.to_host(lambda: task.cancel())
-            with trio.CancelScope(shield=True):
-                await ended.wait()
-            raise
-        if task.cancelled():
-            raise SnaffleError(f"The host cancelled {fn.__name__}.")
-        return task.result()
+            named = {name: carry(value) for name, value in kwargs.items()}
+            result: T = await run_at_home(crossing, functools.partial(fn, *map(carry, args), **named))
+            return result
 
-    return from_trio
+    return anywhere
