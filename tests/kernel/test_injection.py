@@ -209,7 +209,7 @@ async def sleeps_on_asyncio():
         (forgets_await, "does nothing until it is awaited"),
         (forgets_one_await, "does nothing until it is awaited"),
         (names_its_service, "key is its class"),
-        (sleeps_on_asyncio, "plugins run on trio"),
+        (sleeps_on_asyncio, 'runtime = "asyncio"'),
         ("./greet.py", "goes in a patch's row"),
     ],
 )

@@ -10,6 +10,7 @@ from snaffle.services.llm import TextDelta
 from snaffle.testing import ScriptedModel
 
 USERS_TESTS = '''
+import anyio
 import pytest
 from snaffle import tool
 from snaffle.testing import call
@@ -17,6 +18,7 @@ from snaffle.testing import call
 @tool
 async def greet(name: str) -> str:
     """Greet someone."""
+    await anyio.sleep(0)
     return f"Hello, {name}!"
 
 @pytest.mark.trio
@@ -38,8 +40,14 @@ def run_pytest(folder, source, *options):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
 
-def test_the_fixtures_are_there_without_any_setup(tmp_path):
-    assert "2 passed" in run_pytest(tmp_path, USERS_TESTS)
+@pytest.mark.parametrize("runner, passed", [("trio", 2), ("asyncio", 2), ("anyio", 4)])
+def test_the_fixtures_are_there_without_any_setup(tmp_path, runner, passed):
+    source = USERS_TESTS.replace("mark.trio", f"mark.{runner}")
+    # pytest-trio would take over the tests that anyio runs on trio.
+    options = {"asyncio": ["-o", "asyncio_default_fixture_loop_scope=function"], "anyio": ["-p", "no:trio"]}
+    quiet = [] if runner == "asyncio" else ["-p", "no:asyncio"]
+    output = run_pytest(tmp_path, source, *options.get(runner, []), *quiet)
+    assert f"\n{passed} passed in" in output, output
 
 
 def test_a_project_that_does_not_use_them_loads_nothing_and_needs_no_extra(tmp_path):

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
@@ -14,6 +14,7 @@ from snaffle.kernel import Unloaded
 from snaffle.kernel.runtimes.crossing import Crossing, Errand, Held, Proxy
 from snaffle.services import agents
 from snaffle.services.agents import Input, OnEvent, Reply, RunOptions, T, T_co
+from snaffle.services.approval import Answers
 from snaffle.services.log import UserQueued
 from snaffle.services.output import Output
 from snaffle.services.streams import StreamEvent, ToolProgress
@@ -90,9 +91,23 @@ class Agent(_Agent):
             return await run(prompt, output=output, key=key, **options)  # type: ignore[no-any-return]
         return await _watch(self.stream(prompt, output=output, key=key, **options), on_event)
 
+    async def resume(
+        self,
+        answers: Answers,
+        *,
+        output: TypeForm[T] | Output[T] | None = None,
+        on_event: OnEvent | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Reply[T]:
+        """Go on with a paused turn. `on_event` is as for `run`."""
+        if on_event is None or not isinstance(answers, Mapping):
+            resume = self.proxy_by.function(self.proxy_of.resume)
+            return await resume(answers, output=output, **options)  # type: ignore[no-any-return]
+        return await _watch(self.stream(answers, output=output, **options), on_event)
+
     def stream(  # type: ignore[override]
         self,
-        prompt: Input | UserQueued,
+        prompt: Input | UserQueued | Answers,
         *,
         output: TypeForm[T] | Output[T] | None = None,
         key: str | None = None,
