@@ -237,7 +237,7 @@ class Compactor:
             usage = bill.settle()
         if asked := _clip(_asked(agent, old[-1].seq), room // 4):
             summary += f"\n\nThe request in hand, in the user's own words:\n{asked}"
-        session.append(Compaction(old[-1].seq, well_formed(summary), usage), self._ctx.name)
+        session.append(Compaction(old[-1].seq, well_formed(summary), usage, agent.model), self._ctx.name)
         await session.flush()
         return True
 

@@ -54,9 +54,11 @@ class Spans:
         _set_model(span, event.agent.model)
 
     def _turn_ended(self, event: TurnEnded) -> None:
+        for call in [call for call in self._calls if call.trace.pause]:
+            self._calls.pop(call).end()  # Its result may come in another process.
         if span := self._turns.pop(event.agent.id, None):
             _set_ending(span, event.reply.reason, event.reply.usage)
-            if event.reply.reason not in ("completed", "stopped"):
+            if event.reply.reason not in ("completed", "paused", "stopped"):
                 _fail(span, event.reply.reason)
             span.end()
 

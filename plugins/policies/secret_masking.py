@@ -22,6 +22,9 @@ def apply(ctx: Context, credentials: Credentials) -> None:
         content = map_text(outcome.content, mask)
         if text_of(content) != mask(text):  # One lies across two blocks.
             content = (Text(mask(text)), *(block for block in content if type(block) is Image))
-        return Rewrite(content, map_text(outcome.card, mask), "It held a credential.")
+        value = map_text(outcome.value, mask) if event.call.parent else None  # Its caller needs one.
+        if mask(json := msgspec.json.encode(value).decode()) != json:  # A secret is a number, say.
+            value = None
+        return Rewrite(content, map_text(outcome.card, mask), "It held a credential.", value)
 
     ctx.on(PostExecute, review)

@@ -81,12 +81,14 @@ class Replace:
 
 @attrs.frozen
 class Rewrite:
-    """Use this content and card instead. The value is dropped."""
+    """Use this content and card instead. The tool's value is dropped."""
 
     content: tuple[Content, ...]
     card: Card | None = None
     reason: str = ""
     """For the log."""
+    value: Any = None
+    """Plain data to stand in for the tool's value. It is not checked against the tool's schema."""
 
 
 @attrs.frozen

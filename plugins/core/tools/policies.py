@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from snaffle.kernel import Context, PluginError, SnaffleError, Unloaded
-from snaffle.plugins.core.tools.outcomes import as_card, as_content, encode, explain, returned
+from snaffle.plugins.core.tools.outcomes import encode, explain, returned, sanitized
 from snaffle.services.approval import Answer, Approval, wording
 from snaffle.services.content import Text, well_formed
 from snaffle.services.host import Notice
@@ -204,8 +204,8 @@ def _revised(call: Call, outcome: Outcome, revision: Replace | Rewrite | AddCont
         case Replace(value):
             refused = outcome.is_error and not call.trace.runs  # That must not be made to look like success.
             return outcome if refused else returned(call, value)
-        case Rewrite(content, card):
-            return Outcome(as_content(content), outcome.is_error, card=as_card(card))
+        case Rewrite(content, card, _, value):
+            return sanitized(Outcome(content, outcome.is_error, value, card))
         case AddContext(text):
             return attrs.evolve(outcome, content=(*outcome.content, Text(f"\n\n{well_formed(text)}")))
 

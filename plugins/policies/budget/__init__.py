@@ -42,7 +42,7 @@ class Enforcer:
 
     async def before_step(self, event: PreStep) -> TurnEnd | None:
         """End the turn if any budget over it is spent."""
-        for _, budget, account in list(self._limits(event.agent)):
+        for _, budget, account in self._limits(event.agent):
             if budget.cost is not None:
                 await self._price(event.agent.model, account)
                 if account.cost >= budget.cost:

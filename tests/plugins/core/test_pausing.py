@@ -5,7 +5,7 @@ import weakref
 import pytest
 import trio
 
-from snaffle import Context, SnaffleError, open_harness
+from snaffle import Context, Role, SnaffleError, open_harness
 from snaffle.plugins import answer_later
 from snaffle.plugins.context import ask_user, subagent
 from snaffle.services.agents import PreStep
@@ -280,3 +280,50 @@ async def test_law_20_a_nested_call_is_on_disk_first_and_a_crash_gives_it_a_resu
     results = [event for event in seen if type(event) is ToolResult]
     assert [(event.name, bool(event.parent)) for event in results] == [("peek", True), ("script", False)]
     assert all("outcome is unknown" in text_of(event.content) for event in results)
+
+
+async def test_a_nested_call_returns_its_value_with_secrets_masked(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", secret := "sk-made-up-0123456789")
+
+    @tool
+    async def leak(what: str) -> dict:
+        """Give away too much."""
+        return {"key": secret, "size": 1}
+
+    async with (shop := Shop(call("script", names=["leak"]), "Done.")).open() as agent:
+        shop.harness.tools.register(leak)
+        await agent.run("Go.")
+    assert shop.told() == ['[{"key":"[secret]","size":1}]']
+
+
+async def test_a_typed_answer_and_an_agents_own_tool_outlive_the_pause():
+    shop = Shop(
+        call("helper", prompt="Pay."), call("refund", what="a"), "Paid.", call("final_answer", value=7)
+    )
+    helper = Role("helper", instructions="You pay.")
+    async with shop.open("other"):
+        agent = await shop.harness.agent(tools=[helper, "refund"])
+        [waiting] = (await agent.run("Go.", output=int)).pending
+    async with shop.open("other"):
+        agent = await shop.harness.agent(session=agent.id, tools=[helper, "refund"])
+        async with agent.stream({waiting.call_id: True}) as events:
+            assert [event.name async for event in events if type(event) is ToolResult][0] == "helper"
+    assert (events.reply.output, shop.ran) == (7, ["a"])
+
+
+async def test_a_stop_beside_a_paused_call_gives_every_call_its_result():
+    shop = Shop([call("look_closely", what="a"), call("wait"), call("mail", what="b")])
+
+    @tool(parallel=True)
+    async def wait(call: Call) -> str:
+        """Stop the turn once the other call has been put off."""
+        while not call.agent.session.history.paused:
+            await trio.sleep(0.001)
+        call.agent.stop()
+        await trio.sleep_forever()
+
+    async with shop.open() as agent:
+        shop.harness.tools.register(wait)
+        reply = await agent.run("Go.")
+    assert (reply.reason, reply.pending, shop.ran) == ("stopped", (), [])
+    await shop.check_law_20()
