@@ -33,8 +33,16 @@ class Pending:
 
     def as_json(self) -> dict[str, object]:
         request, call = self.request, self.request.call
-        common = {"type": f"{self.kind}/request", "id": self.id, "session": next(iter(self.sessions), None)}
-        about = common | {"call_id": call.call_id, "name": call.name, "arguments": call.arguments}
+        common: dict[str, object] = {
+            "type": f"{self.kind}/request",
+            "id": self.id,
+            "session": next(iter(self.sessions), None),
+        }
+        about: dict[str, object] = common | {
+            "call_id": call.call_id,
+            "name": call.name,
+            "arguments": call.arguments,
+        }
         about["can_wait"] = request.can_wait
         if isinstance(request, Question):
             return about | {"text": request.text, "options": request.options}

@@ -11,7 +11,7 @@ import pytest
 
 from snaffle.cluster.turn import Turn
 from tests.cluster import rig
-from tests.cluster.servers import store_row
+from tests.cluster.servers import store_row, until
 from tests.model_server import ModelServer
 
 LATER = (
@@ -41,6 +41,19 @@ def test_a_call_runs_once_when_replicas_answer_together(snaffle, server, tmp_pat
         racers = [rig.start(stack, tmp_path, *command, *options, stdin=subprocess.DEVNULL) for _ in range(2)]
         assert sorted(racer.wait(100) for racer in racers) == [0, 2]
     assert set(rig.traces(tmp_path).values()) == {1} and len(server.requests) == 2
+
+
+def test_a_call_is_not_run_again_after_its_process_is_killed(snaffle, server, tmp_path):
+    options = rig.options(tmp_path, server, *LATER)
+    command = snaffle("run", "held", *options).stderr.rpartition("To go on: snaffle ")[2].split()
+    with contextlib.ExitStack() as stack:
+        rig.start(stack, tmp_path, *command, *options, stdin=subprocess.DEVNULL)
+        until(lambda: rig.traces(tmp_path))
+    again = snaffle(*command, *options)
+    assert again.returncode == 2 and "may have had one already" in again.stderr
+    shown = snaffle("sessions", "show").stdout
+    assert "waits for an answer" in shown and "Its outcome is unknown" in shown
+    assert rig.traces(tmp_path) == {"held": 1}
 
 
 def test_a_batch_collects_what_chat_has_approved(snaffle, server, tmp_path):

@@ -1,5 +1,6 @@
 """What a request costs: by the prices in the config, or else by the table that ships with genai-prices."""
 
+import math
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
@@ -8,17 +9,20 @@ import attrs
 from snaffle.services.cost import Spend
 from snaffle.services.log import Usage
 
-_AMOUNT = [attrs.validators.ge(0), attrs.validators.lt(float("inf"))]
-
 
 @attrs.frozen
 class Price:
     """US dollars for a million tokens. Those of the cache cost as much as other input, unless set."""
 
-    input: float = attrs.field(validator=_AMOUNT)
-    output: float = attrs.field(validator=_AMOUNT)
-    cache_read: float | None = attrs.field(default=None, validator=attrs.validators.optional(_AMOUNT))
-    cache_write: float | None = attrs.field(default=None, validator=attrs.validators.optional(_AMOUNT))
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for name, amount in attrs.asdict(self).items():
+            if amount is not None and not 0 <= amount < math.inf:
+                raise ValueError(f"The price of {name} must be a number from 0 up, not {amount}.")
 
     def of(self, usage: Usage) -> float:
         """Return what these tokens cost."""

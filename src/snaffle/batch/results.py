@@ -78,7 +78,7 @@ class Results:
     def add(self, task: Task, reply: Reply, model: str | None) -> None:
         """Append a line. It needs no fsync: a line that is lost is made again from the session's log."""
         result = Result(self.session(task), reply.reason, task.id, model)
-        fields = {
+        fields: dict[str, object] = {
             "id": task.id,
             "prompt": task.prompt,
             "text": reply.text,

@@ -300,14 +300,17 @@ async def test_a_typed_answer_and_an_agents_own_tool_outlive_the_pause():
     shop = Shop(
         call("helper", prompt="Pay."), call("refund", what="a"), "Paid.", call("final_answer", value=7)
     )
-    helper = Role("helper", instructions="You pay.")
+    helper = Role("helper", instructions="You pay.", tools=["refund"])
     async with shop.open("other"):
         agent = await shop.harness.agent(tools=[helper, "refund"])
         [waiting] = (await agent.run("Go.", output=int)).pending
     async with shop.open("other"):
         agent = await shop.harness.agent(session=agent.id, tools=[helper, "refund"])
         async with agent.stream({waiting.call_id: True}) as events:
-            assert [event.name async for event in events if type(event) is ToolResult][0] == "helper"
+            assert [event.name async for event in events if type(event) is ToolResult] == [
+                "helper",
+                "final_answer",
+            ]
     assert (events.reply.output, shop.ran) == (7, ["a"])
 
 
