@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -32,7 +33,12 @@ OnEvent = Callable[[SessionEvent | Chunk], object]
 T = TypeVar("T", default=str)
 T_co = TypeVar("T_co", default=str, covariant=True)
 
-_TEXT, _MISSING = object(), object()
+
+class _Untyped(enum.Enum):
+    """What a reply holds in place of a typed answer."""
+
+    TEXT = "text"
+    MISSING = "missing"
 
 
 class AgentOptions(RoleOptions, total=False):
@@ -76,7 +82,7 @@ class Reply(Generic[T_co]):
     pending: tuple[Pending, ...] = ()
     """What a paused turn waits for."""
     _price: Callable[[], float | None] | None = attrs.field(default=None, eq=False, repr=False, kw_only=True)
-    _output: Any = attrs.field(default=_TEXT, eq=False, repr=False, kw_only=True)
+    _output: Any = attrs.field(default=_Untyped.TEXT, eq=False, repr=False, kw_only=True)
 
     @property
     def cost(self) -> float | None:
@@ -86,13 +92,13 @@ class Reply(Generic[T_co]):
     @property
     def output(self) -> T_co:
         """The typed answer, or else the text. Raises `NoAnswer` if the turn ended before its answer."""
-        if self._output is _MISSING:
+        if self._output is _Untyped.MISSING:
             raise NoAnswer(f'The turn has no answer, as its reason is "{self.reason}". {self.detail}'.strip())
-        return self.text if self._output is _TEXT else self._output  # type: ignore[return-value]
+        return self.text if self._output is _Untyped.TEXT else self._output  # type: ignore[return-value]
 
     def without_output(self) -> Self:
         """Return this as the reply of a turn that ended before its typed answer."""
-        return attrs.evolve(self, output=_MISSING)
+        return attrs.evolve(self, output=_Untyped.MISSING)
 
 
 class TurnStream(EventStream, Generic[T_co]):

@@ -89,8 +89,9 @@ class Imported:
                 if any(type(block) is not Text for block in content) or message.get("function_call"):
                     raise ValueError("an assistant's message holds only text and tool_calls")
                 calls = [self._call(call) for call in message.get("tool_calls") or ()]
-                if said := (*(block for block in content if type(block) is Text), *calls):
-                    self.events.append(AssistantMessage(said, source="history"))
+                said: list[Text | ToolCall] = [block for block in content if type(block) is Text]
+                if said or calls:
+                    self.events.append(AssistantMessage((*said, *calls), source="history"))
                 for call in calls:
                     arguments = msgspec.json.decode(call.arguments)
                     self.events.append(ToolCalled(call.call_id, call.name, arguments, source="history"))

@@ -58,7 +58,7 @@ class CastRoles:
         self._seen: set[str] = set()
         """The names of roles' own tools. A permission rule may name one before its role has come up."""
         ctx.on(PreStep, lambda event: self._hand_over(event.agent))
-        ctx.on(AgentClosed, lambda event: self._casts.pop(event.agent, None))
+        ctx.on(AgentClosed, self._forget)
         ctx.on(ToolExpected, lambda event: event.name in self._seen or None)
 
     async def assign(self, agent: Agent, options: RoleOptions) -> None:
@@ -77,6 +77,9 @@ class CastRoles:
         elif setup.role == stored.role:
             setup = msgspec.structs.replace(setup, settings=setup.settings.over(stored.settings))
         self._play(agent, part, setup, options.get("budget") or stored.budget)
+
+    def _forget(self, event: AgentClosed) -> None:
+        self._casts.pop(event.agent, None)
 
     def _kept(self, agent: Agent, setup: AgentSetup, stored: AgentSetup, options: RoleOptions) -> AgentSetup:
         """Return `stored` with what the options change."""

@@ -8,10 +8,20 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from snaffle import ModelSettings
+from snaffle import Document, ModelSettings
 from snaffle.services.history import request_at
 from snaffle.services.lines import BadEvent, decode, encode, parse
-from snaffle.services.log import EndReason, FinishReason, PluginEvent, SessionEvent, UserMessage
+from snaffle.services.log import (
+    AgentSetup,
+    EndReason,
+    FinishReason,
+    PluginEvent,
+    SessionEvent,
+    ToolPaused,
+    TurnEnd,
+    UserMessage,
+    format_of,
+)
 from snaffle.services.store import NewerFormat
 from snaffle.services.trajectory import describe
 from tests.agent_rig import assert_sound, scripted, texts
@@ -35,14 +45,31 @@ def test_the_sample_is_untouched_and_nothing_in_it_is_dropped():
 
 
 def test_a_change_to_the_events_needs_a_thought_for_the_format():
-    """A new field or event type may join format 1. A new block, card or named value needs format 2."""
-    definitions = msgspec.json.schema(SessionEvent)["$defs"].values()
-    fields = [(name, field) for each in definitions for name, field in each["properties"].items()]
-    words = {name for name, _ in fields} | {word for _, field in fields for word in field.get("enum", ())}
+    """A new block, card or named value stops older readers, so `format_of` must know of it."""
+    definitions = msgspec.json.schema(SessionEvent)["$defs"]
+    fields = [(name, field) for each in definitions.values() for name, field in each["properties"].items()]
+    words = {word for _, field in fields for word in field.get("enum", ())}
     assert {*typing.get_args(EndReason), *typing.get_args(FinishReason), "tool_call", "diff"} <= words
-    types = {"user/queued", "user/unqueued", "tool/start", "subagent/usage", "llm/discarded"}
-    added = types | {"queued", "steering", "waiting", "subagent"}
-    assert {word for word in words if f'"{word}"'.encode() not in SAMPLE} == {"parent", "stop", *added}
+    harmless = {
+        "stop",
+        "user/queued",
+        "user/unqueued",
+        "tool/start",
+        "subagent/usage",
+        "llm/discarded",
+        "turn/answer",
+    }
+    newer = {
+        "session/format": None,
+        "agent/setup": AgentSetup(),
+        "tool/pause": ToolPaused("a"),
+        "paused": TurnEnd("paused"),
+        "budget": TurnEnd("budget"),
+        "document": UserMessage((Document("application/pdf", b""),)),
+    }
+    assert {word for word in words if f'"{word}"'.encode() not in SAMPLE} == {*harmless, *newer}
+    assert {format_of(event) for event in newer.values() if event} == {2}
+    assert {format_of(event) for event in parse("sample", LINES).events} == {1}
     header = decode(b'{"type":"session/start","format":1,"workspace":"/project","parent":"a","seq":1}')
     assert header.parent == "a"
 
