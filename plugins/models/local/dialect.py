@@ -9,15 +9,15 @@ from typing import Any, cast
 
 from snaffle.plugins.models.local.protocol import Ask, Called, Done, Piece
 from snaffle.plugins.models.wire.draft import Draft, as_json
+from snaffle.plugins.models.wire.markup import unquoted
 from snaffle.plugins.models.wire.transcript import in_call_order
 from snaffle.services.content import Content, Document, ReplyBlock, Text, ToolCall, text_of
 from snaffle.services.llm import Completion, OnChunk, Request, Unsupported
 from snaffle.services.log import AssistantMessage, Message, ToolResult, Usage, UserMessage
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_SETTINGS = {
-    *["temperature", "top_p", "max_tokens", "stop", "tool_choice", "parallel_tool_calls", "reasoning_effort"]
-}
+_SAMPLING = ("temperature", "top_p", "max_tokens", "stop")
+_SETTINGS = (*_SAMPLING, "tool_choice", "parallel_tool_calls", "reasoning_effort")
 _BETWEEN_CALLS = re.compile(r"(?:[\s,\[\]]|</?tool_call>)*")
 _NAME = re.compile(r'"name"\s*:\s*"([\w-]+)"')
 _JSON = json.JSONDecoder(strict=False)  # Models write line breaks inside strings.
@@ -122,7 +122,11 @@ class Reader:
 
     def completion(self, done: Done) -> Completion:
         self._draft.write(self._said, self._held)
-        self._read_calls("".join(self._calls))
+        said, calls = self._said.text, "".join(self._calls)
+        if said and not unquoted(said + calls).startswith(_OPEN, len(said)):
+            self._draft.write(self._said, calls)  # The model only quotes a call.
+        else:
+            self._read_calls(calls)
         return self._draft.completion(
             "length" if done.cut else "stop", Usage(done.input, done.output, done.cached)
         )

@@ -20,6 +20,7 @@ COMMANDS = {
     "sessions": "Look into and manage sessions.",
     "tools": "List the tools, or run one with no model.",
     "mcp": "Serve the tools over MCP, or sign in to a server.",
+    "doctor": "Check the set-up, and try a model.",
     "auth": "Store providers' keys.",
 }
 

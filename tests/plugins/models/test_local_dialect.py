@@ -50,6 +50,12 @@ def test_calls_are_read_however_the_reply_is_split(reply, expected, size):
     assert read(reply, size) == expected
 
 
+@pytest.mark.parametrize("quoted", ["Write `{}`.", "So:\n```\n{}\n```", "It says:\n> {}"])
+def test_a_call_that_is_only_quoted_does_not_run(quoted):
+    reply = quoted.format(f"<tool_call>{ADA}</tool_call>")
+    assert read(reply) == [Text(reply)]
+
+
 def test_text_is_passed_on_before_the_reply_ends():
     chunks = []
     Reader(chunks.append, ["greet"]).feed(Piece("Let me see. <tool"))
