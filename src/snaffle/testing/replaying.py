@@ -15,7 +15,8 @@ import msgspec
 
 from snaffle.harness import StrPath, open_harness
 from snaffle.kernel import Context, Next, SnaffleError, Target
-from snaffle.services.content import Content, Image, Text, ToolCall, text_of
+from snaffle.plugins.core.roles import TRANSFER
+from snaffle.services.content import Content, Document, Image, Text, ToolCall, text_of
 from snaffle.services.lines import parse
 from snaffle.services.llm import Completion, ModelError, Stream
 from snaffle.services.log import (
@@ -80,7 +81,7 @@ async def replay(
     `workspace` is given they run in an empty scratch folder.
     """
     events = _read(Path(recording)) if isinstance(recording, str | os.PathLike) else recording
-    recorded = {e.call_id: e for e in events if type(e) is ToolResult and not _cut_short(e)}
+    recorded = {e.call_id: e for e in events if type(e) is ToolResult and _replayable(e)}
     model, main = ScriptedModel(), ""
 
     def offline(ctx: Context) -> None:
@@ -88,7 +89,7 @@ async def replay(
             if event.session == main:
                 return await model.stream(event.request, event.on_chunk)
             try:  # What a tool's own model said, as a subagent's does, is known only from the tool's result.
-                return Completion(recorded[current_call().call_id].content)
+                return Completion((Text(text_of(recorded[current_call().call_id].content)),))
             except (SnaffleError, KeyError):
                 raise ModelError(
                     "A replay asks no model, and this request is not in the recording."
@@ -128,10 +129,12 @@ def _read(path: Path) -> Sequence[SessionEvent]:
     return parse(path.stem, data.removeprefix(codecs.BOM_UTF8).split(b"\n")).whole().events
 
 
-def _cut_short(result: ToolResult) -> bool:
-    """A call that was stopped, or lost in a crash, has no result to compare with, and is not run."""
+def _replayable(result: ToolResult) -> bool:
+    """Leave out what no tool gave: a call that was cut short or imported, a typed answer and a hand-off."""
     stopped = result.is_error and text_of(result.content).startswith("The turn ended ")
-    return stopped or result.source == "session"
+    return not (
+        stopped or result.source in ("session", "history", "output") or result.name.startswith(TRANSFER)
+    )
 
 
 def _exchanges(
@@ -143,13 +146,13 @@ def _exchanges(
     for event in [*events, TurnEnd("interrupted")]:
         if type(event) is UserMessage and event.source == "user" and not replies:
             prompt = event.content
-        elif type(event) is AssistantMessage:
+        elif type(event) is AssistantMessage and event.source != "history":
             content = tuple(b for b in event.content if type(b) is not ToolCall or b.call_id in recorded)
             replies.append(Completion(content))
             if ToolCall not in map(type, content):
                 yield prompt, replies
                 replies = []
-        elif type(event) is TurnEnd and replies:
+        elif type(event) is TurnEnd and event.reason != "paused" and replies:
             yield prompt, [*replies, Completion((Text("(The recorded turn ends here.)"),))]
             replies = []
 
@@ -179,7 +182,7 @@ def _lines(result: ToolResult | None) -> list[str]:
         return ["(not reached)"]
     lines = ["(error)"] if result.is_error else []
     for block in result.content:
-        if isinstance(block, Image):
+        if isinstance(block, Image | Document):
             lines.append(f"({block.media_type}, {len(block.data):,} bytes, CRC {zlib.crc32(block.data):08x})")
         else:
             lines += block.text.split("\n")

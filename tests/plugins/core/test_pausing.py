@@ -15,6 +15,7 @@ from snaffle.services.history import request_at
 from snaffle.services.log import ToolCalled, ToolResult, TurnEnd
 from snaffle.services.tools import Ask, Call, Deny, PreExecute, ToolError, Tools, tool
 from snaffle.testing import ScriptedModel, call
+from snaffle.testing.replaying import replay
 
 
 class Shop:
@@ -330,3 +331,12 @@ async def test_a_stop_beside_a_paused_call_gives_every_call_its_result():
         reply = await agent.run("Go.")
     assert (reply.reason, reply.pending, shop.ran) == ("stopped", (), [])
     await shop.check_law_20()
+
+
+async def test_a_session_with_a_pause_nested_calls_and_a_typed_answer_replays():
+    shop = Shop(call("refund", what="a"), call("script", names=["mail"]), call("final_answer", value=7))
+    [waiting] = await shop.pause(output=int)
+    async with shop.open() as agent:
+        await agent.resume({waiting.call_id: True})
+    again = await replay(agent.session.events, profile="minimal", plugins=[shop], approve=lambda _: True)
+    assert (again.calls, again.differences, shop.ran) == (3, [], ["a", "mail"] * 2)
