@@ -29,7 +29,7 @@ async def apply(
     """Connect to each server, and return once each has listed its tools or failed to start."""
     require("mcp", "mcp")
     # The SDK takes most of a second to import, and sessions may be running.
-    await in_thread(importlib.import_module, "mcp.client.oauth")
+    await in_thread(importlib.import_module, "snaffle.plugins.mcp.connection")
     from snaffle.plugins.mcp.asking import Asker
     from snaffle.plugins.mcp.connection import Connection
     from snaffle.plugins.mcp.offering import Offering

@@ -44,7 +44,8 @@ class Asker:
         if not calls or any(each.agent is not calls[0].agent for each in calls):
             return None
         text = self._mask(f'The MCP server "{self._server}" {text}')
-        return await self._ctx.serial(Question(calls[-1], text, tuple(map(self._mask, options))))
+        answer = await self._ctx.serial(Question(calls[-1], text, tuple(map(self._mask, options))))
+        return answer if isinstance(answer, str) else None
 
     async def agrees(self, text: str) -> bool | None:
         """Ask a question of yes or no. Return None if there is nobody to ask."""

@@ -23,6 +23,7 @@ _WITHOUT = ("mcp.excluded", "excludeMCPServers", "disabledMcpjsonServers", "disa
 _WITHOUT_TOOLS = ("excludeTools", "tools.exclude")
 _INPUTS = ("inputs", "mcp.inputs")
 _APPLIED = (*_SERVERS, *_ONLY, *_WITHOUT, *_WITHOUT_TOOLS, *_INPUTS)
+_RESTRICTS = re.compile("(?i)(allow|block|den|disable|enable|exclude|include).*(server|tool)")
 _ABOUT_SERVERS = re.compile("(?i)mcp|context_server")
 
 
@@ -54,7 +55,7 @@ class Config:
                 raise FieldError('beside "file" nothing else can be set.', (others[0],))
             return cls(file=convert(raw["file"], Path))
         settings = _Settings(raw)
-        if not settings.entries and not settings.lists_servers:
+        if not settings.lists_servers and (_is_entry("", raw) or not settings.entries):
             return cls({"": read_entry(raw)})
         for key in settings.unapplied():
             problem = "nothing else that concerns the servers can be set beside them. Move it into an entry."
@@ -123,7 +124,7 @@ class _Settings:
             key
             for key, value in self._values.items()
             if key not in (*_APPLIED, *entries) and not is_note(key)
-            if not self.lists_servers or is_setting(key) or _ABOUT_SERVERS.search(f"{key} {value}")
+            if not self.lists_servers or _concerns_servers(key, value)
         ]
 
     def _add(self, way: tuple[str, ...], entry: Any) -> None:
@@ -145,6 +146,10 @@ def _flat(raw: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from ((f"{key}.{inner}", each) for inner, each in value.items())
         else:
             yield str(key), value
+
+
+def _concerns_servers(key: str, value: object) -> bool:
+    return is_setting(key) or bool(_RESTRICTS.search(key) or _ABOUT_SERVERS.search(f"{key} {value}"))
 
 
 def _is_entry(key: str, value: object) -> bool:

@@ -66,14 +66,16 @@ def read_entry(raw: Any) -> Server:
     for key, value in raw.items() if isinstance(raw, Mapping) else ():
         if value is not None and not is_note(key):
             with under(key):
-                for name, each in _translate(_OWN_NAME.get(key, key), value):
+                for name, each in _translate(_OWN_NAME.get(key) or str(key), value):
                     own[name] = _joined(name, own[name], each) if name in own else each
                     written.setdefault(name, key)
     if own.get("disabled") is True:
         return Server(disabled=True)
-    if "args" not in own and isinstance(line := own.get("command"), str) and not os.path.exists(line):
+    if "args" not in own and isinstance(line := own.get("command"), str):
         with contextlib.suppress(ValueError):  # Cursor takes a whole command line.
-            own["command"], *own["args"] = shlex.split(line)
+            program, *arguments = shlex.split(line)
+            if "/" not in program or os.path.isfile(program):  # Or else it is a path with a space in it.
+                own |= {"command": program, "args": arguments}
     try:
         server: Server = convert(own if isinstance(raw, Mapping) else raw, Server)
     except FieldError as error:
@@ -96,7 +98,7 @@ def _translate(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     match key, value:
         case "command", {"path": program, **rest}:  # Zed.
             yield "command", program
-            yield from ((name, each) for name, each in rest.items() if each is not None)
+            yield from ((str(name), each) for name, each in rest.items() if each is not None)
         case "command", [program, *arguments]:
             yield from (("command", program), ("args", arguments))
         case "type", str():
@@ -106,6 +108,8 @@ def _translate(key: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield "disabled", not convert(value, bool)
         case "timeout", int() | float() if value > _LONGEST_IN_SECONDS:
             yield "timeout", value / 1000
+        case "startupTimeout", int() | float() if value > _LONGEST_IN_SECONDS:
+            yield from _translate("startup_timeout_ms", value)
         case "tool_timeout_sec", _:
             yield "timeout", value
         case "startup_timeout_sec" | "startup_timeout_ms", _:

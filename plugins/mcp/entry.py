@@ -23,6 +23,10 @@ def as_text(value: Value) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def _trimmed(text: str) -> str:
+    return text.strip()
+
+
 @attrs.frozen(kw_only=True)
 class OAuth:
     """How to sign in to a server. Most servers need none of it, as they describe themselves."""
@@ -63,7 +67,7 @@ class Server:
     envFile: Path | None = None
     cwd: Path | None = None
 
-    url: str = attrs.field(default="", converter=str.strip)
+    url: str = attrs.field(default="", converter=_trimmed)
     headers: dict[str, Value] = attrs.Factory(dict)
     oauth: OAuth = OAuth()
 

@@ -21,7 +21,8 @@ BEARER = {"Authorization": f"Bearer {KEY}"}
 FILES = {
     "claude_desktop_config.json": (
         """{"globalShortcut": "", "preferences": {"menuBarEnabled": false},
-            "mcpServers": {"a": {"command": "npx", "args": ["-y", "notes"], "env": null}}}""",
+            "mcpServers": {"a": {"command": "npx", "args": ["-y", "notes"], "env": null,
+            "startupTimeout": 30000}}}""",
         {"a": NPX},
     ),
     "claude_code.mcp.json": (
@@ -173,6 +174,13 @@ def test_a_restriction_among_the_other_settings_is_never_passed_over_in_silence(
     assert load(tmp_path / "settings.json").warnings[0].endswith("does not apply: permissions.")
     with pytest.raises(ConfigError, match="permissions: nothing else"):
         convert(settings, Config)
+    with pytest.raises(ConfigError, match="blockedServers: nothing else"):
+        convert({"mcpServers": {}, "blockedServers": ["a"]}, Config)
+
+
+def test_a_path_with_a_space_is_one_program_and_a_note_is_no_server():
+    entry = {"command": "./my tools/run", "author": {"url": URL}}
+    assert convert(entry, Config).servers == {"": Server(command="./my tools/run")}
 
 
 @pytest.mark.parametrize(
