@@ -34,6 +34,7 @@ class Config:
 
 
 def apply(ctx: Context, tools: Tools, config: Config) -> None:
+    """Cut each result that is over the limit, and register `read_result`."""
     limit, room = config.max_chars, config.max_chars - _NOTE_ROOM
     indexes: weakref.WeakKeyDictionary[Agent, dict[str, list[str]]] = weakref.WeakKeyDictionary()
 
@@ -47,7 +48,7 @@ def apply(ctx: Context, tools: Tools, config: Config) -> None:
 
     def review(event: PostExecute) -> Awaitable[Rewrite | None] | Rewrite | None:
         call, outcome = event.call, event.outcome
-        if not call.agent or call.background:  # There is no model, or it reads through job_output.
+        if not call.agent or call.background or call.parent:  # No model reads it, or only by job_output.
             return None
         content = tuple([_bounded(block) for block in outcome.content])
         if len(text := text_of(content)) > limit and call.name not in config.whole:

@@ -45,12 +45,10 @@ class Converter:
         return self._convert(value, self._forms(self._root))
 
     def _convert(self, value: Any, forms: list[Schema]) -> Any:
-        if not (fitting := [form for form in forms if _takes(form, value)]):
+        if not (fitting := _fitting(forms, value)):
             meant = _meant(value)
-            if not (fitting := [form for form in forms if _takes(form, meant)]):
-                meant = whole(meant)
-                fitting = [form for form in forms if _takes(form, meant)]
-            if not fitting:
+            meant = meant if _fitting(forms, meant) else whole(meant)
+            if not (fitting := _fitting(forms, meant)):
                 return value
             value = meant
         if not isinstance(value, dict | list) or {} in fitting:
@@ -62,6 +60,12 @@ class Converter:
         places = [
             [each for form in forms for each in self._forms(_item(form, at))] for at in range(fixed + 1)
         ]
+        if not fixed and not any("enum" in form or "const" in form for form in places[0]):
+            samples = [
+                kind() for kind in set(map(type, items))
+            ]  # One of each kind can speak for a long list.
+            if all(not isinstance(each, dict | list) and _fitting(places[0], each) for each in samples):
+                return items
         converted = [self._convert(item, places[min(at, fixed)]) for at, item in enumerate(items)]
         return items if all(new is old for new, old in zip(converted, items, strict=True)) else converted
 
@@ -71,7 +75,7 @@ class Converter:
         converted, changed = {}, False
         for key, item in record.items():
             allowed = [each for form in forms for each in self._forms(_property(form, key))]
-            if item is None and not any(_takes(each, None) for each in allowed) and _optional(forms, key):
+            if item is None and not _fitting(allowed, None) and _optional(forms, key):
                 changed = True
             else:
                 converted[key] = self._convert(item, allowed)
@@ -83,7 +87,7 @@ class Converter:
         for key, item in record.items():
             allowed = self._forms(_property(form, key))
             is_tag = all("const" in each or "enum" in each for each in allowed)
-            if is_tag and item is not None and not any(_takes(each, item) for each in allowed):
+            if is_tag and item is not None and not _fitting(allowed, item):
                 return False
         return all(key in record for key in _required(form))
 
@@ -133,6 +137,10 @@ class Converter:
 def _states_type(schema: Any) -> bool:
     keywords = ("type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf")
     return isinstance(schema, dict) and any(keyword in schema for keyword in keywords)
+
+
+def _fitting(forms: list[Schema], value: Any) -> list[Schema]:
+    return [form for form in forms if _takes(form, value)]
 
 
 def _takes(form: Schema, value: Any) -> bool:

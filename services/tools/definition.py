@@ -1,5 +1,6 @@
 """A tool, and the two ways to write one."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypedDict, Unpack, overload
@@ -77,6 +78,8 @@ class Tool(Generic[P, R]):
     """By argument: how permission rules are matched against it, where a glob would be unsafe."""
     fault: str | None = None
     """What is wrong with the definition. Registering it raises this, as the plugin can then be named."""
+    complete: "Callable[[Tool], Tool] | None" = None
+    """Reads a faulty tool's hints again at registration, as they may name a class that was defined later."""
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         function: Callable[..., R] = self.function or self.execute
@@ -146,20 +149,22 @@ def tool(
             return attrs.evolve(fn, name=renamed, description=described, **options)
         inner = named(fn, "__name__")
         title = str(getattr(inner, "__name__", type(inner).__name__)) if name is None else name
-        try:
-            signature = read_signature(fn, Call)
-        except (TypeError, ValueError, NameError, AttributeError) as error:
-            return Tool(name=title, execute=fn, fault=str(error))
-        return Tool(
-            name=title,
-            description=signature.description if description is None else description,
-            input=signature.input,
-            output=signature.output,
-            execute=lambda arguments: signature.call(arguments, current_call()),
-            function=fn,
-            blocking=_blocks(fn),
-            **options,
-        )
+        signature = functools.cache(lambda: read_signature(fn, Call))
+
+        def complete(made: Tool) -> Tool:
+            try:
+                read = signature()
+            except (TypeError, ValueError, NameError, AttributeError) as error:
+                return attrs.evolve(made, fault=str(error), complete=complete)
+            described = made.description or (read.description if description is None else description)
+            return attrs.evolve(
+                made, description=described, input=read.input, output=read.output, fault=None, complete=None
+            )
+
+        def execute(arguments: Arguments) -> Any:
+            return signature().call(arguments, current_call())
+
+        return complete(Tool(name=title, execute=execute, function=fn, blocking=_blocks(fn), **options))
 
     if fn is not None and not callable(fn):
         raise PluginError(f"Write @tool(name={fn!r}), not @tool({fn!r}).")

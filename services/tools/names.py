@@ -56,7 +56,7 @@ def _find(name: str, written_in: Any) -> Any:
                         f'"{name}" is needed at run time, and its import failed: {error}'
                     ) from None
                 return scope[name]
-    raise NameError(f'"{name}" is not defined. Define or import it above the tool')
+    raise NameError(f'"{name}" is not defined. Define or import it at the top level of the module')
 
 
 def _imports_for_the_checker(module: types.ModuleType | None) -> Iterator[ast.Import | ast.ImportFrom]:

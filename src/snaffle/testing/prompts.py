@@ -91,11 +91,13 @@ class PromptContract:
             assert "Be kind." not in (await bench.sent(agent)).system
 
     async def test_a_plugin_can_narrow_the_offer_while_it_is_loaded(self, bench: _Bench) -> None:
+        def greet() -> None: ...
+
         def guest(prompt: Prompt) -> None:
             prompt.narrow(lambda _, offered: tuple(each for each in offered if each.name != "greet"))
 
         async with bench.open() as (harness, _, agent):
-            harness.tools.register(tool(name="greet")(lambda: "Hello."))
+            harness.tools.register(tool(greet))
             loaded = await harness.kernel.load(guest)
             assert "greet" not in [each.name for each in (await bench.sent(agent)).tools]
             await loaded.unload()
