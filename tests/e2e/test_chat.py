@@ -186,7 +186,7 @@ def test_cards_approvals_and_questions(chat, tmp_path):
         for shown in (
             "│ [>] Fix it\n",
             "│ -a - b\n  │ +a + b\n",
-            "✗ Denied by user: Not that.\n",
+            "✗ Denied by user: Not that. ",
             "← Ran it.\n",
         ):
             assert shown in tty.text
