@@ -21,7 +21,7 @@ from snaffle.services.llm import Chunk, ModelError
 from snaffle.services.log import EndReason, Pending, SessionEvent, TurnEnd, Usage, UserQueued
 from snaffle.services.metadata import Metadata
 from snaffle.services.model_settings import ModelSettings
-from snaffle.services.output import NoAnswer, Output
+from snaffle.services.output import NoAnswer
 from snaffle.services.roles import RoleOptions
 from snaffle.services.sessions import Session
 from snaffle.services.streams import EventStream
@@ -154,7 +154,7 @@ class Agent(Protocol):
         self,
         prompt: Input | UserQueued,
         *,
-        output: TypeForm[T] | Output[T] | None = None,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         on_event: OnEvent | None = None,
         key: str | None = None,
         **options: Unpack[RunOptions],
@@ -171,7 +171,7 @@ class Agent(Protocol):
         self,
         answers: Answers,
         *,
-        output: TypeForm[T] | Output[T] | None = None,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         on_event: OnEvent | None = None,
         **options: Unpack[RunOptions],
     ) -> Reply[T]:
@@ -185,7 +185,7 @@ class Agent(Protocol):
         self,
         prompt: Input | UserQueued | Answers,
         *,
-        output: TypeForm[T] | Output[T] | None = None,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         key: str | None = None,
         **options: Unpack[RunOptions],
     ) -> AbstractAsyncContextManager[TurnStream[T]]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic
+from typing import Any, overload
 
 import attrs
 from typing_extensions import TypeForm, TypeVar
 
 from snaffle.kernel import SnaffleError
 
-T_co = TypeVar("T_co", default=Any, covariant=True)
+T = TypeVar("T")
 
 
 class NoAnswer(SnaffleError):
@@ -17,16 +17,25 @@ class NoAnswer(SnaffleError):
 
 
 @attrs.frozen
-class Output(Generic[T_co]):
-    """The long form of `output=`, for a JSON Schema or to change how the answer is got.
+class Output:
+    """A type or a JSON Schema, and how to get an answer of that form. `output_of` makes one."""
 
-    await agent.run("File it.", output=Output(Ticket, retries=5))
-    await agent.run("Count them.", output=Output({"type": "integer"}))
+    form: Any
+    retries: int = attrs.field(validator=attrs.validators.ge(0))
+    native: bool
+
+
+@overload
+def output_of(form: dict[str, Any], *, retries: int = ..., native: bool = ...) -> TypeForm[Any]: ...
+@overload
+def output_of(form: TypeForm[T], *, retries: int = ..., native: bool = ...) -> TypeForm[T]: ...
+def output_of(form: Any, *, retries: int = 2, native: bool = True) -> Any:
+    """Return a value for `output=` that takes a JSON Schema, or changes how the answer is got.
+
+        await agent.run("File it.", output=output_of(Ticket, retries=5))
+        await agent.run("Count them.", output=output_of({"type": "integer"}))
+
+    An invalid answer goes back to the model `retries` times, and then the run raises `NoAnswer`. Without
+    `native`, the answer comes through a tool even where the provider has structured output.
     """
-
-    form: TypeForm[T_co] | dict[str, Any]
-    """Any type that a tool's parameter may have, or a JSON Schema."""
-    retries: int = attrs.field(default=2, kw_only=True, validator=attrs.validators.ge(0))
-    """How often an invalid answer goes back to the model before the run raises `NoAnswer`."""
-    native: bool = attrs.field(default=True, kw_only=True)
-    """False takes the answer through a tool even where the provider has structured output."""
+    return Output(form, retries, native)

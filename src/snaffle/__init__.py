@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from snaffle.services.loop import Turn as Turn
     from snaffle.services.model_settings import ModelSettings as ModelSettings
     from snaffle.services.output import NoAnswer as NoAnswer
-    from snaffle.services.output import Output as Output
+    from snaffle.services.output import output_of as output_of
     from snaffle.services.prompt import Prompt as Prompt
     from snaffle.services.roles import Role as Role
     from snaffle.services.sessions import Sessions as Sessions
@@ -50,7 +50,7 @@ else:
         "services.llm": "Llm ModelError",
         "services.loop": "Loop Turn",
         "services.model_settings": "ModelSettings",
-        "services.output": "NoAnswer Output",
+        "services.output": "NoAnswer output_of",
         "services.prompt": "Prompt",
         "services.roles": "Role",
         "services.sessions": "Sessions",

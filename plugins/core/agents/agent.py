@@ -209,7 +209,7 @@ class LiveAgent:
         await self.scope.unload()
 
     def _form(self, output: object, *, resuming: bool = False) -> Form | None:
-        if output is None and resuming and (earlier := self.session.history.options):
+        if output in (None, str) and resuming and (earlier := self.session.history.options):
             output = earlier.output_schema
         return None if output is None or output is str else Form(output, self._spine.llm)
 

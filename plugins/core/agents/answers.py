@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import attrs
 import msgspec
@@ -22,7 +22,7 @@ from snaffle.services.log import (
     ToolSchema,
 )
 from snaffle.services.loop import Loop, Turn
-from snaffle.services.output import NoAnswer, Output
+from snaffle.services.output import NoAnswer, Output, output_of
 from snaffle.services.tools import Invalid, json_shape, shape_of
 from snaffle.services.tools.schemas import read_json
 
@@ -35,8 +35,8 @@ _OWN_REFERENCE = re.compile(rb'(?<!\\)("\$ref":"#)(?!/\$defs/|/definitions/)(?=[
 class Form:
     """What one run's answer must look like, and how the model is asked for it."""
 
-    def __init__(self, output: object, llm: Llm) -> None:
-        self.output: Output = output if isinstance(output, Output) else Output(output)  # type: ignore[arg-type]
+    def __init__(self, output: Any, llm: Llm) -> None:
+        self.output: Output = output if isinstance(output, Output) else cast(Any, output_of(output))
         form = self.output.form
         try:
             self.shape = json_shape(form) if isinstance(form, dict) else shape_of(form)

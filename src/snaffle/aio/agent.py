@@ -16,7 +16,6 @@ from snaffle.services import agents
 from snaffle.services.agents import Input, OnEvent, Reply, RunOptions, T, T_co
 from snaffle.services.approval import Answers
 from snaffle.services.log import UserQueued
-from snaffle.services.output import Output
 from snaffle.services.streams import StreamEvent, ToolProgress
 
 if TYPE_CHECKING:
@@ -80,7 +79,7 @@ class Agent(_Agent):
         self,
         prompt: Input | UserQueued,
         *,
-        output: TypeForm[T] | Output[T] | None = None,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         on_event: OnEvent | None = None,
         key: str | None = None,
         **options: Unpack[RunOptions],
@@ -95,7 +94,7 @@ class Agent(_Agent):
         self,
         answers: Answers,
         *,
-        output: TypeForm[T] | Output[T] | None = None,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         on_event: OnEvent | None = None,
         **options: Unpack[RunOptions],
     ) -> Reply[T]:
@@ -109,7 +108,7 @@ class Agent(_Agent):
         self,
         prompt: Input | UserQueued | Answers,
         *,
-        output: TypeForm[T] | Output[T] | None = None,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         key: str | None = None,
         **options: Unpack[RunOptions],
     ) -> AbstractAsyncContextManager[TurnStream[T]]:

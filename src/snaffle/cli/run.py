@@ -27,7 +27,7 @@ from snaffle.kernel import ConfigError
 from snaffle.services.control import clean
 from snaffle.services.llm import Chunk
 from snaffle.services.log import SessionEvent
-from snaffle.services.output import Output
+from snaffle.services.output import output_of
 
 _QUIET = 0.5
 """Seconds that stdin gets to end in before we say that we are waiting for it."""
@@ -55,8 +55,9 @@ def command(
     What is piped to stdin is sent after PROMPT, or as the prompt if that is - or is left out.
     """
     text = _read_prompt(prompt, use_stdin=not no_stdin and not any(map(_is_stdin, options.patches)))
-    output = None if output_schema is None else Output(output_schema)
-    live = not (as_json or output) and sys.stdout.isatty()
+    typed = output_schema is not None
+    output = str if output_schema is None else output_of(output_schema)
+    live = not (as_json or typed) and sys.stdout.isatty()
     progress = TurnPrinter(live)
     keep_stdout()
 
@@ -71,7 +72,7 @@ def command(
             agent = await open_agent(harness, session, resume, max_steps)
             try:
                 reply = await agent.run(text, output=output, on_event=on_event)
-                if output and not as_json:
+                if typed and not as_json:
                     if reply.reason == "completed":  # Nothing but a valid answer goes to stdout.
                         print_json(reply.output)
                 elif reply.text and not (as_json or live):

@@ -11,7 +11,7 @@ from snaffle.kernel import SnaffleError
 from snaffle.services.agents import Reply
 from snaffle.services.approval import Answer
 from snaffle.services.log import EndReason, Pending, Usage
-from snaffle.services.output import Output
+from snaffle.services.output import output_of
 from snaffle.support.tracebacks import describe
 
 
@@ -44,7 +44,7 @@ class Turn:
         agent = await harness.agent(
             session=self.session, create=True, model=self.model, max_steps=self.max_steps
         )
-        output = None if self.output_schema is None else Output(self.output_schema)
+        output = str if self.output_schema is None else output_of(self.output_schema)
         try:
             reply = await agent.run(self.prompt, output=output, key=self.key)
             due = self.answers.keys() & {call.call_id for call in reply.pending}

@@ -156,6 +156,15 @@ class StoreContract:
         found = [(info.id, info.workspace, info.parent, info.problem) for info in await replica.list()]
         assert found == [("a", "/work", None, None), ("c", "/work", None, None), ("b", "/work", "a", None)]
 
+    async def test_sessions_are_found_by_metadata(self, store: SessionStore, replica: SessionStore) -> None:
+        async with open_sessions(store) as sessions:
+            for id, tenant in {"a": "acme", "b": "other"}.items():
+                session = await sessions.create(Path("/work"), id=id, metadata={"tenant": tenant, "user": 1})
+                await session.aclose()
+        async with open_sessions(replica) as sessions:
+            [found] = await sessions.list(metadata={"tenant": "acme"})
+        assert (found.id, found.metadata) == ("a", {"tenant": "acme", "user": 1})
+
     async def test_a_bad_header_does_not_break_the_listing(self, store: SessionStore) -> None:
         await _put(store, "good", _lines("good", 1))
         await _put(store, "bad", [b"not JSON"])

@@ -8,7 +8,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from snaffle import Budget, ConfigError, Llm, ModelError, NoAnswer, Output, tool
+from snaffle import Budget, ConfigError, Llm, ModelError, NoAnswer, output_of, tool
 from snaffle.services.content import Text, ToolCall
 from snaffle.services.history import request_at
 from snaffle.services.llm import Completion, Provider
@@ -52,7 +52,7 @@ def answer(**fields):
         (int, {"value": "2"}, 2),
         (Ticket | None, {"value": None}, None),
         (dict[str, int], {"value": {"value": 3}}, {"value": 3}),
-        (Output({"type": "array", "items": {"$ref": "#"}}), {"value": [[], [[]]]}, [[], [[]]]),
+        (output_of({"type": "array", "items": {"$ref": "#"}}), {"value": [[], [[]]]}, [[], [[]]]),
     ],
 )
 @pytest.mark.parametrize("native", [False, True])
@@ -87,7 +87,7 @@ async def test_an_invalid_answer_goes_back_with_the_reason():
 async def test_the_retries_are_bounded_and_the_key_can_try_again(bad):
     async with scripted([bad, bad, answer(title="a")], look) as (harness, model), harness.agent() as agent:
         with pytest.raises(NoAnswer, match="asked 2 times"):
-            await agent.run("Go.", output=Output(Ticket, retries=1), key="k")
+            await agent.run("Go.", output=output_of(Ticket, retries=1), key="k")
         assert len(model.requests) == 2
         assert (await agent.run("Go.", output=Ticket, key="k")).output == Ticket("a")
     assert_sound(agent.session.events)
@@ -125,7 +125,7 @@ async def test_a_key_that_was_run_for_text_gives_no_typed_answer():
             await agent.run("Go.", key="k", output=Ticket)
 
 
-@pytest.mark.parametrize("output", [open, Output({"type": "nothing"})])
+@pytest.mark.parametrize("output", [open, output_of({"type": "nothing"})])
 async def test_an_impossible_output_is_refused_before_the_turn(output):
     async with scripted([]) as (harness, _), harness.agent() as agent:
         with pytest.raises(ConfigError, match="output"):
