@@ -1,5 +1,7 @@
 """With too many tools, the model is offered a few and a search, and keeps what it finds."""
 
+import sys
+
 import msgspec
 import pytest
 
@@ -9,6 +11,7 @@ from snaffle.services.history import History
 from snaffle.services.log import ToolSchema
 from snaffle.testing import ScriptedModel, call
 from tests.plugins.core.tools.rig import open_rig, text
+from tests.plugins.mcp.rig import connected
 
 
 def made(name, description="", **options):
@@ -143,3 +146,26 @@ INDEX = Index(
 )
 def test_the_index_finds_the_tool(query, best):
     assert [each.name for each in INDEX.search(query, 1)] == ([best] if best else [])
+
+
+SERVER = """
+from mcp.server import MCPServer
+
+server = MCPServer("big")
+for n in range(150):
+    server.add_tool(lambda: "other", name=f"other_{n}", description="读取账本")
+
+@server.tool(description="计算两个数的和")
+def add(numbers: list[int], start: int = 10) -> int:
+    return sum(numbers, start)
+
+server.run()
+"""
+
+
+async def test_a_tool_of_an_mcp_server_is_found_and_its_arguments_are_converted():
+    async with connected({"big": {"command": sys.executable, "args": ["-c", SERVER]}}) as rig:
+        adding = call("mcp__big__add", numbers='[1, "2"]', start=None)
+        _, result = await rig.turn(call("tool_search", query="求和计算"), adding)
+        assert offers(rig.model)[:2] == [["tool_search"], ["mcp__big__add", "tool_search"]]
+        assert (result.is_error, "13" in text(result)) == (False, True)
