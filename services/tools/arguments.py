@@ -58,15 +58,20 @@ def _about_the_type(info: Any) -> list[Any]:
 
 def arguments_shape(fields: Sequence[Field], about: dict[str, str]) -> Shape:
     """Return the shape that parses to a dict by these fields' names. Raises `TypeError` for a bad type."""
-    stand_ins, parameters, read = StandIns(), [], []
-    for field in fields:
-        try:
-            parameters.append(each := _Parameter.of(field))
-            hint = Any if each.theirs else stand_ins.replace(each.hint)
-            decoder(hint)
-            stand_ins.schema(hint)
-        except TypeError as error:
-            raise TypeError(f'the type of "{field.name}" cannot be described: {error}') from None
+    try:
+        return _shape([_Parameter.of(field) for field in fields], about)
+    except TypeError as error:
+        if len(fields) == 1:
+            raise TypeError(f'the type of "{fields[0].name}" cannot be described: {error}') from None
+        for field in fields:
+            arguments_shape([field], about)  # The one at fault raises, with its name.
+        raise
+
+
+def _shape(parameters: Sequence[_Parameter], about: dict[str, str]) -> Shape:
+    stand_ins, read = StandIns(), []
+    for each in parameters:
+        hint = Any if each.theirs else stand_ins.replace(each.hint)
         read.append((each.name, hint) if each.default is REQUIRED else (each.name, hint, msgspec.UNSET))
     keys = {each.name: each.keys[0] for each in parameters}
     struct = msgspec.defstruct("_Arguments", read, kw_only=True, forbid_unknown_fields=True, rename=keys)

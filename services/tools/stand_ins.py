@@ -22,7 +22,7 @@ import msgspec
 
 from snaffle.services.tools.constraints import is_record, parts_of
 from snaffle.services.tools.conversion import Schema
-from snaffle.services.tools.names import field_hints
+from snaffle.services.tools.names import field_hints, resolve
 from snaffle.services.tools.schemas import Invalid, checker, nodes
 from snaffle.services.tools.values import WRITTEN_AS_TEXT, stated_default
 
@@ -36,6 +36,7 @@ _CONTAINERS: dict[Any, tuple[Any, Callable[[Any], Any]]] = {
     collections.deque: (list, collections.deque),
     collections.abc.Iterable: (list, list),
     collections.OrderedDict: (dict, collections.OrderedDict),
+    collections.defaultdict: (dict, lambda items: collections.defaultdict(None, items)),
 }
 """What each is read as, and what then makes it."""
 _NO_SECONDS = re.compile(r"((?:^|[Tt ])\d\d:\d\d)(?=$|[Zz+-])")
@@ -194,20 +195,30 @@ class StandIns:
         return made
 
     def _by_name(self, hint: Any, origin: Any, arguments: tuple[Any, ...]) -> _StandIn:
-        """Stand in for a record or an alias, through a struct that has its fields."""
+        """Stand in for an alias, or for a record through a struct that has its fields."""
         for known, made in self._named:
             if known == hint:
                 return made
-        made = self._make(lambda raw: build(inner.decode(msgspec.json.encode(raw))), lambda each: each[0])
-        self._named.append((hint, made))
         given = dict(zip(getattr(origin, "__parameters__", ()), arguments, strict=False))
-        build: Callable[[Any], Any]
+        title = f"{origin.__name__}_{len(self._named)}"
+
+        def read(raw: Any) -> Any:
+            value = inner.decode(msgspec.json.encode(raw))
+            return origin(**given_fields(value)) if is_record(origin) else value
+
+        def describe(schemas: list[Schema]) -> Schema:
+            if is_record(origin):
+                return schemas[0]
+            self._definitions[title] = schemas[0]  # An alias may refer to itself, which takes a `$ref`.
+            return {"$ref": f"#/$defs/{title}"}
+
+        self._named.append((hint, made := self._make(read, describe)))
         if is_record(origin):
-            member = self._struct(origin, given)
-            build = lambda read: origin(**given_fields(read))  # noqa: E731
+            made.members = [self._struct(origin, given)]
         else:
-            member, build = self.replace(_filled(origin.__value__, given)), lambda read: read
-        made.members, inner = [member], decoder(member)
+            aliased = resolve(origin.__value__, origin, {origin.__name__: origin})
+            made.members = [self.replace(_filled(aliased, given))]
+        inner = decoder(made.members[0])
         return made
 
     def _struct(self, record: Any, given: dict[Any, Any]) -> type:

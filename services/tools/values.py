@@ -21,6 +21,7 @@ WRITTEN_AS_TEXT = (
     ipaddress.IPv4Network,
     ipaddress.IPv6Network,
     fractions.Fraction,
+    complex,
 )
 """Classes whose instances are made from a string, and give it back from `str`."""
 

@@ -88,6 +88,7 @@ class PipelineTools(Service):
             raise PluginError(
                 f"{plugin}: {definition!r} is not a tool. Make one with @tool or define_tool()."
             )
+        definition = definition.complete(definition) if definition.complete else definition
         name = definition.name
         if not (isinstance(name, str) and LEGAL_NAME.fullmatch(name)):
             raise PluginError(f'{plugin}: the tool name "{name}" must be 1 to 64 of a-z, A-Z, 0-9, _ and -.')

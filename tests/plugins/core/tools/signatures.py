@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fractions import Fraction as Ratio  # noqa: F401
 
 T = TypeVar("T")
+Nested = TypeAliasType("Nested", int | list["Nested"])
 ID = uuid.UUID(int=1)
 EVENING = dt.datetime(2026, 3, 1, 19, 30)
 
@@ -116,6 +117,9 @@ TYPES = {
     "generic record": (Box[int], {"item": 1}, Box(1)),
     "new type": (NewType("UserId", int), 1, 1),
     "alias": (TypeAliasType("Ids", list[int]), [1], [1]),
+    "recursive alias": (Nested, [1, [2]], [1, [2]]),
+    "default dict": (collections.defaultdict[str, int], {"a": 1}, {"a": 1}),
+    "complex": (complex, "1+2j", 1 + 2j),
     "type variable": (T, 1, 1),
     "int enum": (Level, 2, Level.HIGH),
     "literal bool": (Literal[True], True, True),

@@ -187,6 +187,21 @@ async def test_a_quoted_name_may_be_local():
     assert await run(first, {"basket": {"items": [{"n": 1}]}}) == Item(1)
 
 
+@tool
+async def early(item: "Later") -> int:
+    return item.n
+
+
+@dataclasses.dataclass
+class Later:
+    n: int
+
+
+async def test_a_quoted_name_may_be_defined_below_the_tool():
+    async with open_rig(early) as rig:
+        assert await rig.says("early", item={"n": 1}) == "1"
+
+
 async def test_other_keywords_do_not_reach_what_is_bound():
     def fetch(key: str, call: Call, **query: int):
         return key, query
