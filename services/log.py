@@ -137,6 +137,8 @@ class AgentSetup(_Event, frozen=True, tag="agent/setup"):
     own_tools: tuple[str, ...] = ()
     """The names of the tools that the program gave to it alone."""
     budget: Budget | None = None
+    role_settings: ModelSettings = NO_SETTINGS
+    """These go over `settings`, which are the agent's in every role."""
     own_model: str | None = None
     """While the role has a model of its own, the one that the agent goes back to."""
 

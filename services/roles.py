@@ -63,7 +63,7 @@ class RoleOptions(TypedDict, total=False):
     """The options of an agent that its session keeps. One that is left out stays as the session had it."""
 
     role: Role | None
-    """The role to start in. The options below go over its own."""
+    """The role to start in. `instructions`, `tools` and `handoffs` take the place of its own."""
     instructions: str | None
     """This agent's own system prompt."""
     tools: Sequence[ToolLike] | None
@@ -71,6 +71,7 @@ class RoleOptions(TypedDict, total=False):
     handoffs: Sequence[Role | str] | None
     """The roles that it may hand the conversation over to."""
     settings: ModelSettings | None
+    """For every role. A role's own go over these."""
     budget: Budget | None
     """For the whole session."""
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterator
 
 import attrs
-import msgspec
+from msgspec.structs import replace
 
 from snaffle.kernel import ConfigError, Context, Handle, suggest
 from snaffle.services.agents import Agent, AgentClosed, Agents, PreStep
@@ -17,7 +17,7 @@ from snaffle.services.delegation import delegate
 from snaffle.services.host import Notice
 from snaffle.services.llm import Llm
 from snaffle.services.log import AgentSetup, AssistantMessage, ToolResult
-from snaffle.services.model_settings import NO_SETTINGS, ModelSettings
+from snaffle.services.model_settings import ModelSettings
 from snaffle.services.roles import Role, RoleOptions, Roles, check_type
 from snaffle.services.tools import Call, Tool, ToolError, ToolExpected, Tools, tool
 
@@ -29,8 +29,8 @@ TRANSFER = "transfer_to_"
 class _Part:
     """A role, with its tools made and checked."""
 
-    role: Role
-    shared: tuple[str, ...] | None
+    setup: AgentSetup
+    model: str | None
     own: list[Tool]
     below: frozenset[str]
     """The names of its subagents' own tools. A restriction binds subagents too, so it must allow these."""
@@ -42,7 +42,8 @@ class _Cast:
 
     parts: dict[str, _Part]
     settings: ModelSettings
-    """What holds where a role does not say otherwise."""
+    budget: Budget | None
+    """With `settings`, the agent's in every role."""
     handles: list[Handle] = attrs.Factory(list)
     """The present role's tools and restriction."""
 
@@ -67,59 +68,62 @@ class CastRoles:
         if not (options or stored.seq):
             return
         check_type("budget", options.get("budget"), Budget | None, "a Budget")
+        check_type("settings", options.get("settings"), ModelSettings | None, "a ModelSettings")
         first = _first_role(options)
-        parts = {role.name: await self._part(role, agent) for role in _reachable(first)}
-        cast = self._casts[agent] = _Cast(parts, options.get("settings") or NO_SETTINGS)
-        part = parts.get(stored.role) or parts[first.name]
-        setup = _setup(part, cast)
-        if part.role is first and not options.get("role"):
-            setup = self._kept(agent, setup, stored, options)
-        elif setup.role == stored.role:
-            setup = msgspec.structs.replace(setup, settings=setup.settings.over(stored.settings))
-        self._play(agent, part, setup, options.get("budget") or stored.budget)
+        parts = {role.name: await self._part(role) for role in _reachable(first)}
+        if not options.get("role"):
+            # The options describe the role that the session is in, unless it has gone on to a hand-off's.
+            earlier = _latest(agent, MAIN) if stored.role in parts else stored
+            parts[earlier.role] = self._kept(agent, parts.pop(MAIN), earlier)
+        settings, budget = options.get("settings") or stored.settings, options.get("budget") or stored.budget
+        cast = self._casts[agent] = _Cast(parts, settings, budget)
+        self._play(agent, cast, parts.get(stored.role) or parts[first.name])
 
     def _forget(self, event: AgentClosed) -> None:
         self._casts.pop(event.agent, None)
 
-    def _kept(self, agent: Agent, setup: AgentSetup, stored: AgentSetup, options: RoleOptions) -> AgentSetup:
-        """Return `stored` with what the options change."""
-        if missing := set(stored.own_tools).difference(setup.own_tools) if setup.tools is None else ():
-            text = f"Session {agent.id} goes on without {', '.join(sorted(missing))}."
+    def _kept(self, agent: Agent, part: _Part, earlier: AgentSetup) -> _Part:
+        """Fill in what the options left out from an earlier setup."""
+        given = part.setup
+        tools = earlier if given.tools is None else given
+        if missing := sorted(set(tools.own_tools).difference(given.own_tools)):
+            text = f"Session {agent.id} goes on without {', '.join(missing)}."
             self._ctx.emit(Notice(f"{text} Give its tools and handoffs again when you open it.", "warning"))
-        tools = stored if setup.tools is None else setup
-        return AgentSetup(
-            stored.role,
-            stored.instructions if setup.instructions is None else setup.instructions,
-            options.get("settings") or stored.settings,
-            tools.tools,
-            tuple(dict.fromkeys((*tools.own_tools, *setup.own_tools))),
+        own = tuple(dict.fromkeys((*tools.own_tools, *given.own_tools)))
+        instructions = earlier.instructions if given.instructions is None else given.instructions
+        setup = AgentSetup(
+            earlier.role, instructions, tools=tools.tools, own_tools=own, role_settings=earlier.role_settings
         )
+        return attrs.evolve(part, setup=setup, model=agent.model if earlier.own_model else None)
 
-    def _play(self, agent: Agent, part: _Part, setup: AgentSetup, budget: Budget | None) -> None:
-        cast, stored = self._casts[agent], agent.session.history.setup
-        own_model = stored.own_model
-        if part.role.name == setup.role:  # It is not, if the session is in a role that was not given again.
-            own_model = own_model or agent.model
-            agent.model = self._llm.resolve(part.role.model) if part.role.model else own_model
-            own_model = own_model if part.role.model else None
-        before, cast.handles = cast.handles, []
-        for handle in before:
+    def _play(self, agent: Agent, cast: _Cast, part: _Part) -> None:
+        stored = agent.session.history.setup
+        own_model = stored.own_model or agent.model
+        agent.model = self._llm.resolve(part.model) if part.model else own_model
+        for handle in cast.handles:
             handle.undo()
-        if setup.tools is not None:
-            names = {*setup.tools, *(each.name for each in part.own), *part.below}
+        cast.handles.clear()
+        if part.setup.tools is not None:
+            names = {*part.setup.tools, *(each.name for each in part.own), *part.below}
             cast.handles.append(self._tools.restrict(agent, names))
-        cast.handles += [self._tools.register(each, agent=agent) for each in part.own]
-        setup = msgspec.structs.replace(setup, budget=budget, own_model=own_model)
-        if setup != msgspec.structs.replace(stored, session="", seq=0, time=0.0, source=""):
+        for each in part.own:
+            cast.handles.append(self._tools.register(each, agent=agent))
+        setup = replace(
+            part.setup,
+            settings=cast.settings,
+            budget=cast.budget,
+            own_model=own_model if part.model else None,
+        )
+        if setup != replace(stored, session="", seq=0, time=0.0, source=""):
             agent.session.append(setup, "agent")
 
     def _hand_over(self, agent: Agent) -> None:
         """Change roles between steps, so that all the calls of one reply run in the role that made them."""
-        setup, cast = agent.session.history.setup, self._casts.get(agent)
-        if cast and (part := cast.parts.get(_handed_to(agent))) and part.role.name != setup.role:
-            self._play(agent, part, _setup(part, cast), setup.budget)
+        cast = self._casts.get(agent)
+        if cast and (part := cast.parts.get(_handed_to(agent))) and part.setup.role != agent.role:
+            self._play(agent, cast, part)
 
-    async def _part(self, role: Role, agent: Agent, limit: Collection[str] | None = None) -> _Part:
+    async def _part(self, role: Role, limit: Collection[str] | None = None) -> _Part:
         """`limit` has the shared tools of the role that calls this one as a subagent."""
         given = role.tools or ()
         shared = None if role.tools is None else tuple(each for each in given if isinstance(each, str))
@@ -147,17 +151,20 @@ class CastRoles:
         self._seen.update(names)
         below: set[str] = set()
         for helper in (each for first in given if isinstance(first, Role) for each in _reachable(first)):
-            part = await self._part(helper, agent, limit if shared is None else shared)
+            part = await self._part(helper, limit if shared is None else shared)
             below.update(part.below, (each.name for each in part.own))
-        return _Part(role, shared, own, frozenset(below))
+        instructions = role.instructions and well_formed(role.instructions)
+        setup = AgentSetup(
+            role.name, instructions, tools=shared, own_tools=tuple(names), role_settings=role.settings
+        )
+        return _Part(setup, role.model, own, frozenset(below))
 
 
 def _first_role(options: RoleOptions) -> Role:
     role = options.get("role") or Role(MAIN, tools=None)
     check_type("role", role, Role, "a Role")
-    given = {name: options.get(name) for name in ("instructions", "tools", "handoffs", "settings")}
-    first = attrs.evolve(role, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    return attrs.evolve(first, settings=first.settings.over(role.settings))
+    given = {name: options.get(name) for name in ("instructions", "tools", "handoffs")}
+    return attrs.evolve(role, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
 
 
 def _reachable(first: Role) -> Iterator[Role]:
@@ -180,10 +187,10 @@ def _reachable(first: Role) -> Iterator[Role]:
         yield role
 
 
-def _setup(part: _Part, cast: _Cast) -> AgentSetup:
-    role, names = part.role, tuple(each.name for each in part.own)
-    instructions = role.instructions and well_formed(role.instructions)
-    return AgentSetup(role.name, instructions, role.settings.over(cast.settings), part.shared, names)
+def _latest(agent: Agent, role: str) -> AgentSetup:
+    """Return the setup that the session last had in this role."""
+    setups = (event for event in reversed(agent.session.events) if type(event) is AgentSetup)
+    return next((setup for setup in setups if setup.role == role), AgentSetup(role))
 
 
 def _handed_to(agent: Agent) -> str:

@@ -25,7 +25,10 @@ class Offer:
             own = [Section("system", setup.instructions, "agent")] if setup.instructions else []
             others = [section for section in prompt.sections if section.name != "system"]
             prompt = replace(prompt, sections=(*own, *others))
-        settings = self._settings.over(setup.settings) if self._settings else setup.settings
+        settings = setup.settings
+        for layer in (setup.role_settings, self._settings):
+            if layer and layer != NO_SETTINGS:
+                settings = layer.over(settings)
         if settings.tool_choice not in (None, "auto", "none") and _has_called(self._history.messages):
             settings = replace(settings, tool_choice=None)  # Or else the model could never answer.
         if settings != NO_SETTINGS:

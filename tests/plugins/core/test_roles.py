@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from snaffle import Call, ConfigError, ModelSettings, Role, tool
+from snaffle import Answer, Call, ConfigError, ModelSettings, Role, tool
 from snaffle.plugins.context import subagent
 from snaffle.services.history import request_at
 from snaffle.services.tools import Deny, PreExecute
@@ -218,3 +218,30 @@ async def test_a_subagent_has_no_shared_tool_that_its_parent_lacks(child):
         await (await harness.agent(tools=[child, "clock"])).run("Go.")
     assert "wipe" not in offered(model.requests[1])
     assert texts(model.requests[2].messages)[-1].startswith('There is no tool named "wipe"')
+
+
+async def test_handing_back_after_a_resume_restores_what_the_first_role_had():
+    expert = Role("expert", handoffs=["main"])
+    script = [call("transfer_to_expert"), "Expert here.", call("transfer_to_main"), "Done."]
+    async with scripted(script, clock, wipe) as (harness, model):
+        async with harness.agent(instructions="Main.", tools=["clock"], handoffs=[expert]) as agent:
+            await agent.run("Go.")
+        async with harness.agent(session=agent.id, handoffs=[expert]) as agent:
+            await agent.run("Back.")
+    assert (model.requests[3].system, offered(model.requests[3])) == (
+        "Main.",
+        ["clock", "transfer_to_expert"],
+    )
+
+
+async def test_a_pause_in_a_role_that_is_a_tool_goes_on_to_a_typed_answer_elsewhere():
+    rules = [{"id": "permissions", "config": {"ask": ["refund"]}}]
+    options = {"overrides": rules, "approve": lambda _: Answer("later")}
+    tools = [Role("clerk", tools=[refund])]
+    async with scripted([call("clerk", prompt="Pay."), call("refund", amount=5)], **options) as (harness, _):
+        agent = await harness.agent(tools=tools)
+        [waiting] = (await agent.run("Go.", output=list[int], settings=ModelSettings(seed=3))).pending
+    async with scripted(["Paid.", call("final_answer", value=[5])], **options) as (harness, model):
+        agent = await harness.agent(session=agent.id, tools=tools)
+        assert (await agent.resume({waiting.call_id: True})).output == [5]
+    assert (texts(model.requests[0].messages)[-1], model.requests[1].settings.seed) == ("paid 5", 3)
