@@ -10,7 +10,7 @@ import pytest
 
 from snaffle import open_kernel
 from snaffle.harness import build_tree
-from tests.model_server import ModelServer
+from tests.model_server import ModelServer, call
 
 REPO = Path(__file__).parents[2]
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
@@ -26,13 +26,29 @@ def samples(language):
     ]
 
 
+def answer(request):
+    """Say "Done.", or give a typed answer where a sample asks for one."""
+    for offered in request.body.get("tools", ()):
+        if offered["function"]["name"] == "final_answer":
+            return call("final_answer", **example(offered["function"]["parameters"]))
+    return "Done."
+
+
+def example(schema):
+    if "enum" in schema:
+        return schema["enum"][0]
+    if schema["type"] == "object":
+        return {name: example(schema["properties"][name]) for name in schema.get("required", ())}
+    return {"string": "Done.", "integer": 1, "number": 1, "boolean": True, "array": []}[schema["type"]]
+
+
 @pytest.mark.parametrize("source", samples("python"))
 def test_python_sample_runs(source, tmp_path, home):
     """A program is run, a test file goes to pytest, and a plugin is loaded as well."""
     (tmp_path / "examples").symlink_to(REPO / "examples")
     (sample := tmp_path / "sample.py").write_text(source)
     is_test = re.search(r"^(async )?def test_|^class Test", source, re.MULTILINE)
-    with ModelServer(lambda request: "Done.") as server:
+    with ModelServer(answer) as server:
         patch = [
             {"id": "model", "config": {"default": "compatible/x"}},
             {"id": "providers", "config": {"compatible": {"base_url": server.url}}},

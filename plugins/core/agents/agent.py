@@ -256,7 +256,8 @@ class LiveAgent:
         )
 
     def _steps(self, form: Form | None, settings: ModelSettings | None, watcher: Watcher) -> Steps:
-        spine, offer = self._spine, Offer(self.session.history, settings, form)
+        spine = self._spine
+        offer = Offer(self.session.history, settings, form, partial(spine.tools.schemas, self))
         if form:
             spine = attrs.evolve(spine, loop=AnsweringLoop(spine.loop, form, spine.mask))
         return Steps(self, spine, self.inbox, self._max_steps, self._report_usage, watcher, offer)

@@ -1,13 +1,13 @@
 """What an agent's and a run's own options add to the prompt of each step, before that is logged."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 from msgspec.structs import replace
 
 from snaffle.plugins.core.agents.answers import Form
 from snaffle.services.history import History
-from snaffle.services.log import Message, PromptSnapshot, Section, ToolResult, UserMessage
+from snaffle.services.log import Message, PromptSnapshot, Section, ToolResult, ToolSchema, UserMessage
 from snaffle.services.model_settings import NO_SETTINGS, ModelSettings
 
 
@@ -18,6 +18,8 @@ class Offer:
     _history: History
     _settings: ModelSettings | None
     _form: Form | None
+    _visible: Callable[[], Sequence[ToolSchema]]
+    """All of the agent's tools. Under tool search, a step offers only some."""
 
     def __call__(self, prompt: PromptSnapshot) -> PromptSnapshot:
         setup = self._history.setup
@@ -31,6 +33,9 @@ class Offer:
                 settings = layer.over(settings)
         if settings.tool_choice not in (None, "auto", "none") and _has_called(self._history.messages):
             settings = replace(settings, tool_choice=None)  # Or else the model could never answer.
+        if (name := settings.tool_choice) and all(each.name != name for each in prompt.tools):
+            forced = [each for each in self._visible() if each.name == name]
+            prompt = replace(prompt, tools=(*prompt.tools, *forced)) if forced else prompt
         if settings != NO_SETTINGS:
             prompt = replace(prompt, settings=settings)
         return self._form.offer(prompt) if self._form else prompt

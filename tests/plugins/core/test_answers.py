@@ -8,13 +8,14 @@ from typing import Literal
 import pydantic
 import pytest
 
-from snaffle import Budget, ConfigError, Llm, ModelError, NoAnswer, output_of, tool
+from snaffle import Budget, ConfigError, Llm, ModelError, NoAnswer, open_harness, output_of, tool
 from snaffle.services.content import Text, ToolCall
 from snaffle.services.history import request_at
 from snaffle.services.llm import Completion, Provider
 from snaffle.services.tools import Deny, PreExecute
 from snaffle.testing import ScriptedModel, call
 from tests.agent_rig import assert_sound, scripted, texts
+from tests.model_server import ModelServer
 
 
 @dataclasses.dataclass
@@ -131,3 +132,14 @@ async def test_an_impossible_output_is_refused_before_the_turn(output):
         with pytest.raises(ConfigError, match="output"):
             await agent.run("Go.", output=output)
         assert len(agent.session.events) == 1
+
+
+async def test_a_server_with_structured_output_is_sent_the_schema():
+    with ModelServer(['{"value": [{"title": "a", "priority": null}]}']) as server:
+        rows = [
+            {"id": "providers", "config": {"compatible": {"base_url": server.url, "structured_output": True}}}
+        ]
+        async with open_harness(profile="minimal", model="compatible/x", overrides=rows) as harness:
+            reply = await (await harness.agent()).run("Go.", output=list[Ticket])
+    assert reply.output == [Ticket("a")]
+    assert server.requests[0].body["response_format"]["type"] == "json_schema"
