@@ -13,27 +13,21 @@ from contextlib import asynccontextmanager
 from fastapi import Body, FastAPI
 from fastapi.responses import StreamingResponse
 
-from snaffle import SnaffleError, Tools, tool
-from snaffle.aio import on_host, open_harness
+from snaffle import SnaffleError
+from snaffle.aio import open_harness
 from snaffle.services.llm import Retrying, TextDelta
 from snaffle.services.log import TurnEnd
 
 
-@tool
-@on_host
 async def order_status(number: int) -> str:
     """Look up an order."""
     await asyncio.sleep(0.01)  # This runs on FastAPI's loop: await your database pool here.
     return f"Order {number} has shipped."
 
 
-def apply(tools: Tools) -> None:
-    tools.register(order_status)
-
-
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    async with open_harness(profile="minimal", plugins=[apply]) as app.state.harness:
+    async with open_harness(profile="minimal") as app.state.harness:
         yield
 
 
@@ -59,7 +53,7 @@ def for_the_user(event: object) -> dict[str, str] | None:
 @app.post("/ask")
 async def ask(prompt: str = Body(embed=True)) -> StreamingResponse:
     async def lines() -> AsyncIterator[str]:
-        agent = await app.state.harness.agent()
+        agent = await app.state.harness.agent(tools=[order_status])
         try:
             async with agent.stream(prompt) as events:
                 async for event in events:

@@ -7,6 +7,7 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from snaffle.asking import ask as ask
     from snaffle.harness import Harness as Harness
     from snaffle.harness import open_harness as open_harness
     from snaffle.kernel import *  # noqa: F403
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from snaffle.services.tools import tool as tool
 else:
     _EXPORTS = {
+        "asking": "ask",
         "harness": "Harness open_harness",
         "kernel": "Collect ConfigError Context Effect Emit Event Failure Gate Handle Kernel Next NotReady"
         " Parallel Plugin PluginError Serial Service SnaffleError State StateChanged Stuck Target Task"
