@@ -56,8 +56,9 @@ def test_kernel_only():
 
 
 @pytest.fixture
-def app_url(server):
-    command = [sys.executable, "-m", "uvicorn", "--app-dir", EXAMPLES, "--port", "0", "fastapi_app:app"]
+def app_url(server, request):
+    app = getattr(request, "param", "fastapi_app")
+    command = [sys.executable, "-m", "uvicorn", "--app-dir", EXAMPLES, "--port", "0", f"{app}:app"]
     with subprocess.Popen([*command, "--no-access-log"], stderr=subprocess.PIPE, text=True) as process:
         try:
             yield next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
@@ -90,3 +91,13 @@ def test_fastapi_streams_a_turn_and_a_disconnect_cancels_it(server, app_url, hom
         time.sleep(0.05)
     *_, said, end = map(json.loads, log.read_text().splitlines())
     assert (said["content"][0]["text"], end["reason"]) == ("Let me think", "stopped")
+
+
+@pytest.mark.parametrize("app_url", ["ag_ui_app"], indirect=True)
+def test_the_ag_ui_app_keeps_a_thread(server, app_url):
+    server.script += [call("order_status", number=7), "Shipped.", lambda request: request.tool_results[0]]
+    for prompt in ("Where is order 7?", "Say again?"):
+        run = {"threadId": "t", "runId": "r", "messages": [{"id": "1", "role": "user", "content": prompt}]}
+        frames = httpx2.post(f"{app_url}/agent", json=run, timeout=60).text.split("\n\n")
+    events = [json.loads(frame.removeprefix("data: ")) for frame in frames if frame]
+    assert "".join(event.get("delta", "") for event in events) == "Order 7 has shipped."
