@@ -13,12 +13,13 @@ import functools
 import inspect
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import attrs
 import outcome
 
 from snaffle.kernel.errors import SnaffleError
+from snaffle.kernel.events import Event
 from snaffle.kernel.runtimes.sides import Job, Side
 
 T = TypeVar("T")
@@ -32,16 +33,16 @@ RULES: dict[str, Callable[[Any, Crossing], Any]] = {}
 _TAKE_TARGETS = {"plugin", "load", "check", "reload", "submit_blocking"}
 """The kernel's methods whose arguments must not be carried, as they choose where their function runs."""
 _SIGNS_OF_LIFE = {"__await__", "__aenter__", "__aiter__", "__call__", "for_plugin", "undo"}
-_PASSED_ON = ("__call__", "__enter__", "__exit__", "__len__", "__bool__", "__contains__", "__iter__")
-_PASSED_ON += (
-    "__next__",
+_PASSED_ON = {"__call__", "__enter__", "__exit__", "__aiter__", "__anext__", "__iter__", "__next__"}
+_PASSED_ON |= {
+    "__len__",
+    "__bool__",
+    "__contains__",
     "__getitem__",
     "__setitem__",
     "__delitem__",
-    "__aiter__",
-    "__anext__",
     "for_plugin",
-)
+}
 
 
 class Crossing:
@@ -62,10 +63,19 @@ class Crossing:
             return fn(*args, **kwargs)
         return self.home.call(functools.partial(self.variables().run, fn, *args, **kwargs), self.away)
 
-    async def run(self, fn: Callable[..., Awaitable[T] | T], /, *args: object, **kwargs: object) -> T:
+    @overload
+    async def run(self, fn: Callable[..., Awaitable[T]], /, *args: object) -> T: ...
+    @overload
+    async def run(self, fn: Callable[..., Awaitable[T] | T], /, *args: object) -> T: ...
+    async def run(self, fn: Callable[..., Any], /, *args: object) -> Any:
         """Run a sync or async function in a task at home. It costs one wake-up each way."""
-        bound = functools.partial(_finish, fn, *args, **kwargs)
+        bound = functools.partial(_finish, fn, *args)
         return await (bound() if self.home.is_current() else Errand(self, bound).result())
+
+    async def finish(self, awaitable: Awaitable[Any]) -> Any:
+        """Await something from home, there, and carry its value."""
+        value = await self.run(lambda: awaitable)
+        return value if self.home.is_current() else self.carry(value)
 
     def carry(self, value: Any) -> Any:
         """Return a value from home as the other side must hold it."""
@@ -89,7 +99,7 @@ class Crossing:
             return self.carry(value)
         if (proxy := self._proxies.get(id(value))) is None or (kind and not isinstance(proxy, kind)):
             special = frozenset(name for name in _SPECIAL if hasattr(type(value), name))
-            proxy = self._proxies[id(value)] = _class_with(kind or Proxy, special)(value, self)
+            proxy = self._proxies[id(value)] = _class_with(kind or Proxy, special)(value, self)  # type: ignore[arg-type]
         return proxy
 
     def function(self, fn: Callable[..., Any], *, carry_arguments: bool = True) -> Callable[..., Any]:
@@ -124,8 +134,8 @@ class Crossing:
         return context
 
 
-async def _finish(fn: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-    value = fn(*args, **kwargs)
+async def _finish(fn: Callable[..., Any], /, *args: object) -> Any:
+    value = fn(*args)
     return await value if inspect.isawaitable(value) else value
 
 
@@ -244,20 +254,26 @@ class Proxy:
         for name, member in {"proxy_of": value, "proxy_by": crossing, "_held": []}.items():
             object.__setattr__(self, name, member)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.proxy_of)
+    if not TYPE_CHECKING:  # A subclass that declares its members keeps its misspellings flagged.
 
-    def __getattr__(self, name: str) -> Any:
-        member, crossing, module = getattr(self.proxy_of, name), self.proxy_by, type(self.proxy_of).__module__
-        if crossing.home.is_current():
-            return member
-        if name in _TAKE_TARGETS and module.startswith("snaffle.kernel.") and callable(member):
-            return crossing.function(member, carry_arguments=False)
-        return crossing.carry_member(self.proxy_of, name, member)
+        @property
+        def __class__(self) -> type:
+            return type(self.proxy_of)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self.proxy_of, name, self.proxy_by.back.carry_member(self.proxy_of, name, value))
+        def __getattr__(self, name: str) -> Any:
+            member, crossing, module = (
+                getattr(self.proxy_of, name),
+                self.proxy_by,
+                type(self.proxy_of).__module__,
+            )
+            if crossing.home.is_current():
+                return member
+            if name in _TAKE_TARGETS and module.startswith("snaffle.kernel.") and callable(member):
+                return crossing.function(member, carry_arguments=False)
+            return crossing.carry_member(self.proxy_of, name, member)
+
+        def __setattr__(self, name: str, value: object) -> None:
+            setattr(self.proxy_of, name, self.proxy_by.back.carry_member(self.proxy_of, name, value))
 
     def __dir__(self) -> list[str]:
         return sorted({*dir(self.proxy_of), *dir(type(self))})
@@ -282,7 +298,7 @@ def _passing_on(name: str) -> Callable[..., Any]:
 
 
 def _await(self: Proxy) -> Generator[Any, None, Any]:
-    return self.proxy_by.carry((yield from self.proxy_by.run(lambda: self.proxy_of).__await__()))
+    return self.proxy_by.finish(self.proxy_of).__await__()
 
 
 async def _enter(self: Proxy) -> Any:
@@ -334,9 +350,11 @@ def carried(value: Any, crossing: Crossing) -> Any:
         return value if all(new is old for new, old in zip(items, value, strict=False)) else kind(items)
     if inspect.isroutine(value) or kind is functools.partial:
         return crossing.function(value)
-    if is_alive(kind):
+    if inspect.iscoroutine(value):  # A task can be made only of a real one.
+        return crossing.finish(value)
+    if is_alive(kind) and not isinstance(value, Event):
         return crossing.lend(value)
-    if not attrs.has(kind) or kind.__setattr__ is object.__setattr__ or kind.__hash__ is None:
+    if not attrs.has(kind) or not attrs.inspect(kind).is_frozen:
         return value  # It may be changed, so a copy would not do.
     if kind.__eq__ is not object.__eq__:
         return _carry_record(value, crossing)

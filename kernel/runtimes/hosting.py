@@ -4,7 +4,7 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import trio
 from typing_extensions import is_protocol
@@ -30,7 +30,7 @@ async def run_on_asyncio(
     to_kernel = PluginCrossing(shared, tasks).back
     given = {name: to_kernel.carry(value) for name, value in arguments.items() if name != "config"}
     for need in manifest.needs:
-        if is_protocol(need.key) and (service := arguments[need.parameter]) is not None:
+        if is_protocol(cast(type, need.key)) and (service := arguments[need.parameter]) is not None:
             given[need.parameter] = to_kernel.lend(service)
 
     def set_up() -> object:

@@ -45,11 +45,10 @@ class LoopSide(Side):
     ) -> Job:
         def ended(task: asyncio.Task[outcome.Outcome[T]]) -> None:
             self._tasks.discard(task)
-            result = outcome.capture(task.result)
-            result = result.unwrap() if isinstance(result, outcome.Value) else result
-            if isinstance(result, outcome.Error) and isinstance(result.error, asyncio.CancelledError):
-                result = outcome.Error(SnaffleError("Its asyncio task was cancelled."))
-            on_end(result)  # type: ignore[arg-type]
+            if task.cancelled() or isinstance(getattr(task.result(), "error", None), asyncio.CancelledError):
+                on_end(outcome.Error(SnaffleError("Its asyncio task was cancelled.")))
+            else:
+                on_end(task.result())
 
         # Captured, because a `SystemExit` that left the task would end the whole loop.
         self._tasks.add(task := self.loop.create_task(outcome.acapture(fn), context=context))
@@ -82,7 +81,8 @@ def to_loop() -> Crossing:
                         loop.run_forever()
 
         async def stop() -> None:
-            loop.call_soon_threadsafe(lambda: (stopping.set(), loop.stop()))
+            loop.call_soon_threadsafe(stopping.set)
+            loop.call_soon_threadsafe(loop.stop)
             with trio.CancelScope(shield=True):  # A task that has been named as stuck is not waited for.
                 await run_in_thread(functools.partial(thread.join, 1))
 

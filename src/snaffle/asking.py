@@ -15,7 +15,6 @@ from snaffle.kernel import Target, suggest
 from snaffle.services.agents import AgentOptions, Input, OnEvent, Reply, T
 from snaffle.services.approval import Approver
 from snaffle.services.host import Notice
-from snaffle.services.output import Output
 
 
 class HarnessOptions(TypedDict, total=False):
@@ -41,7 +40,7 @@ class AskOptions(HarnessOptions, AgentOptions, total=False):
 def ask(
     prompt: Input,
     *,
-    output: TypeForm[T] | Output[T] | None = None,
+    output: TypeForm[T] = str,  # type: ignore[assignment]
     on_event: OnEvent | None = None,
     key: str | None = None,
     **options: Unpack[AskOptions],

@@ -46,6 +46,7 @@ def test_a_method_that_asyncio_overrides_takes_what_the_trio_one_takes(face, sou
 @in_asyncio
 async def test_every_member_is_there_and_the_async_ones_stay_async():
     async with harness_with([]) as harness, harness.agent() as agent:
+        assert (await asyncio.create_task(harness.agent())).id != agent.id
         faces = {snaffle.Harness: harness, snaffle.Agent: agent, snaffle.Kernel: harness.kernel}
         faces |= {snaffle.Sessions: harness.sessions, snaffle.Tools: harness.tools}
         for source, face in faces.items():
@@ -148,10 +149,12 @@ async def test_a_stream_gets_its_own_progress_and_drops_what_a_reader_cannot_kee
         )
 
     model, seen = ScriptedModel(script), {}
-    async with snaffle.open_harness(profile="minimal", plugins=[model], model=model.name) as harness:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(read, "a")
-            nursery.start_soon(read, "b")
+    async with (
+        snaffle.open_harness(profile="minimal", plugins=[model], model=model.name) as harness,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(read, "a")
+        nursery.start_soon(read, "b")
     for word, text in seen.items():
         assert set(text) == {word} and MAX_PROGRESS <= len(text) < 2 * MAX_PROGRESS
 
@@ -240,7 +243,8 @@ async def on_asyncio() -> None:
                 elif isinstance(event, TurnEnd):
                     print(event.text)  # wrong
             assert_type(events.reply, Reply[int] | None)
-        harness.agent(instruction="Hi")  # wrong
+        _ = harness.agent(instruction="Hi")  # wrong
+        print(agent.bussy)  # wrong
     aio.open_harness(profile=3)  # wrong
 
 

@@ -33,7 +33,7 @@ def under_both_hosts(test):
     return run
 
 
-async def says(harness, name, **arguments):
+async def says(harness, name, /, **arguments):
     return (await harness.tools.call(name, arguments)).content[0].text
 
 

@@ -48,7 +48,8 @@ class Encoder:
     def __init__(self, thread_id: str, run_id: str, *, show: Collection[Detail] = ()) -> None:
         for unknown in set([show] if isinstance(show, str) else show) - set(get_args(Detail)):
             raise ConfigError(f'show cannot take "{unknown}".{suggest(unknown, get_args(Detail))}')
-        self._ids, self._show = {"thread_id": thread_id, "run_id": run_id}, show
+        self._ids: dict[str, Any] = {"thread_id": thread_id, "run_id": run_id}
+        self._show = show
         self._message = _new_id()
         """The id of the reply that is being written."""
         self._in_text = False
@@ -148,7 +149,7 @@ def respond(
     agent: OpeningAgent,
     input: ui.RunAgentInput,
     *,
-    output: Any = None,
+    output: Any = str,
     show: Collection[Detail] = (),
     approvals: bool = False,
     **options: Unpack[RunOptions],
@@ -170,7 +171,7 @@ def respond(
                     yield (each for event in batch for each in encoder.encode(event))
             assert events.reply, "a turn that does not raise has a reply"
             # Only now, as the front end may send its next run at once, and that needs the session.
-            yield encoder.finish(events.reply, typed=output is not None)
+            yield encoder.finish(events.reply, typed=output is not str)
         except Exception as error:
             if not isinstance(error, BadInput | NotPending):
                 logging.getLogger("snaffle").error("The run %r failed.", input.run_id, exc_info=error)
@@ -213,7 +214,7 @@ def _part(part: Any) -> str | bytes:
 def _answers(input: ui.RunAgentInput, approvals: bool) -> Answers:
     answers: dict[str, Answer | bool | str] = {}
     for entry in input.resume or ():
-        payload = entry.payload.get("approved") if isinstance(entry.payload, dict) else entry.payload
+        payload: Any = entry.payload.get("approved") if isinstance(entry.payload, dict) else entry.payload
         if entry.status == "cancelled":
             answers[entry.interrupt_id] = False
         elif isinstance(entry.payload, str) or payload is False or (payload is True and approvals):

@@ -148,7 +148,7 @@ async def _watch(stream: AbstractAsyncContextManager[TurnStream[T]], on_event: O
     async with stream as events:
         while batch := await events.receive_all():
             for event in batch:
-                if type(event) is not ToolProgress:
+                if not isinstance(event, ToolProgress):
                     pending = on_event(event)
                     if pending is not None and inspect.isawaitable(pending):
                         await pending

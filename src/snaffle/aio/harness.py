@@ -2,9 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from functools import wraps
+from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack
 
 from snaffle import harness as core
@@ -25,20 +25,34 @@ else:
     _Harness = Proxy
 
 
-class OpeningAgent:
+class OpeningAgent(Coroutine[Any, Any, Agent]):
     """What `harness.agent()` returns. Await it, or use it in `async with` to have the agent closed."""
 
     def __init__(self, opening: core.OpeningAgent, crossing: Crossing) -> None:
         self._opening, self._crossing = opening, crossing
 
-    def __await__(self) -> Generator[Any, None, Agent]:
+    # It is a whole coroutine, so that `asyncio.create_task` and a task group take it too.
+    @cached_property
+    def _steps(self) -> Generator[Any, None, Agent]:
         return self.__aenter__().__await__()
+
+    def __await__(self) -> Generator[Any, None, Agent]:
+        return self._steps
+
+    def send(self, value: None) -> Any:
+        return self._steps.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._steps.throw(*error)
+
+    def close(self) -> None:
+        self._steps.close()
 
     async def __aenter__(self) -> Agent:
         opened: list[Agent] = []
 
         async def open_agent() -> None:
-            opened.append(Agent(await self._opening, self._crossing))
+            opened.append(Agent(await self._opening, self._crossing))  # type: ignore[abstract]
 
         try:
             await self._crossing.run(open_agent)
@@ -78,22 +92,22 @@ class Harness(_Harness):
 
 def _with_callbacks_on(to_host: Crossing, options: dict[str, Any]) -> dict[str, Any]:
     """Have `approve` and `on_notice` called on the host's loop, while the kernel goes on."""
-    options, loop = dict(options), to_host.home.loop  # type: ignore[attr-defined]
+    changed, loop = dict(options), to_host.home.loop  # type: ignore[attr-defined]
 
     def tell_host(notice: object) -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(on_notice, notice)
+            loop.call_soon_threadsafe(on_notice, notice, context=to_host.variables())
 
     async def ask_host(request: object) -> object:
-        return await to_host.run(approve, to_host.back.carry(request))
+        return await to_host.run(options["approve"], to_host.back.carry(request))
 
     if on_notice := options.get("on_notice"):
         if inspect.iscoroutinefunction(on_notice):
             raise SnaffleError("on_notice is not awaited. Make it a plain def, which can start a task.")
-        options["on_notice"] = tell_host
-    if approve := options.get("approve"):
-        options["approve"] = ask_host
-    return options
+        changed["on_notice"] = tell_host
+    if options.get("approve"):
+        changed["approve"] = ask_host
+    return changed
 
 
 def _for_asyncio(
@@ -102,7 +116,7 @@ def _for_asyncio(
     @asynccontextmanager
     async def open_harness(*args: P.args, **options: P.kwargs) -> AsyncIterator[Harness]:
         def make(to_host: Crossing) -> AbstractAsyncContextManager[core.Harness]:
-            return opener(*args, **_with_callbacks_on(to_host, options))  # type: ignore[arg-type]
+            return opener(*args, **_with_callbacks_on(to_host, options))
 
         async with open_in_trio(make) as (harness, crossing):
             yield Harness(harness, crossing)
