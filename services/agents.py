@@ -31,7 +31,7 @@ Input = str | Sequence[Content | str | bytes | os.PathLike[str]]
 OnEvent = Callable[[SessionEvent | Chunk], object]
 
 T = TypeVar("T", default=str)
-T_co = TypeVar("T_co", default=str, covariant=True)
+T_co = TypeVar("T_co", default=Any, covariant=True)
 
 
 class _Untyped(enum.Enum):
