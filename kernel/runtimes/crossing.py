@@ -186,14 +186,18 @@ class Held:
         self._crossing, self._make, self._on_lost = crossing, make, on_lost
         self._error: BaseException | None = None
         self._inside = False
+        self.variables: dict[contextvars.ContextVar[Any], Any] = {}
+        """The context variables that entering it has set."""
 
     async def __aenter__(self) -> Any:
         home, away = self._crossing.home, self._crossing.away
         self._settled = settled = away.flag()
         values: list[Any] = []
 
-        async def stay(value: object) -> None:
+        async def stay(value: object, before: contextvars.Context) -> None:
             values.append(value)
+            now = contextvars.copy_context().items()
+            self.variables = {key: new for key, new in now if key not in before or before[key] is not new}
             self._released = home.flag()
             away.notify(settled.set)
             await self._released.wait()
@@ -201,12 +205,13 @@ class Held:
                 raise self._error
 
         async def hold() -> None:
+            before = contextvars.copy_context()
             if hasattr(manager := self._make(), "__aenter__"):
                 async with manager as value:
-                    await stay(value)
+                    await stay(value, before)
             else:
                 with manager as value:
-                    await stay(value)
+                    await stay(value, before)
 
         self._errand = errand = Errand(self._crossing, hold, self._ended)
         try:

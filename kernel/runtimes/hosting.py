@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, cast
 
 import trio
@@ -115,7 +115,7 @@ class ContextProxy(Proxy):
         crossing = back.for_effects if isinstance(back, PluginCrossing) else back
         held = Held(crossing, lambda: manager, lambda error: ctx.fail(error, f"effect {name_of(named)}"))
         vars(held)["func"] = named  # The kernel names the effect after this.
-        return self._register(ctx.effect, held)
+        return _Effect(self.proxy_by.call(ctx.effect, held), self.proxy_by, held)
 
     def call(self, label: str) -> Any:
         """Mark a call into this plugin. Unloading cancels the block, which then raises `Unloaded`."""
@@ -140,6 +140,20 @@ class ContextProxy(Proxy):
 @carried.register(Kernel)
 def _carry_context(ctx: Context, crossing: Crossing) -> Any:
     return crossing.lend(ctx, ContextProxy)
+
+
+class _Effect(Proxy):
+    """An `Effect` that passes on the context variables which its manager sets, as one on trio does."""
+
+    def __init__(self, effect: object, to_kernel: Crossing, manager: Held) -> None:
+        super().__init__(effect, to_kernel)
+        vars(self)["manager"] = manager
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        value = yield from self.proxy_by.finish(self.proxy_of).__await__()
+        for variable, setting in vars(self)["manager"].variables.items():
+            variable.set(setting)
+        return value
 
 
 class _Visit:

@@ -208,10 +208,11 @@ async def test_laws_8_and_23_a_failed_setup_leaves_its_effects_with_the_error(er
     @on_asyncio
     async def plugin(ctx: Context):
         await ctx.effect(resource())
+        assert variable.get() == 1
         raise error
 
     async with open_kernel() as kernel:
-        with pytest.raises((KeyError, PluginError)) as caught:
+        with pytest.raises((KeyError, PluginError), match=r"setup|SystemExit") as caught:
             await kernel.load(plugin)
         assert seen == [caught.value] and len(kernel.errors) == 1
 
@@ -306,3 +307,20 @@ async def test_mistakes_are_explained():
         }.items():
             with pytest.raises(Exception, match=says):
                 await kernel.load(plugin)
+
+
+async def test_an_effect_can_be_left_early_by_its_handle():
+    log = []
+
+    @on_asyncio
+    async def plugin(ctx: Context):
+        (await (effect := ctx.effect(contextlib.AsyncExitStack()))).push_async_callback(note, "left")
+        await effect.aclose()
+        log.append("went on")
+
+    async def note(text):
+        log.append(await asyncio.sleep(0.001, text))
+
+    async with open_kernel() as kernel:
+        await kernel.load(plugin)
+    assert log == ["left", "went on"]
