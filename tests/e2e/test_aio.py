@@ -12,6 +12,8 @@ import trio.testing
 
 import snaffle
 from snaffle import Context, ModelError, Tools, Unloaded, aio, tool
+from snaffle.cluster.turn import Turn
+from snaffle.services.tools import Execute
 from snaffle.testing import ScriptedModel, call
 
 request_id = contextvars.ContextVar("request_id")
@@ -201,3 +203,23 @@ async def test_a_reader_that_falls_behind_holds_up_the_next_step():
             rest = [event async for event in events]
         assert (rest[-1].reason, agent.last_reply.steps) == ("step-limit", 20)
         assert "".join(event.text for event in rest if event.type == "chunk/text") == "word " * 6000
+
+
+async def test_a_host_function_can_be_middleware_and_gets_other_arguments_as_they_are():
+    @aio.on_host
+    async def middleware(event, next):
+        await event.call.agent.session.flush()
+        return await next(event)
+
+    @aio.on_host
+    async def type_of(value):
+        return type(value)
+
+    model, events = ScriptedModel([call("ping"), "Done."]), []
+    async with snaffle.open_harness(profile="minimal", plugins=[model], model=model.name) as harness:
+        harness.kernel.on(Execute, middleware)
+        agent = await harness.agent(tools=[tool(name="ping", description="Ping.")(lambda: "pong")])
+        await agent.run("Go.", on_event=events.append)
+        assert results(events) == [(False, "pong")]
+        assert await type_of(asyncio.Queue()) is asyncio.Queue
+        assert await type_of(Turn("s", "k", "Hi")) is Turn

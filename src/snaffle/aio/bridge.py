@@ -18,7 +18,7 @@ from snaffle.kernel import Event, SnaffleError
 from snaffle.kernel.runtimes.crossing import Crossing, Held
 from snaffle.kernel.runtimes.loop import LoopSide, to_loop
 from snaffle.kernel.runtimes.sides import Runtimes, TrioSide, using_runtimes
-from snaffle.services.tools import run_at_home
+from snaffle.services.tools import Call, run_at_home
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -85,13 +85,17 @@ def on_host(fn: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[An
             crossing = to_loop()
 
             def carry(value: Any) -> Any:
-                """Only Snaffle's objects are known to live on trio. Any other may well be the host's."""
-                source = value.func if isinstance(value, functools.partial) else value
-                ours = isinstance(value, Event) or getattr(source, "__module__", "").startswith("snaffle.")
-                return crossing.back.carry(value) if ours else value
+                return crossing.back.carry(value) if _lives_on_trio(value) else value
 
             named = {name: carry(value) for name, value in kwargs.items()}
             result: T = await run_at_home(crossing, functools.partial(fn, *map(carry, args), **named))
             return result
 
     return anywhere
+
+
+def _lives_on_trio(value: object) -> bool:
+    """Know what the kernel and its services hand to a function. Any other argument may well be the host's."""
+    source = value.func if isinstance(value, functools.partial) else value
+    module = str(getattr(source, "__module__", ""))
+    return isinstance(value, Event | Call) or module.startswith(("snaffle.kernel.", "snaffle.plugins."))
