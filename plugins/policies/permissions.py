@@ -15,7 +15,7 @@ from snaffle.services.tools import Allow, Ask, Call, Deny, Match, PreExecute, To
 
 BUILT_IN = frozenset({
     "ask_user", "bash", "edit", "glob", "grep", "job_kill", "job_list", "job_output",
-    "read", "read_result", "skill", "subagent", "todo_write", "tool_search", "write",
+    "read", "read_result", "skill", "subagent", "todo_write", "tool_search", "web_fetch", "write",
 })  # fmt: skip
 """The default profile's tools. Rules may name them under any profile, since one home patch serves all."""
 

@@ -54,6 +54,7 @@ _WORKSPACE = (
     Row("files", "snaffle.plugins.workspace.files"),
     Row("search", "snaffle.plugins.workspace.search"),
     Row("bash", "snaffle.plugins.workspace.bash"),
+    Row("web-fetch", "snaffle.plugins.context.web_fetch"),
     Row("todo", "snaffle.plugins.context.todo"),
     Row("ask-user", "snaffle.plugins.context.ask_user"),
     Row("subagent", "snaffle.plugins.context.subagent"),
