@@ -67,7 +67,7 @@ class Context:
 
         Raises `PluginError` if `key` is a protocol and `value` lacks one of its members.
         """
-        return self._life.registry.add(self._scope, key, value)
+        return self._mirrored(self._life.registry.add(self._scope, key, value), key, value)
 
     def find(self, key: Callable[..., T]) -> T | None:
         """Return a service if it is there now. The plugin is not restarted when it goes: do not keep it."""
@@ -76,7 +76,7 @@ class Context:
 
     def on(self, event: type[Listenable[L]], listener: L) -> Handle:
         """Listen to a class of event. If that has a gate, the plugin keeps the gate."""
-        return self._life.bus.add(self._scope, cast(Any, event), listener)
+        return self._mirrored(self._life.bus.add(self._scope, cast(Any, event), listener), event, listener)
 
     def keep(self, gate: Gate) -> Handle:
         """Keep `gate` as a listener to one of its events does, without listening."""
@@ -192,6 +192,17 @@ class Context:
         if gate and not self._life.steady():
             await waiting.wait_at_gate(self._life, gate)
 
+    def _mirrored(self, entry: Registration, key: object, value: object) -> Handle:
+        if (mirror := self._life.mirror) and self._scope.node.parent:
+            try:
+                copy, withdraw = mirror(self, key, value), entry.withdraw
+            except BaseException:
+                entry.undo()
+                raise
+            if copy:
+                entry.withdraw = lambda entry: (withdraw(entry), copy.undo())
+        return entry
+
     def _mount(self, target: Target, config: object, name: str | None, isolate: Iterable[Key]) -> Node:
         manifest, checked = prepare(target, config, name)
         parent, rank = self._scope.node, next(self._life.ranks)
@@ -287,6 +298,14 @@ class Kernel(Context):
         finally:
             del self._life.holds[token]
             self._life.changed.notify()
+
+    def mirror(self, copy: Callable[[Context, Any, Any], Handle | None]) -> None:
+        """Have each later `on` and `provide` of a plugin repeated elsewhere, as in another process.
+
+        `copy` gets the plugin's context and the two arguments. The handle that it returns is undone with
+        the original. If it raises, the plugin's call raises.
+        """
+        self._life.mirror = copy
 
     def reorder(self, siblings: Sequence[Plugin]) -> None:
         """Give these plugins' listeners the order that they would have, had they been mounted in this one."""

@@ -22,7 +22,7 @@ from snaffle.kernel.events import Failure, Gate
 from snaffle.kernel.manifest import Manifest
 from snaffle.kernel.nursery import PluginNursery
 from snaffle.kernel.registry import Registry
-from snaffle.kernel.state import Node, Provision, Request, Scope, Signal, State
+from snaffle.kernel.state import Handle, Node, Provision, Request, Scope, Signal, State
 from snaffle.kernel.tasks import Task
 
 WAITING, STARTING, ACTIVE, DRAINING, STOPPING, FAILED, REMOVED = State
@@ -61,6 +61,8 @@ class Lifecycle:
         """When to give up on the work that each stopping scope is waiting for."""
         self.holds: dict[object, set[Gate] | None] = {}
         """The gates that each `Kernel.hold` keeps shut. None stands for all of them."""
+        self.mirror: Callable[..., Handle | None] | None = None
+        """As given to `Kernel.mirror`."""
         self.host_scope = trio.CancelScope()
         self.host_error: BaseException | None = None
         self._set_up, self._on_move = set_up, on_move

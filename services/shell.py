@@ -46,6 +46,8 @@ class Confinement:
 
     That is how a command's repositories are told from those that the user makes in the meantime.
     """
+    shown: Sequence[Path] = ()
+    """Folders of the real /tmp that the command can read, although it has a private one."""
 
 
 @attrs.frozen
@@ -63,6 +65,8 @@ class Command:
     confinement: Confinement | None = None
     forks: bool = True
     """False for a trusted program that starts no others, which is quicker to look after."""
+    stdin: int | None = None
+    """A descriptor of this process, as the command's input. A shell on another machine must refuse it."""
 
 
 Sink = Callable[[bytes], object]
@@ -79,7 +83,7 @@ class Shell(Protocol):
     """
 
     async def run(self, command: Command, output: Sink, errors: Sink | None = None) -> int:
-        """Run a command with no input and no credentials, and return its exit status.
+        """Run a command with no credentials, and return its exit status.
 
         `output` gets stdout as it comes, and stderr too if there is no `errors`. When this returns or is
         cancelled, all that the command started has ended. A confinement is kept, or nothing runs.

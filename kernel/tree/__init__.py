@@ -4,8 +4,9 @@ Read it in this order: `rows`, `merge`, `tree`, `change`, `watching`.
 """
 
 from snaffle.kernel.tree.events import Changed, ChangeFailed
+from snaffle.kernel.tree.programs import Process, Program
 from snaffle.kernel.tree.rows import Origin, Row
 from snaffle.kernel.tree.tree import Tree
 from snaffle.kernel.tree.watching import watch
 
-__all__ = ["ChangeFailed", "Changed", "Origin", "Row", "Tree", "watch"]
+__all__ = ["ChangeFailed", "Changed", "Origin", "Process", "Program", "Row", "Tree", "watch"]

@@ -125,6 +125,9 @@ async def wait_ready(mounts: Iterable[Mount]) -> None:
         try:
             if not mount.plugin.active:
                 await mount.plugin.ready()
+            # What a plugin in a process needs is known only once that has started, so a child waits for it.
+            for child in mount.plugin.children if mount.spec.program else ():
+                await child.ready()
         except Exception as error:
             if error is mount.plugin.error:
                 raise note_row(mount.spec.row, error) from error.__cause__

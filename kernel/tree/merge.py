@@ -12,7 +12,14 @@ from snaffle.kernel.tree.variables import expand
 
 MAX_GROUP_DEPTH = 16
 
-_ROW_KEYS = {"id": str, "name": str, "config": Mapping, "disabled": bool, "isolate": list[str]}
+_ROW_KEYS = {
+    "id": str,
+    "name": str,
+    "config": Mapping,
+    "disabled": bool,
+    "isolate": list[str],
+    "process": bool | Mapping,
+}
 _NEW_ROW = {**_ROW_KEYS, "rows": list}
 _CHANGE = {**_ROW_KEYS, "insert": list, "optional": bool}
 _EXAMPLE = '"- id: ROW" to change a row, or "- insert:" to add some'
@@ -106,11 +113,16 @@ def _add(rows: dict[str, Row], row: Row) -> None:
 
 
 def _changed(row: Row, fields: dict[str, Any], origin: Origin) -> Row:
-    changes = {key: fields[key] for key in ("name", "disabled", "isolate", "config") if key in fields}
+    changes = {key: fields[key] for key in _ROW_KEYS if key in fields and key != "id"}
     origins: dict[Hashable, Origin] = {key: origin.at(key) for key in changes}
-    for key in ("name", "config"):
+    for key in ("name", "config", "process"):
         if key in changes and not row.name:
             raise origins[key].error(f'"{row.id}" is a group, so it has no {key}.')
+    if isinstance(options := changes.get("process"), Mapping) or (options is True and row.process):
+        # Options merge, so that a later patch cannot drop a sandbox by setting something else.
+        new = {} if options is True else options
+        merged, origins["process"] = _merged(row.process, row.origin.at("process"), new, origins["process"])
+        changes["process"] = merged or True
     if "isolate" in changes:
         changes["isolate"] = tuple(changes["isolate"])
     if "name" in changes and _spelling(changes["name"], origin) != _spelling(row.name, row.origin):

@@ -59,6 +59,8 @@ class Row:
     """The services of which this row, and the rows in it, have their own instance."""
     origin: Origin = Origin("profile")
     """`origin.at("name")` and `origin.at("config", "key")` say where each value was set."""
+    process: bool | Mapping[str, Any] = False
+    """Whether it runs in a process of its own, or the options of that process, as written."""
 
 
 @attrs.frozen

@@ -11,8 +11,9 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import os
 import sys
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -39,10 +40,15 @@ class _Loaded:
 
 
 class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """The modules that one tree has imported from files, and the import hook that finds them."""
+    """The modules that one tree has imported from files, and the import hook that finds them.
 
-    def __init__(self, files: Files) -> None:
-        self._files = files
+    `read` gives a file's text. The files in `pinned` count as there, even if they cannot be seen.
+    """
+
+    def __init__(
+        self, files: Files, read: Callable[[Path], bytes] = Path.read_bytes, pinned: Container[Path] = ()
+    ) -> None:
+        self._files, self._read, self._pinned = files, read, pinned
         self._prefix = f"_snaffle_{id(self):x}_"
         self._folders: dict[str, Path] = {}
         self._packages: dict[Path, str] = {}
@@ -59,7 +65,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         package = self._packages.setdefault(place.parent, f"{self._prefix}{len(self._packages)}")
         self._folders[package] = place.parent
         name = f"{package}.{place.name.replace('.', '/')}"
-        if _source_of(place) != path:  # There is a package of the same name beside it.
+        if self._source_of(place) != path:  # There is a package of the same name beside it.
             name += "/py"
         self._named[name] = path
         return importlib.import_module(name)
@@ -105,14 +111,14 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return None
         package, *parts = fullname.split(".")
         place = self._folders[package].joinpath(*parts)
-        if parts and (source := self._named.get(fullname) or _source_of(place)):
+        if parts and (source := self._named.get(fullname) or self._source_of(place)):
             return importlib.util.spec_from_file_location(
                 fullname,
                 source,
                 loader=self,
                 submodule_search_locations=[str(source.parent)] if source.name == "__init__.py" else None,
             )
-        if not place.is_dir():
+        if parts and not place.is_dir():
             self._files.note(Path(f"{place}.py"))  # Writing it is what would mend the import.
             return None
         spec = importlib.machinery.ModuleSpec(fullname, self)
@@ -126,7 +132,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if loaded.path:
             try:
                 self._files.note(loaded.path)
-                loaded.source = loaded.path.read_bytes()
+                loaded.source = self._read(loaded.path)
                 vars(module)["__builtins__"] = {**vars(builtins), "__import__": self._import}
                 # Cached bytecode goes by size and whole seconds, so it would miss a quick second save.
                 exec(compile(loaded.source, loaded.path, "exec", dont_inherit=True), vars(module))
@@ -162,6 +168,10 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             loaded.imports |= {full, *(f"{full}.{item}" for item in fromlist or ())}
         return sys.modules[full if fromlist else f"{package}.{top}"]
 
+    def _source_of(self, place: Path) -> Path | None:
+        paths = place / "__init__.py", Path(f"{place}.py")
+        return next((path for path in paths if path in self._pinned or os.path.isfile(path)), None)
+
     def _uses(self) -> set[tuple[str, str]]:
         return {
             (_unit(name), _unit(other)) for name, loaded in self._loaded.items() for other in loaded.imports
@@ -187,10 +197,6 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 def _unit(name: str) -> str:
     """Name the file or package beside the plugin that a module is part of. A package reloads as a whole."""
     return ".".join(name.split(".")[:2])
-
-
-def _source_of(place: Path) -> Path | None:
-    return next((path for path in (place / "__init__.py", Path(f"{place}.py")) if path.is_file()), None)
 
 
 def _is_installed(name: str) -> bool:

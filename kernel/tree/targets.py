@@ -5,7 +5,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,13 +17,15 @@ from snaffle.kernel import (
     Key,
     PluginError,
     Target,
+    convert,
     key_name,
     manifest_of,
     structure_config,
     suggest,
 )
 from snaffle.kernel.tree.files import Files, Stamp, stamp
-from snaffle.kernel.tree.rows import Row
+from snaffle.kernel.tree.programs import Process, Program
+from snaffle.kernel.tree.rows import Origin, Row
 from snaffle.kernel.tree.sources import Sources
 from snaffle.kernel.tree.variables import expand
 
@@ -59,6 +61,8 @@ class PreparedRow:
     config: object = attrs.field(eq=False, repr=False)
     found: Found | None = attrs.field(default=None, eq=False, repr=False)
     isolate: frozenset[Key] = frozenset()
+    program: Program | None = attrs.field(default=None, eq=False, repr=False)
+    """What `target` runs in a process of its own, if the row has `process`."""
 
 
 def prepare(row: Row, sources: Sources, files: Files, known: PreparedRow | None) -> PreparedRow:
@@ -82,6 +86,31 @@ def prepare(row: Row, sources: Sources, files: Files, known: PreparedRow | None)
     except Exception as error:
         raise note_row(row, error) from error.__cause__
     return PreparedRow(row, module, target, fingerprint, config, found)
+
+
+def prepare_process(
+    row: Row,
+    stand_in: Callable[[Program], Target] | None,
+    files: Files,
+    known: PreparedRow | None,
+    held: Container[Path],
+) -> PreparedRow:
+    """Check what can be checked of a row with `process`. Its process will import it and check its config."""
+    origin = row.origin.at("process")
+    if stand_in is None:
+        raise origin.error("this tree cannot start processes. Give it a stand_in, as docs/runtimes.md shows.")
+    try:
+        process = Process() if row.process is True else convert(expand(row.process, origin), Process)
+    except FieldError as error:
+        raise origin.at(*error.keys).error(str(FieldError(error.problem, error.keys, "process"))) from None
+    place, attribute = _locate(row, files)
+    source = place.resolve() if isinstance(place, Path) else place
+    config = expand(dict(row.config), row.origin.at("config"))
+    fingerprint = source, attribute, process, _fingerprint(config)
+    if known and known.program and known.fingerprint == fingerprint and known.program.is_current(held):
+        return attrs.evolve(known, row=row)
+    program = Program(source, attribute, config or None, process, origin=row.origin, files=files)
+    return PreparedRow(row, None, stand_in(program), fingerprint, None, program=program)
 
 
 def isolated_keys(row: Row, members: Iterable[PreparedRow]) -> frozenset[Key]:
@@ -118,46 +147,62 @@ def _find(row: Row, sources: Sources, files: Files, known: Found | None) -> Foun
     name = expand(row.name, origin)
     if known and known.name == (name, origin.source) and known.is_current():
         return known
-    given, given_stamp = None, None
+    place, attribute = _locate(row, files)
+    file = place.absolute() if isinstance(place, Path) else None
+    file_stamp = stamp(file) if file else None
+    try:
+        module, target = load(file.resolve() if file else place, attribute, row.name, origin, sources)
+    except Exception as error:
+        raise (error if str(error).startswith(f"{origin}: ") else note_row(row, error)) from error.__cause__
+    return Found((name, origin.source), module, target, file, file_stamp)
+
+
+def _locate(row: Row, files: Files) -> tuple[Path | str, str]:
+    """Split a row's name into a file or a module, and the function in that."""
+    origin = row.origin.at("name")
+    name = expand(row.name, origin)
     split = re.fullmatch(r"(.+):([\w.]+)", name)
     place, attribute = split.groups() if split else (str(name), "")
-    shown, folder = f'"{row.name}"', origin.folder or Path()
-    if "/" in place or os.sep in place or place.endswith(".py") or place in (".", ".."):
-        given = folder / os.path.expanduser(place)
-        given = given / "__init__.py" if given.is_dir() else given
-        files.note(given)  # Unresolved, so that pointing a link elsewhere is a change.
-        given_stamp = stamp(given)
-        if not given.is_file() or given.suffix != ".py":
-            nearby = sorted(path.name for path in given.parent.glob("*.py"))
-            looked = "" if getattr(name, "template", None) else f" (looked for {given})"
-            problem = f"{shown} is not a .py file or a package folder{looked}."
-            raise origin.error(problem + suggest(given.name, nearby))
-        load, argument = sources.load, given.resolve()
-    else:
-        if "." not in place and (entry := _entry_points().get(place)):
-            place, attribute = entry.module, attribute or entry.attr
-        load, argument = importlib.import_module, place  # type: ignore[assignment]
+    if not ("/" in place or os.sep in place or place.endswith(".py") or place in (".", "..")):
+        return place, attribute
+    given = (origin.folder or Path()) / os.path.expanduser(place)
+    given = given / "__init__.py" if given.is_dir() else given
+    files.note(given)  # Unresolved, so that pointing a link elsewhere is a change.
+    if not given.is_file() or given.suffix != ".py":
+        nearby = sorted(path.name for path in given.parent.glob("*.py"))
+        looked = "" if getattr(name, "template", None) else f" (looked for {given})"
+        problem = f'"{row.name}" is not a .py file or a package folder{looked}.'
+        raise origin.error(problem + suggest(given.name, nearby))
+    return given, attribute
+
+
+def load(
+    place: Path | str, attribute: str, name: str, origin: Origin, sources: Sources
+) -> tuple[ModuleType, Target]:
+    """Import a resolved file, a module or an entry point. Errors call it `name`, as written at `origin`."""
+    if isinstance(place, str) and "." not in place and (entry := _entry_points().get(place)):
+        place, attribute = entry.module, attribute or entry.attr
     try:
-        if not all(place.split(".")) and isinstance(argument, str):
+        if isinstance(place, str) and not all(place.split(".")):
             raise ModuleNotFoundError(name=place)
-        module = load(argument)
+        module = importlib.import_module(place) if isinstance(place, str) else sources.load(place)
     except SystemExit:
         advice = 'Put the script\'s part under: if __name__ == "__main__".'
         raise PluginError(
-            f"{origin}: {shown} tried to end the process when it was imported. {advice}"
+            f'{origin}: "{name}" tried to end the process when it was imported. {advice}'
         ) from None
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{argument}.".startswith(f"{error.name}."):
-            problem = f"{shown} is neither an installed module nor an entry point."
-            raise origin.error(problem + _advice(place, folder)) from None
-        raise note_row(row, error) from error.__cause__
+    except ModuleNotFoundError as error:
+        if isinstance(place, str) and f"{place}.".startswith(f"{error.name}."):
+            problem = f'"{name}" is neither an installed module nor an entry point.'
+            raise origin.error(problem + _advice(place, origin.folder or Path())) from None
+        raise
     target: Any = module
     for part in attribute.split(".") if attribute else ():
         if not hasattr(target, part):
             public = [key for key in dir(target) if not key.startswith("_")]
-            raise origin.error(f'{shown}: there is no "{part}" in it.{suggest(part, public)}')
+            raise origin.error(f'"{name}": there is no "{part}" in it.{suggest(part, public)}')
         target = getattr(target, part)
-    return Found((name, origin.source), module, target, given and given.absolute(), given_stamp)
+    return module, target
 
 
 def _entry_points() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Keeps a kernel's plugins equal to what the profile and the patch files say."""
 
+import inspect
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
@@ -9,14 +10,15 @@ from typing import Any
 import attrs
 import trio
 
-from snaffle.kernel import ConfigError, Kernel, Plugin, suggest
+from snaffle.kernel import ConfigError, Kernel, Plugin, Target, suggest
 from snaffle.kernel.tree.change import Change, Mount, wait_ready
 from snaffle.kernel.tree.events import Changed, ChangeFailed
 from snaffle.kernel.tree.files import Files, Stamp, stamp
 from snaffle.kernel.tree.merge import enabled, merge
+from snaffle.kernel.tree.programs import Program
 from snaffle.kernel.tree.rows import Origin, Patch, Row
 from snaffle.kernel.tree.sources import Sources
-from snaffle.kernel.tree.targets import PreparedRow, isolated_keys, prepare
+from snaffle.kernel.tree.targets import PreparedRow, isolated_keys, prepare, prepare_process
 
 
 class Tree:
@@ -28,7 +30,7 @@ class Tree:
 
     The rows start as `profile`. Then come `home_patch`, which need not exist and is where `edit` saves, the
     `patches` files, and `overrides`, which is a patch as Python data. A setup that takes longer than
-    `setup_timeout` seconds fails its change.
+    `setup_timeout` seconds fails its change. `stand_in` makes the plugin that runs a row with `process`.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Tree:
         home_patch: Path | None = None,
         *,
         setup_timeout: float = 60.0,
+        stand_in: Callable[[Program], Target] | None = None,
     ) -> None:
         self.home_patch = home_patch.absolute() if home_patch else None
         self.rows: tuple[Row, ...] = ()
@@ -56,6 +59,7 @@ class Tree:
         """The inputs and the rows of the last merge, which saving a plugin's file need not repeat."""
         self._in_force: dict[Path, bytes] = {}
         """What each patch said when the rows last changed."""
+        self._stand_in = stand_in
         self._files = Files()
         self._sources = Sources(self._files)
         self._mounts: dict[str, Mount] = {}
@@ -80,6 +84,14 @@ class Tree:
         modules = [self._mounts[row.id].spec.module for row in self.user_rows()]
         installed = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
         return frozenset([*self._files, *installed])
+
+    def source_of(self, id: str) -> Path | None:
+        """Return the file that an enabled row's plugin is in, if that is known."""
+        spec = self._mounts[id].spec
+        if spec.program:
+            return next(iter(spec.program.texts), None)
+        file = getattr(inspect.getmodule(spec.target), "__file__", None)
+        return Path(file) if file else None
 
     def edited(self) -> dict[Path, Stamp]:
         """Return the files that have changed since the last `apply`, each with a stamp of its state now."""
@@ -192,7 +204,7 @@ class Tree:
             change = None
             try:
                 with self._sources.refreshed(forced, held):
-                    change = Change(self._kernel, old, self._prepare(rows), restart, self._timeout)
+                    change = Change(self._kernel, old, self._prepare(rows, held), restart, self._timeout)
                     if change.withdraws_anything():
                         self._replacing = trio.Event()
                     try:
@@ -218,13 +230,17 @@ class Tree:
         if not booting and ((changed := _difference(old, self._mounts)) != Changed() or mended):
             self._kernel.emit(changed)
 
-    def _prepare(self, rows: Sequence[Row]) -> list[PreparedRow]:
+    def _prepare(self, rows: Sequence[Row], held: Collection[Path] = ()) -> list[PreparedRow]:
         self.proposed = tuple(rows)
         specs: dict[str, PreparedRow] = {}
         members: dict[str | None, list[PreparedRow]] = {}
         for row in enabled(rows):
-            known = self._mounts.get(row.id)
-            specs[row.id] = spec = prepare(row, self._sources, self._files, known.spec if known else None)
+            known = self._mounts[row.id].spec if row.id in self._mounts else None
+            specs[row.id] = spec = (
+                prepare_process(row, self._stand_in, self._files, known, held)
+                if row.process
+                else prepare(row, self._sources, self._files, known)
+            )
             place: str | None = row.id
             while place:
                 members.setdefault(place, []).append(spec)

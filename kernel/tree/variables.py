@@ -7,7 +7,7 @@ from typing import Any
 from snaffle.kernel import ConfigText
 from snaffle.kernel.tree.rows import Origin
 
-_REFERENCE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}]*))?\})?")
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?:(?:env:)?(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}]*))?\})?")
 
 
 def expand(raw: Any, origin: Origin) -> Any:

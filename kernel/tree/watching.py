@@ -4,7 +4,6 @@ It polls. A tree has few files, and `stat` sees what change notifications miss: 
 yet, a link that is pointed elsewhere, and a file on a network or container mount.
 """
 
-import inspect
 import logging
 import traceback
 from collections.abc import Callable, Set
@@ -94,8 +93,7 @@ class _Watcher:
     async def _restart_crashed(self, saved: Set[Path]) -> None:
         """Saving the file of a plugin that has crashed restarts it, even if nothing in it has changed."""
         for id, plugin in self._tree.plugins.items():
-            file = plugin.error and getattr(inspect.getmodule(plugin.target), "__file__", None)
-            if file and Path(file) in saved:
+            if plugin.error and self._tree.source_of(id) in saved:
                 with suppress(Exception):
                     await self._tree.reload(id)
 

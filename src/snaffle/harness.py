@@ -12,11 +12,13 @@ from attrs import evolve
 
 from snaffle.kernel import ConfigError, Failure, Kernel, Target, open_kernel, suggest
 from snaffle.kernel.tree import Tree
+from snaffle.process.local import LocalProcesses
 from snaffle.profiles import PROFILES
 from snaffle.services.agents import Agent, AgentOptions, Agents
 from snaffle.services.approval import ApprovalRequest, Approver, answering
 from snaffle.services.credentials import ErrorMasker
 from snaffle.services.host import Folders, Host, Notice
+from snaffle.services.processes import Processes
 from snaffle.services.sessions import Sessions
 from snaffle.services.tools import Tools
 from snaffle.support.folders import workspace_folder
@@ -127,7 +129,8 @@ def build_tree(
     rows = [
         evolve(row, disabled=not hot_reload) if row.id == "hot-reload" else row for row in PROFILES[profile]
     ]
-    return Tree(kernel, rows, patches=files, overrides=changes, home_patch=home / "patch.yml")
+    kernel.provide(Processes, processes := LocalProcesses())
+    return Tree(kernel, rows, files, changes, home / "patch.yml", stand_in=processes.stand_in)
 
 
 @asynccontextmanager

@@ -83,7 +83,7 @@ class Policy(Service):
         """The `.git` folders that commands have made."""
         self._running: dict[object, dict[Path, object]] = {}
         """For each running command, all the folders that any command has made or moved since it started."""
-        own = (str(host.home), str(host.home / "credentials.json"))
+        own = (str(host.home), str(host.home / "credentials.json"), str(host.home / "mcp-oauth"))
         self._secrets = (*own, *places.CREDENTIALS, *config.hidden)
         self._claims: dict[Tool | None, Callable[[Call], Claim]] = {}
         self._located: dict[int, dict[str, Path]] = {}
@@ -138,7 +138,8 @@ class Policy(Service):
             yield Confinement(
                 hidden=self.hidden(workspace), temp=temp if self._in_tmp(call, claim.path) else None
             )
-        elif self._mode == "read-only":
+        # Nobody can be asked about what is no tool's call, such as a plugin's process.
+        elif self._mode == "read-only" or (not call.tool and await self._judge_confined(workspace)):
             yield Confinement(hidden=self.hidden(workspace), temp=temp)
         else:
             async with self._writing(call, workspace) as confinement:

@@ -18,7 +18,6 @@ from snaffle.plugins.workspace.shell.temps import Temps
 from snaffle.services.credentials import Credentials
 from snaffle.services.host import Host
 from snaffle.services.shell import Command, Confinement, NotInstalled, PrivateTmp, Shell, Sink
-from snaffle.support.reaper import reaped
 from snaffle.support.threads import in_thread
 
 _UNATTENDED = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_EDITOR": "true", "GIT_TERMINAL_PROMPT": "0"}
@@ -70,9 +69,9 @@ class LocalShell:
 
         cwd = command.cwd or command.workspace
         argv = [self._find(command.argv[0], command.workspace), *command.argv[1:]]
-        argv = reaped(argv) if command.forks else argv
+        environment = self._environment(cwd, network=True)
         return await process.run(
-            argv, cwd, self._environment(cwd, network=True), output, errors, reaper=command.forks
+            argv, cwd, environment, output, errors, reaper=command.forks, stdin=command.stdin
         )
 
     async def _run_confined(
@@ -93,7 +92,14 @@ class LocalShell:
                 )
                 reports = reading, writing, _paths_to(confinement.on_folder)
                 return await process.run(
-                    argv, Path("/"), environment, output, errors, descriptors=descriptors, reports=reports
+                    argv,
+                    Path("/"),
+                    environment,
+                    output,
+                    errors,
+                    descriptors=descriptors,
+                    reports=reports,
+                    stdin=command.stdin,
                 )
             finally:
                 with trio.CancelScope(shield=True):

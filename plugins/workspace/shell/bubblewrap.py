@@ -122,7 +122,8 @@ class Plan:
         self._mount(temp, "--bind", str(temp))  # The file tools call it by this name.
         # In a repository's subfolder or a linked worktree, git needs to see the rest of the repository.
         above = [root.parent for root in roots if root.name == ".git" and TMP in root.parent.parents]
-        visible = [path for path in {*toolchains(), *above} if not _under(path, roots)]
+        asked = [path for path in self._confinement.shown if TMP in path.parents]
+        visible = [path for path in {*toolchains(), *above, *asked} if not _under(path, roots)]
         shown = [*visible, *roots]
         # Mount points go in a folder of their own, not in one that an earlier command could have rigged.
         for top in {top_folder(path) for path in (*shown, temp) if TMP in path.parents}.difference(shown):

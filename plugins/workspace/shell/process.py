@@ -11,6 +11,7 @@ from typing import BinaryIO
 import trio
 
 from snaffle.services.shell import Sink
+from snaffle.support.reaper import reaped
 from snaffle.support.threads import in_thread
 
 LINGER = 5
@@ -26,21 +27,24 @@ async def run(
     *,
     descriptors: Sequence[int] = (),
     reaper: bool = False,
+    stdin: int | None = None,
     reports: tuple[BinaryIO, BinaryIO, Sink] | None = None,
 ) -> int:
     """Run a process, and return its exit status.
 
-    A `reaper` is stopped by closing its stdin. Any other process is killed, with its group.
+    With `reaper`, all that it starts is ended with it. Otherwise its process group is.
     `reports` is one more pipe to read: our end, the process's end, and what takes the bytes.
     """
     # Not trio.open_process, which starts it from a worker thread. Linux would take the end of that
     # thread for the death of the parent, and bubblewrap would kill the command.
     await trio.lowlevel.checkpoint()
+    if reaper:
+        argv, descriptors = reaped([*argv], stdin), [*descriptors, *([] if stdin is None else [stdin])]
     process = subprocess.Popen(
         argv,
         cwd=cwd,
         env=environment,
-        stdin=subprocess.PIPE if reaper else subprocess.DEVNULL,
+        stdin=subprocess.PIPE if reaper else subprocess.DEVNULL if stdin is None else stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE if errors else subprocess.STDOUT,
         pass_fds=descriptors,

@@ -35,17 +35,21 @@ def describe(error: BaseException) -> str:
         message = "\n".join([str(error), *getattr(error, "__notes__", ())])
     else:
         message = "".join(traceback.format_exception_only(error)).strip()
+    return _mask.get()("\n".join([message, *places(error)]))
+
+
+def places(error: BaseException) -> list[str]:
+    """Return the file, the number and the text of each line of the user's code that an error passed."""
     frames = list(traceback.walk_tb(error.__traceback__))
     theirs = [
         entry for entry in frames if entry[0].f_globals.get("__name__", "").split(".")[0] not in _MACHINERY
     ]
     # Our own errors are complete without a place, but for those about how a plugin used us.
     shown = [] if isinstance(error, SnaffleError) and not isinstance(error, PluginError) else theirs
-    places = [
+    return [
         f"  {place.filename}:{place.lineno}: {place.line}"
         for place in traceback.StackSummary.extract(iter(shown))
     ]
-    return _mask.get()("\n".join([message, *places]))
 
 
 def mask_error(error: BaseException, mask: Callable[[str], str]) -> BaseException:

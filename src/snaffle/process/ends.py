@@ -1,0 +1,133 @@
+"""What the two sides give to the crossings, and the values that several of those share."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import attrs
+import msgspec
+
+from snaffle.kernel import Context, Handle, PluginError
+from snaffle.process.link import Link, encode
+from snaffle.process.names import Name
+
+if TYPE_CHECKING:
+    from snaffle.services.agents import Agent
+
+
+class Start(msgspec.Struct):
+    """The host's first message: what to import."""
+
+    row: str
+    source: Any
+    attribute: str
+    written: tuple[Any, int | None]
+    """The file and line that named it."""
+    config: Any
+    texts: dict[str, bytes]
+
+
+class Need(msgspec.Struct, frozen=True):
+    """A service that the plugin's `apply` takes."""
+
+    key: Name
+    optional: bool
+
+
+class Imported(msgspec.Struct):
+    """The answer to `Start`."""
+
+    needs: list[Need]
+    runtime: str
+    wrong_config: tuple[list[str | int], str] | None = None
+    """The keys that lead to a wrong value, and the message."""
+
+
+class Offer(msgspec.Struct):
+    """Something that the plugin has registered. Its `id` is the same after a restart."""
+
+    id: str
+    crossing: str
+    body: msgspec.Raw
+
+
+@attrs.frozen
+class RemoteAgent:
+    """What a plugin in a process gets in place of an `Agent`."""
+
+    id: str
+    workspace: Path
+    model: str = attrs.field(eq=False)
+
+    @classmethod
+    def of(cls, agent: "Agent") -> "RemoteAgent":
+        """Return the part of an agent that crosses."""
+        return cls(agent.id, agent.workspace, agent.model)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise refusal(f"agent.{name}", "An agent there has id, workspace and model.")
+
+
+def refusal(what: str, advice: str = "") -> PluginError:
+    """Return the error for something that a plugin cannot use from a process of its own."""
+    return PluginError(f"{what} cannot cross to another process. {advice or 'Take `process` off its row.'}")
+
+
+class Outlet:
+    """The child's side: offers the plugin's registrations to the host."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.calls: dict[object, int] = {}
+        """The number that each running tool's call was sent with."""
+        self._ids: set[str] = set()
+
+    def offer(
+        self,
+        owner: Context,
+        crossing: str,
+        label: str,
+        body: object,
+        functions: Mapping[str, tuple[Callable[[Any], Any], Any]],
+    ) -> Handle:
+        """Have the host register `body`. It can call each function, with its type, as the id plus its key."""
+        stem = f"{crossing} {label}"
+        ids = itertools.chain([stem], (f"{stem} ({count})" for count in itertools.count(2)))
+        id = next(id for id in ids if id not in self._ids)
+        offer = Offer(id, crossing, msgspec.Raw(encode(body)))
+
+        def withdraw() -> None:
+            self._ids.remove(id)
+            for key in functions:
+                self.link.withdraw(id + key)
+            self.link.tell("withdraw", id)
+
+        handle = owner.register(withdraw, crossing, label)
+        self._ids.add(id)
+        for key, (function, kind) in functions.items():
+            self.link.serve(id + key, function, kind)
+        self.link.tell("offer", offer)
+        return handle
+
+
+class Remote(Protocol):
+    """The host's side: reaches the plugin, whichever process it is in by now."""
+
+    agent: "Agent | None"
+    reporting: dict[int, Callable[[str], None]]
+    """Where the progress of each running tool goes, by the number that its call was sent with."""
+
+    async def link(self) -> Link:
+        """Wait for the process if it is restarting. Raises `Lost` if it cannot be had soon."""
+
+    async def ask(self, name: str, argument: object, kind: Any) -> Any:
+        """Call one of the functions that came with an offer."""
+
+    def ask_now(self, name: str, argument: object, kind: Any, otherwise: Any) -> Any:
+        """Like `ask`, for a caller that cannot await. Returns `otherwise` if there is no answer soon."""
+
+    def tell(self, name: str, argument: object) -> None:
+        """Like `ask`, without waiting. It is dropped if the process is not there."""
