@@ -2,6 +2,9 @@
 
 from snaffle.kernel.tree import Row
 
+STEERING = {"id": "steering", "disabled": False}
+"""The override for a front end in which a person types while the agent works."""
+
 _SPINE = (
     Row("credentials", "snaffle.plugins.core.credentials"),
     Row("session-store", "snaffle.plugins.jsonl_store"),
@@ -17,6 +20,7 @@ _SPINE = (
     Row("agents", "snaffle.plugins.core.agents"),
     Row("commands", "snaffle.plugins.core.commands"),
     Row("slash", "snaffle.plugins.core.slash"),
+    Row("meter", "snaffle.plugins.core.meter"),
 )
 
 _MODELS = (
@@ -37,6 +41,7 @@ _UPKEEP = (
 # A timeout bounds all retries together. Results go up these rows, so they are masked before they are cut.
 _POLICIES = (
     Row("permissions", "snaffle.plugins.policies.permissions"),
+    Row("steering", "snaffle.plugins.policies.steering", disabled=True),
     Row("timeouts", "snaffle.plugins.policies.timeouts"),
     Row("tool-retry", "snaffle.plugins.policies.tool_retry"),
     Row("result-limits", "snaffle.plugins.policies.result_limits"),
@@ -60,6 +65,7 @@ _WORKSPACE = (
     Row("subagent", "snaffle.plugins.context.subagent"),
     Row("agents-md", "snaffle.plugins.context.agents_md"),
     Row("skills", "snaffle.plugins.context.skills"),
+    Row("mentions", "snaffle.plugins.context.mentions"),
 )
 
 _MINIMAL = (*_SPINE, *_MODELS, *_UPKEEP, *_POLICIES)

@@ -21,19 +21,21 @@ from tests.model_server import Hold, ModelServer, Reply, call, failure
 
 ROWS, COLUMNS = 24, 100
 UP, ALT_ENTER, CTRL_C, CTRL_D = "\x1b[A", "\x1b\r", "\x03", "\x04"
-EMPTY_PROMPT = r"> Alt-Enter adds a line.*\Z"
+ESC, DOWN = "\x1b", "\x1b[B"
+STATUS = r"\n(compatible/)?[xy] [^\n]*\Z"
+EMPTY_PROMPT = rf"> / for commands[^\n]*{STATUS}"
 
 
 class Terminal:
-    def __init__(self, fd, process):
+    def __init__(self, fd, process, columns=COLUMNS):
         self.fd, self.process, self.raw = fd, process, b""
-        self.screen = pyte.HistoryScreen(COLUMNS, ROWS, history=10_000)
+        self.screen = pyte.HistoryScreen(columns, ROWS, history=10_000)
         self.screen.write_process_input = lambda reply: os.write(fd, reply.encode())
         self._stream = pyte.ByteStream(self.screen)
 
     @property
     def text(self):
-        above = ["".join(row[x].data for x in range(COLUMNS)) for row in self.screen.history.top]
+        above = ["".join(row[x].data for x in range(self.screen.columns)) for row in self.screen.history.top]
         return "\n".join(line.rstrip() for line in [*above, *self.screen.display]).strip()
 
     def type(self, keys):
@@ -74,9 +76,9 @@ class Terminal:
 @pytest.fixture
 def chat(tmp_path):
     @contextmanager
-    def start(server, *arguments, command="chat", ready=EMPTY_PROMPT, term="xterm"):
+    def start(server, *arguments, command="chat", ready=EMPTY_PROMPT, term="xterm", columns=COLUMNS):
         ours, theirs = pty.openpty()
-        termios.tcsetwinsize(ours, (ROWS, COLUMNS))
+        termios.tcsetwinsize(ours, (ROWS, columns))
         argv = [sys.executable, "-c", TAKE_TERMINAL, command, *arguments]
         argv += ["--model", "compatible/x", "--base-url", server.url]
         env = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES", "NO_COLOR")}
@@ -85,7 +87,7 @@ def chat(tmp_path):
             argv, cwd=tmp_path, env=env | {"TERM": term}, start_new_session=True, **streams
         ) as process:
             try:
-                (terminal := Terminal(ours, process)).until(ready)
+                (terminal := Terminal(ours, process, columns)).until(ready)
                 yield terminal
             finally:
                 process.kill()
@@ -112,7 +114,7 @@ def test_lines_pastes_and_history_that_outlives_the_program(chat, home):
         with chat(server, "--continue") as tty:
             assert re.search("> one two three\n\nAnswer 2", tty.text)
             tty.type(UP)
-            tty.until(r"> one\n  two\n  three\Z")
+            tty.until(r"> one\n  two\n  three" + STATUS)
             tty.send("", "Answer 3")
     assert server.requests[-1].user_texts == [pasted.replace("\r", "\n"), *["one\ntwo\nthree"] * 2]
     assert (home / "chat-history").stat().st_mode & 0o777 == 0o600
@@ -140,7 +142,7 @@ def test_markdown_shows_as_it_streams_and_ends_up_on_screen_once(chat):
         assert f"> Go.\n\nTitle\n\nSome bold text.\n\n{''.join(code)}\n> " in tty.text
 
 
-def test_ctrl_c_stops_the_turn_and_what_was_typed_meanwhile_waits(chat):
+def test_ctrl_c_stops_the_turn_and_an_unsent_message_outlasts_its_turn(chat):
     script = [Reply(["Half of", Hold()]), call("ask_user", question="Which?")]
     script += [Reply(["Wait.", hold := Hold()]), "Read it."]
     with ModelServer(script) as server, chat(server) as tty:
@@ -151,12 +153,12 @@ def test_ctrl_c_stops_the_turn_and_what_was_typed_meanwhile_waits(chat):
         tty.type("Ask.\r")
         tty.until("Answer:")
         tty.type(CTRL_C)
-        tty.until(f"Answer:.*Stopped.*{EMPTY_PROMPT}")
+        tty.until(f"Which.*Stopped.*{EMPTY_PROMPT}")
         tty.type("Again.\r")
         tty.until("Wait.")
         tty.type("\x1b[200~ahead\rof time\x1b[201~")
         hold.release()
-        tty.until(r"Wait.\n\n> ahead\n  of time\Z")
+        tty.until(r"Wait.\n\n> ahead\n  of time" + STATUS)
         tty.send("", "Read it.")
     assert server.requests[1].messages[2]["content"] == "Half of"
     assert server.requests[-1].user_texts[-1] == "ahead\nof time"
@@ -177,11 +179,11 @@ def test_cards_approvals_and_questions(chat, tmp_path):
     ]
     with ModelServer(script) as server, chat(server) as tty:
         tty.type("Go.\r")
-        tty.until(r"\nbash needs approval.*Allow\? \[y/s/n\]\Z")
+        tty.until(r"\nbash needs approval.*Allow\? \[[a-z/]+\]" + STATUS)
         tty.type("n Not that.\r")
-        tty.until(r"A subagent's bash needs approval.*touch allowed.*Allow\? \[y/s/n\]\Z")
+        tty.until(r"A subagent's bash needs approval.*touch allowed.*Allow\? \[[a-z/]+\]" + STATUS)
         tty.type("y\r")
-        tty.until(r"2  Later\nA number, or your own answer:\Z")
+        tty.until(r"2  Later\nA number, or your own answer:" + STATUS)
         tty.send("2", "Done.")
         for shown in (
             "│ [>] Fix it\n",
@@ -190,7 +192,7 @@ def test_cards_approvals_and_questions(chat, tmp_path):
             "← Ran it.\n",
         ):
             assert shown in tty.text
-        assert "Ctrl-C stops" not in tty.text
+        assert "Esc stops" not in tty.text
     assert sorted(path.name for path in tmp_path.iterdir()) == ["allowed", "calc.py"]
     assert server.requests[-1].tool_results[-1] == "Later"
 
@@ -263,9 +265,9 @@ def test_reloads_show_above_the_prompt_and_the_session_outlives_them(chat, tmp_p
         tty.type("half")
         tty.until("> half")
         (tmp_path / "mine.py").write_text("def apply(:")
-        tty.until(r"The change was not applied.*mine.py.*\n> half\Z")
+        tty.until(r"The change was not applied.*mine.py.*\n> half" + STATUS)
         (tmp_path / "patch.yml").write_text("- {id: prompt, config: {system: RELOADED}}")
-        tty.until(r"Reloaded prompt.*\n> half\Z")
+        tty.until(r"Reloaded prompt.*\n> half" + STATUS)
         tty.send(" typed", "Answer 2")
     assert (server.requests[1].user_texts, server.requests[1].system[:8]) == (
         ["One.", "half typed"],
@@ -328,3 +330,153 @@ def test_a_reply_that_breaks_off_stays_above_its_error(chat, tmp_path):
     with ModelServer([Reply("Half", cut=True), "Whole."]) as server, chat(server, "--patch", patch) as tty:
         tty.send("Go.", "\nHalf\n.The reply was cut short..\nerror: ")
         tty.send("Again.", "Whole.")
+
+
+def test_a_message_typed_during_a_turn_is_shown_and_overtakes_the_calls(chat, tmp_path):
+    write = call("write", file_path="x.txt", content="x")
+    script = [Reply("Writing it.", calls=[write], hold=(hold := Hold())), "As you wish."]
+    with ModelServer(script) as server, chat(server, "Write x.txt.", ready="Writing it") as tty:
+        tty.type("stop, do not write x.txt")
+        tty.until("> stop, do not write x.txt" + STATUS)
+        tty.type("\r")
+        tty.until(r"↳ stop, do not write x.txt .next step.")
+        tty.type("/cost\r")
+        tty.until("Tokens +0 in")
+        hold.release()
+        tty.until(f"> stop, do not write x.txt\n\nAs you wish.*{EMPTY_PROMPT}")
+    assert not (tmp_path / "x.txt").exists()
+    assert server.requests[1].user_texts == ["Write x.txt.", "stop, do not write x.txt"]
+
+
+def test_esc_stops_the_turn_and_hands_back_what_waited(chat):
+    with ModelServer([Reply(["Half", Hold()])]) as server, chat(server, "Go.", ready="Half") as tty:
+        tty.type(f"/clear\r一{ALT_ENTER}二")
+        tty.until(r"↳ /clear .waits.*> 一\n  二")
+        tty.type(ESC)
+        tty.until(r"Stopped.\n\n> /clear\n  一\n  二" + STATUS)
+
+
+@pytest.mark.parametrize(
+    "asks, prompt, answer",
+    [
+        (call("bash", command="touch made", unsandboxed=True), r"Allow\? \S+", "n"),
+        (call("ask_user", question="Which?"), "Answer:", "That one."),
+    ],
+)
+def test_text_typed_ahead_never_answers_and_is_never_lost(chat, tmp_path, asks, prompt, answer):
+    script = [Reply("Hm.", calls=[asks], hold=(hold := Hold())), "Done."]
+    with ModelServer(script) as server, chat(server, "Go.", ready="Hm.") as tty:
+        tty.type("y")
+        tty.until("> y" + STATUS)
+        hold.release()
+        tty.until(f"{prompt}\nYour message is kept: y" + STATUS)
+        tty.type(f"\r{answer}\r")
+        tty.until("Done.\n\n> y" + STATUS)
+    assert not (tmp_path / "made").exists()
+    assert server.requests[1].tool_results[0].startswith("Denied by user" if answer == "n" else answer)
+
+
+def test_the_status_line_has_the_context_and_the_cost_and_fits_a_narrow_screen(chat, tmp_path):
+    prices = "- {id: budget, config: {prices: {compatible/x: {input: 10, output: 20}}}}"
+    (patch := tmp_path / "patch.yml").write_text(prices)
+    with ModelServer([Reply("你好" * 30, usage=(20_000, 1000))]) as server:
+        with chat(server, "--patch", patch, "你好") as tty:
+            tty.until(r"compatible/x .*context 21k · \$0.22\Z")
+            tty.send("/cost", r"Cost +\$0.22\nTokens +20,000 in")
+        with chat(server, "--patch", patch, "--continue", columns=34) as tty:
+            tty.until(r"21k \$0.22\Z|· \$0.22\Z")
+            assert tty.text.count("好") == 31
+
+
+def test_clear_and_the_picker_of_resume(chat):
+    with ModelServer(counting) as server, chat(server) as tty:
+        tty.send("/resume", "no other session")
+        for topic in ("Apples", "梨子", "Plums"):
+            tty.send(topic, f"{topic}\n\nAnswer 1")
+            tty.send("/clear", f"{topic}.*session: ")
+        tty.type("/resume\r")
+        tty.until(r"> [^\n]*Plums.*梨子.*Apples")
+        tty.type(ESC)
+        tty.until(EMPTY_PROMPT)
+        tty.type("/resume\r")
+        tty.until("type to search")
+        tty.type("pl")
+        tty.until(r"search.: pl\n[^\n]*Plums[^\n]*\n[^\n]*Apples")
+        tty.send(DOWN, r"/resume\nsession: \w+\n\n> Apples")
+        tty.send("More.", "Answer 2")
+    assert server.requests[-1].user_texts == ["Apples", "More."]
+
+
+def test_own_commands_and_files_reach_the_model_with_secrets_masked(chat, tmp_path, home, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", secret := "sk-9f8e7d6c5b4a39281706")
+    (tmp_path / "my notes").mkdir()
+    (tmp_path / "my notes/计划.txt").write_text(f"plan {secret}")
+    (home / "private").write_text("private")
+    with ModelServer(["Read."]) as server, chat(server) as tty:
+        tty.send("!cat my*/*; exit 3", r"plan \[secret\]\nexit status 3")
+        tty.type(f"See @{home}/private\r")
+        tty.until(r"is hidden.*> See @")
+        tty.type(f"{CTRL_C}See @my")
+        tty.until('@"my notes/')
+        tty.type("\t")
+        tty.until('> See @"my notes/')
+        tty.type("计")
+        tty.until("计划.txt")
+        tty.type("\t")
+        tty.until('> See @"my notes/计划.txt"')
+        tty.send("", "attached: my notes/计划.txt.*Read")
+    sent = "".join(server.requests[0].user_texts)
+    assert (sent.count("plan [secret]"), secret in sent, "Exit status 3" in sent) == (2, False, True)
+
+
+def test_jobs_are_counted_listed_and_stopped(chat):
+    script = [call("bash", command="sleep 600", run_in_background=True), "Started."]
+    with ModelServer(script) as server, chat(server, "Go.", ready=r"Started\.\n.*1 job\Z") as tty:
+        tty.until(EMPTY_PROMPT)
+        tty.send("/jobs", "job-1 +running +bash sleep 600")
+        tty.send("/jobs stop 7", "No such job")
+        tty.send("/jobs stop 1", "Stopped job-1")
+        tty.send("/jobs", "job-1 +killed")
+        assert not tty.text.endswith("job")
+
+
+def test_a_change_of_model_outlives_the_program_and_a_pipe_runs_no_shell_command(snaffle, tmp_path):
+    (patch := tmp_path / "patch.yml").write_text("[]")
+    with ModelServer(counting) as server:
+        snaffle("chat", "One.", input="!touch made\n/model compatible/y\n", server=server)
+        patch.write_text(f"- {{id: providers, config: {{compatible: {{base_url: '{server.url}'}}}}}}")
+        assert snaffle("chat", "--continue", "--patch", patch, input="Two.").stdout == "Answer 3.\n"
+    assert server.requests[-1].user_texts == ["One.", "!touch made", "Two."]
+    assert server.requests[-1].body["model"] == "y"
+
+
+NESTING = """
+from snaffle.services.tools import Call, Tools, tool
+
+def apply(tools: Tools):
+    @tool
+    async def inner() -> str:
+        "Be called."
+        return "deep"
+
+    @tool
+    async def outer(call: Call) -> str:
+        "Call another."
+        await tools.call_nested(call, "inner", {})
+        return "shallow"
+
+    tools.register(inner)
+    tools.register(outer)
+"""
+
+
+def test_the_calls_that_a_tool_makes_are_nested_under_it(chat, snaffle, tmp_path):
+    nested, options = "→ outer {}\n    → inner {}\n    ← deep\n← shallow\n", plugin(tmp_path, NESTING)
+    with ModelServer([call("outer"), "Done."] * 2) as server:
+        with chat(server, *options, "Go.", ready="Done.") as tty:
+            assert nested in tty.text
+        assert nested in snaffle("run", *options, "Go.", server=server).stderr
+    shown = snaffle("sessions", "show").stdout
+    assert re.search(
+        r"\d  \S+ +tool/call +outer.*\d      \S+ +tool/call +inner[^\n]*, within ", shown, re.DOTALL
+    )

@@ -5,7 +5,7 @@ import os
 import select
 import termios
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import click
 import msgspec
@@ -26,6 +26,12 @@ _terminal = trio.StrictFIFOLock()
 """Subagents ask at the same time, and an answer must belong to the question above it."""
 
 
+class Put(Protocol):
+    """Shows a text, and prompts until `read` understands a line. Chat has its own, which uses its editor."""
+
+    async def __call__(self, text: str, prompt: str, read: Callable[[str], T | None]) -> T | None: ...
+
+
 def apply(ctx: Context) -> None:
     ctx.on(ApprovalRequest, ask)
     ctx.on(Question, answer)
@@ -36,12 +42,12 @@ def is_asking() -> bool:
     return _terminal.locked()
 
 
-async def ask(request: ApprovalRequest) -> Answer | None:
+async def ask(request: ApprovalRequest, put: Put | None = None) -> Answer | None:
     """Ask on the terminal whether a call may run. Return None if nobody is there."""
-    return await _put(question(request), "Allow? [y/s/n] ", _read_answer)
+    return await (put or _put)(question(request), "Allow? [y/s/n] ", _read_answer)
 
 
-async def answer(asked: Question) -> str | None:
+async def answer(asked: Question, put: Put | None = None) -> str | None:
     """Put a tool's question to the terminal. Return None if nobody is there."""
     options = {str(number): option for number, option in enumerate(asked.options, 1)}
     lines = ["", click.style(f"{_whose(asked.call) or 'The agent'} asks:", "yellow", bold=True)]
@@ -51,7 +57,7 @@ async def answer(asked: Question) -> str | None:
         typed = line.strip()
         return typed if typed in asked.options else options.get(typed, typed)
 
-    return await _put(
+    return await (put or _put)(
         "\n".join(lines) + "\n", "A number, or your own answer: " if options else "Answer: ", read
     )
 

@@ -55,10 +55,10 @@ def block(text: str, max_lines: int | None = None, *, diff: bool = False) -> lis
     ]
 
 
-def show(lines: list[str]) -> None:
-    """Print the lines from `draw` or `block` on stderr."""
+def show(lines: list[str], depth: int = 0) -> None:
+    """Print the lines from `draw` or `block` on stderr, indented for a call that is nested `depth` deep."""
     if lines:
-        say_styled("\n".join(lines))
+        say_styled("\n".join("    " * depth + line for line in lines))
 
 
 def _lines(text: str) -> list[str]:

@@ -42,6 +42,8 @@ class TurnPrinter:
         self._mid_line = False
         self._above: ToolCalled | None = None
         """The call on the line above, whose result need not name it again."""
+        self._depths: dict[str, int] = {}
+        """How far each call that a tool has made is nested, until its result comes."""
 
     def __call__(self, event: SessionEvent | Chunk) -> None:
         match event:
@@ -60,10 +62,15 @@ class TurnPrinter:
             case AssistantMessage() | TurnEnd():
                 self._end_line()
             case ToolCalled():
-                show_call(event)
+                if event.parent:
+                    self._depths[event.call_id] = self._depths.get(event.parent, 0) + 1
+                cards.show(_call_lines(event), self._depths.get(event.call_id, 0))
                 self._above = event
             case ToolResult():
-                show_result(event, self._above is not None and self._above.call_id == event.call_id)
+                below = self._above is not None and self._above.call_id == event.call_id
+                cards.show(
+                    _result_lines(event, below), self._depths.pop(event.call_id, int(bool(event.parent)))
+                )
                 self._above = None
             case Compaction():
                 say("The history was compacted.", dim=True)
@@ -74,26 +81,27 @@ class TurnPrinter:
             self._mid_line = False
 
 
-def show_call(event: ToolCalled) -> None:
-    """Print the line that announces a tool call."""
+def _call_lines(event: ToolCalled) -> list[str]:
     about = cards.headline(event.card) if event.card else msgspec.json.encode(event.arguments).decode()
-    say(f"→ {one_line(event.name)} {one_line(about)}", fg="cyan")
-    if isinstance(event.card, GenericCard):
-        cards.show(cards.draw(event.card, 3 * CARD_LINES))
+    line = click.style(clean(f"→ {one_line(event.name)} {one_line(about)}"), "cyan")
+    return [line, *cards.draw(event.card, 3 * CARD_LINES)] if isinstance(event.card, GenericCard) else [line]
 
 
-def show_result(event: ToolResult, below_its_call: bool = False) -> None:
-    """Print a tool's result: its card, or the start of its text."""
+def _result_lines(event: ToolResult, below_its_call: bool) -> list[str]:
+    """Return the result's card, or the start of its text."""
     mark, colour = ("✗", "red") if event.is_error else ("←", "green")
     if event.card and not event.is_error:
         lines = cards.draw(event.card, CARD_LINES)
-        if not (lines and below_its_call) or isinstance(event.card, GenericCard):
-            say(f"{mark} {event.name} {one_line(cards.headline(event.card))}", fg=colour)
-        cards.show(lines)
-        return
+        if lines and below_its_call and not isinstance(event.card, GenericCard):
+            return lines
+        return [
+            click.style(clean(f"{mark} {event.name} {one_line(cards.headline(event.card))}"), colour),
+            *lines,
+        ]
     images = "".join(f" [{block.media_type}]" for block in event.content if type(block) is Image)
     # An error often ends with what to do about it.
-    say(f"{mark} {one_line(text_of(event.content), 600 if event.is_error else 200)}{images}", fg=colour)
+    words = one_line(text_of(event.content), 600 if event.is_error else 200)
+    return [click.style(clean(f"{mark} {words}{images}"), colour)]
 
 
 def show_ending(reply: Reply) -> bool:

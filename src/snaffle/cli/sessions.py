@@ -25,7 +25,7 @@ from snaffle.services.control import clean
 from snaffle.services.history import request_at
 from snaffle.services.lines import Log, title_of
 from snaffle.services.llm import Llm, NoModel
-from snaffle.services.log import SessionEvent, StepStart, ToolResult, TurnStart
+from snaffle.services.log import SessionEvent, StepStart, ToolCalled, ToolResult, TurnStart
 
 SHOWN = 2000
 """Characters of an event that `show` prints without --full."""
@@ -301,13 +301,16 @@ def _format(event: SessionEvent, full: bool) -> str:
     failed = isinstance(event, ToolResult) and event.is_error
     colour = "red" if failed else _COLOURS.get(event.source, "magenta")
     label = click.style(clean(f"{one_line(event.source):7} {event.type:17}"), fg=colour, dim=colour is None)
-    line = f"{event.seq:4}  {label}  {clean(one_line(entry.headline, 400))}".rstrip()
+    parent = event.parent if isinstance(event, ToolCalled | ToolResult) else None
+    headline = f"{entry.headline}, within {parent}" if parent else entry.headline
+    nesting = "    " if parent else ""
+    line = f"{event.seq:4}  {nesting}{label}  {clean(one_line(headline, 400))}".rstrip()
     body = entry.body
     if not full and len(body) > SHOWN and event.type != "prompt/snapshot":
         left_out = f"… {len(body) - SHOWN:,} more characters (--full shows them) …"
         body = f"{body[: SHOWN * 3 // 4]}\n{left_out}\n{body[-SHOWN // 4 :]}"
     gap = "\n" if isinstance(event, TurnStart) else ""
-    return f"{gap}{line}\n{textwrap.indent(clean(body), ' ' * 8)}" if body else f"{gap}{line}"
+    return f"{gap}{line}\n{textwrap.indent(clean(body), nesting + ' ' * 8)}" if body else f"{gap}{line}"
 
 
 def _split(values: Sequence[str]) -> list[str]:
