@@ -22,10 +22,11 @@ class Answer:
     """Whether a call may run: `Answer("once")`, `Answer("session")` or `Answer("reject", "Not today.")`.
 
     `Answer("later")` puts the call off: the turn ends as `paused`, until `agent.resume` brings the answer.
+    `Answer("always")` saves the request's `rule`. Where none was offered, it counts as `once`.
     """
 
-    choice: Literal["once", "session", "reject", "later"] = attrs.field(
-        validator=attrs.validators.in_(("once", "session", "reject", "later"))
+    choice: Literal["once", "session", "always", "reject", "later"] = attrs.field(
+        validator=attrs.validators.in_(("once", "session", "always", "reject", "later"))
     )
     reason: str = ""
     """For the model to read."""
@@ -48,6 +49,8 @@ class ApprovalRequest(Serial[Answer], name="approval/request"):
     reason: str
     covers: str = "this exact call"
     """What "allow for the session" would allow. Show it with that choice."""
+    rule: str | None = None
+    """What "always allow" would save for this workspace, such as `bash(pytest *)`. None: do not offer it."""
 
     @property
     def card(self) -> Card | None:
@@ -58,6 +61,22 @@ class ApprovalRequest(Serial[Answer], name="approval/request"):
     def can_wait(self) -> bool:
         """Whether `Answer("later")` pauses the turn. For a nested or direct call it counts as a rejection."""
         return self.call.trace.can_wait and not self.call.trace.runs
+
+
+@attrs.frozen
+class RuleOffer:
+    """A rule that would settle such calls from now on, and the way to save it."""
+
+    rule: str
+    save: Callable[[], Awaitable[None]]
+
+
+@attrs.frozen
+class RuleWanted(Serial[RuleOffer], name="approval/rule"):
+    """The user is about to be asked. A policy answers if a rule of its own could settle all of `asks`."""
+
+    call: Call
+    asks: Sequence[Ask]
 
 
 Approver = Callable[[ApprovalRequest], Awaitable[Answer | bool | None] | Answer | bool | None]

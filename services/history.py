@@ -13,9 +13,11 @@ from snaffle.services.log import (
     Compaction,
     Discarded,
     Message,
+    ModeChosen,
     Pending,
     PromptSnapshot,
     RequestRewrite,
+    Rewound,
     SessionEvent,
     SessionFormat,
     SessionStart,
@@ -55,6 +57,7 @@ class History:
         self.snapshot: PromptSnapshot | None = None
         self.format = 1
         self.setup = AgentSetup()
+        self.mode = ModeChosen()
         self.options: TurnOptions | None = None
         """Those of the latest turn."""
         self.turn_start: TurnStart | None = None
@@ -80,7 +83,9 @@ class History:
         self.keyed: dict[str, list[int]] = {}
         """By key, the seq of each turn that was started under it."""
         self.compacted = 0
-        """The seq of the latest compaction."""
+        """The seq of the latest compaction or rewind."""
+        self._marks: dict[int, tuple[list[Message], int]] = {}
+        """By seq, where a rewind can go: the list of messages then, and its length. A list only grows."""
         self._system = ""
         self._rewritten: Sequence[Message] = ()
         self._memo: dict[object, object] = {}
@@ -110,6 +115,7 @@ class History:
             case StepStart():
                 self.step = event.step
             case UserMessage():
+                self._marks[event.seq] = self.messages, len(self.messages)
                 self.messages.append(event)
                 self.queued.pop(event.queued or 0, None)
             case TurnStart():
@@ -144,6 +150,12 @@ class History:
                 self.usage += event.usage
             case SubagentUsage():
                 self.subagent_usage += event.usage
+            case Rewound():
+                now = self._marks[event.seq] = self.messages, len(self.messages)
+                messages, length = self._marks.get(event.before, now)
+                self.messages, self.compacted, self._memo = messages[:length], event.seq, {}
+            case ModeChosen():
+                self.mode = event
             case AgentSetup():
                 self.setup = event
             case SessionStart() | SessionFormat():
@@ -222,7 +234,7 @@ class History:
         else:
             text = Text(SUMMARY + event.summary)
             head = [UserMessage((text,), session=event.session, seq=event.through, source=event.source)]
-        self.messages[: len(old)] = head
+        self.messages = head + self.messages[len(old) :]
         self.compacted = event.seq
         self._memo = {}
 

@@ -339,6 +339,27 @@ class Compaction(_Event, frozen=True, tag="history/compact"):
     """What wrote the summary, if not the session's model."""
 
 
+class Rewound(_Event, frozen=True, tag="history/rewind"):
+    """Puts the model's messages back to what they were just before the event at seq `before`.
+
+    That is a `user/message` to undo a turn, or an earlier `history/rewind` to redo it.
+    """
+
+    type: ClassVar[Literal["history/rewind"]]
+    before: int
+
+
+class ModeChosen(_Event, frozen=True, tag="session/mode"):
+    """How much the agent and its subagents may do from here on."""
+
+    type: ClassVar[Literal["session/mode"]]
+    planning: bool = False
+    sandbox: str | None = None
+    """The sandbox's mode, if the user has chosen one for this session."""
+    configured: str | None = None
+    """The mode that the config had when they did."""
+
+
 class SubagentUsage(_Event, frozen=True, tag="subagent/usage"):
     """More tokens that the session `subagent`, at any depth below this one, has used."""
 
@@ -396,6 +417,8 @@ SessionEvent = (
     | ToolPaused
     | ToolResult
     | Compaction
+    | Rewound
+    | ModeChosen
     | SubagentUsage
     | PluginEvent
     | Answered
@@ -419,7 +442,7 @@ def format_of(event: SessionEvent) -> int:
         case TurnEnd():
             newer = event.reason in ("paused", "budget")
         case _:
-            newer = type(event) in (AgentSetup, ToolPaused)
+            newer = type(event) in (AgentSetup, Rewound, ModeChosen, ToolPaused)
     return 2 if newer else 1
 
 

@@ -11,6 +11,7 @@ from typing import Protocol
 import attrs
 
 from snaffle.kernel import Handle
+from snaffle.services.agents import Agent
 from snaffle.services.shell import Confinement
 from snaffle.services.tools import Call, Match, Tool
 
@@ -76,7 +77,16 @@ class Sandbox(Protocol):
     def match(self, call: Call, path: str, patterns: Sequence[str]) -> Match:
         """Match a path against the patterns of permission rules."""
 
-    def hidden(self, workspace: Path) -> Sequence[Path]:
+    def mode(self, agent: Agent | None) -> str:
+        """Return the mode that an agent's calls are judged by. For None, it is the one in the config."""
+
+    async def runs_read_only(self, call: Call) -> bool:
+        """Say whether this call is a command that the sandbox will keep from changing anything."""
+
+    def secrets(self, workspace: Path) -> Sequence[Path]:
+        """Return what is hidden in every mode but `full`."""
+
+    def hidden(self, workspace: Path, agent: Agent | None = None) -> Sequence[Path]:
         """Return the files and folders that nothing which works in `workspace` may show to a model."""
 
     def confined(self, call: Call, claim: Reads | Runs) -> AbstractAsyncContextManager[Confinement | None]:

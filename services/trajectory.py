@@ -94,6 +94,10 @@ def describe(event: SessionEvent) -> Entry:
         case log.Compaction():
             done = "tool output pruned" if event.summary is None else "summarised"
             return Entry(f"{done} through event {event.through}", event.summary or "")
+        case log.Rewound():
+            return Entry(f"back to before event {event.before}", "")
+        case log.ModeChosen():
+            return Entry("plan" if event.planning else event.sandbox or "as configured", "")
         case log.PluginEvent():
             return Entry(event.name, "" if event.data is None else _json(event.data))
         case log.TurnEnd():

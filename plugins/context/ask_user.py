@@ -9,7 +9,7 @@ from snaffle.services.tools import Call, ToolError, Tools, tool
 
 
 def apply(ctx: Context, tools: Tools) -> None:
-    @tool(timeout=math.inf, present_call=lambda arguments: GenericCard(arguments["question"]))
+    @tool(timeout=math.inf, read_only=True, present_call=lambda arguments: GenericCard(arguments["question"]))
     async def ask_user(call: Call, question: str, options: tuple[str, ...] = ()) -> str:
         """Ask the user what only they can tell you, and wait for the answer.
 

@@ -56,7 +56,12 @@ class Reader:
         real = self._fs.resolve(path, path.parent)
         if within and not real.is_relative_to(within):
             raise Unreadable(f"{path} leads outside {within}.")
-        if within and self._sandbox and real != path and covering(real, self._sandbox.hidden(within), within):
+        if (
+            within
+            and self._sandbox
+            and real != path
+            and covering(real, self._sandbox.secrets(within), within)
+        ):
             raise Unreadable(f"{path} leads to a place for credentials or Snaffle's own state.")
         return real
 

@@ -29,6 +29,7 @@ def apply(registry: Tools, agents: Agents, config: Config) -> None:
     @tool(
         timeout=math.inf,  # The step limit bounds it, as each of its own calls' timeouts do.
         parallel=True,
+        read_only=True,
         render=lambda _, report: report["text"] or "The subagent ended without a message.",
         present_call=_card,
     )

@@ -21,7 +21,7 @@ def _card(arguments: dict[str, Any]) -> GenericCard:
     )
 
 
-@tool(present_call=_card, parallel=True, idempotent=True)
+@tool(present_call=_card, parallel=True, read_only=True, idempotent=True)
 async def todo_write(todos: list[Todo]) -> str:
     """Show the user your plan for a task of several steps. Each call replaces the whole list."""
     return f"{sum(todo['status'] == 'completed' for todo in todos)} of {len(todos)} done."

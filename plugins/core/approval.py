@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import msgspec
 import trio
 
-from snaffle.kernel import Context, PluginError
+from snaffle.kernel import Context, PluginError, SnaffleError
 from snaffle.services.agents import Agent
-from snaffle.services.approval import Answer, Approval, ApprovalRequest, wording
+from snaffle.services.approval import Answer, Approval, ApprovalRequest, RuleOffer, RuleWanted, wording
+from snaffle.services.host import Notice
 from snaffle.services.tools import Ask, Call
 
 
@@ -29,14 +30,28 @@ class AskingApproval:
             if not asks:
                 return Answer("session", "allowed earlier for this session")
             reason, covers = wording(call, asks)
-            answer = call.trace.answer or await self._ctx.serial(ApprovalRequest(call, reason, covers))
+            # An answer that was given later has not been shown any rule.
+            offer = None if call.trace.answer else await self._ctx.serial(RuleWanted(call, asks))
+            request = ApprovalRequest(call, reason, covers, offer.rule if offer else None)
+            answer = call.trace.answer or await self._ctx.serial(request)
             if answer is None:
                 return Answer("reject", _nobody(call, reason, asks), by=self._ctx.name)
             if not isinstance(answer, Answer):
                 raise PluginError(f"An approval must be an Answer, not {type(answer).__name__}.")
             if answer.choice == "session" and call.agent:
                 self._grants.setdefault(call.agent.id, set()).update(_grant(call, ask) for ask in asks)
+            if answer.choice == "always":
+                return Answer("once", await self._keep(offer) if offer else "", answer.by)
             return answer
+
+    async def _keep(self, offer: RuleOffer) -> str:
+        """Save a rule, and return the reason for the log. The call is allowed even if that fails."""
+        try:
+            await offer.save()
+        except SnaffleError as error:
+            self._ctx.emit(Notice(f"The rule {offer.rule} was not saved. {error}", "warning"))
+            return "once"
+        return f'always, by the rule "{offer.rule}"'
 
     def _granted(self, call: Call, ask: Ask) -> bool:
         """What an agent may do, its subagents may. It does not hold the other way round."""

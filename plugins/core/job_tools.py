@@ -26,7 +26,7 @@ def apply(ctx: Context, tools: Tools, jobs: Jobs) -> None:
             raise ToolError(f'There is no job "{id[:100]}".{suggest(id[:100], known)}')
         return known[id]
 
-    @tool(parallel=True)
+    @tool(parallel=True, read_only=True)
     async def job_list(call: Call) -> str:
         """List your background jobs."""
         lines = [
@@ -34,7 +34,7 @@ def apply(ctx: Context, tools: Tools, jobs: Jobs) -> None:
         ]
         return "\n".join(lines) or "There are no jobs."
 
-    @tool(parallel=True, timeout=MAX_WAIT + 60)
+    @tool(parallel=True, read_only=True, timeout=MAX_WAIT + 60)
     async def job_output(
         call: Call,
         job_id: str,

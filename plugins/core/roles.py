@@ -215,6 +215,7 @@ def _transfer(target: Role | str) -> Tool:
         name=TRANSFER + name,
         description=f"Hand the conversation over to {name}. {about}".strip(),
         pinned=True,
+        read_only=True,
     )
     async def transfer(call: Call) -> str:
         if call.agent and (taken := _handed_to(call.agent)):
@@ -227,7 +228,7 @@ def _transfer(target: Role | str) -> Tool:
 def _as_tool(role: Role) -> Tool:
     description = role.description or f"Give a task to the agent {role.name}, and get its report."
 
-    @tool(name=role.name, description=description, timeout=math.inf, parallel=True)
+    @tool(name=role.name, description=description, timeout=math.inf, parallel=True, read_only=True)
     async def ask(call: Call, prompt: str) -> str:
         """Run the role as a subagent.
 

@@ -4,17 +4,21 @@ import functools
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import attrs
 import msgspec
 
 from snaffle.kernel import ConfigError, Context, suggest
+from snaffle.kernel.tree import Tree
+from snaffle.plugins.policies.safe_rules import candidates
 from snaffle.services.agents import PreStep
+from snaffle.services.approval import RuleOffer, RuleWanted
 from snaffle.services.tools import Allow, Ask, Call, Deny, Match, PreExecute, ToolExpected, Tools
 
 BUILT_IN = frozenset({
-    "ask_user", "bash", "edit", "glob", "grep", "job_kill", "job_list", "job_output",
+    "ask_user", "bash", "edit", "glob", "grep", "job_kill", "job_list", "job_output", "propose_plan",
     "read", "read_result", "skill", "subagent", "todo_write", "tool_search", "web_fetch", "write",
 })  # fmt: skip
 """The default profile's tools. Rules may name them under any profile, since one home patch serves all."""
@@ -66,6 +70,10 @@ class Config:
     deny: tuple[str | Rule, ...] = attrs.field(default=(), validator=_readable)
     later: tuple[str, ...] = ()
     """Tools that rules may name although they are not registered yet, such as an agent's own."""
+    always: dict[str, tuple[str, ...]] = attrs.field(
+        factory=dict, validator=attrs.validators.deep_mapping(attrs.validators.instance_of(str), _readable)
+    )
+    """By workspace, what "always allow" has saved. These also settle an ask rule that has no pattern."""
 
 
 class _Names:
@@ -114,11 +122,38 @@ def apply(ctx: Context, config: Config) -> None:
 
     async def decide(event: PreExecute) -> Allow | Ask | Deny | None:
         await names.check()
-        return _decide(event.call, *rules_for(event.call.name))
+        call = event.call
+        allow, ask, deny = rules_for(call.name)
+        kept = map(_read, config.always.get(str(call.agent.workspace), ()) if call.agent else ())
+        if covering := [rule for rule in kept if rule.tool == call.name and _match_rule(call, rule) == "all"]:
+            allow, ask = covering, [rule for rule in ask if rule.arguments]
+        return _decide(call, allow, ask, deny)
 
-    if any(groups):
+    def offer(event: RuleWanted) -> RuleOffer | None:
+        call, tree = event.call, ctx.find(Tree)
+        if not (call.agent and tree and tree.home_patch):
+            return None
+        allow, ask, deny = rules_for(call.name)
+        own = _decide(call, allow, ask, deny)
+        if not all(each.unless_allowed or each == own for each in event.asks):
+            return None
+        for text in candidates(call):
+            verdict = _decide(call, [_read(text)], [rule for rule in ask if rule.arguments], deny)
+            if isinstance(verdict, Allow) and call.trace.mask(text) == text:
+                return RuleOffer(text, functools.partial(_save, tree, ctx.name, call.agent.workspace, text))
+        return None
+
+    ctx.on(RuleWanted, offer)
+    if any(groups) or config.always:
         ctx.on(PreStep, lambda _: names.check())
         ctx.on(PreExecute, decide)
+
+
+async def _save(tree: Tree, row: str, workspace: Path, rule: str) -> None:
+    """Add to the rules that the files have now, as another process may have saved some."""
+    config = next((each.config for each in tree.read() if each.id == row), {})
+    rules = config.get("always", {}).get(str(workspace), ())
+    await tree.edit(row, config={"always": {str(workspace): list(dict.fromkeys([*rules, rule]))}})
 
 
 def _is_glob(name: str) -> bool:

@@ -72,7 +72,7 @@ def apply(ctx: Context, tools: Tools, config: Config) -> None:
             return None
         return Rewrite(content, card, "It was over the limit.")
 
-    @tool(parallel=True)
+    @tool(parallel=True, read_only=True)
     async def read_result(
         call: Call, id: str, offset: Annotated[int, msgspec.Meta(ge=0), "In characters."] = 0
     ) -> str:

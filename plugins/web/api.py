@@ -54,7 +54,7 @@ class NewTurn(Body, frozen=True):
 class Choice(Body, frozen=True):
     """The body that answers an approval."""
 
-    choice: Literal["once", "session", "reject", "later"]
+    choice: Literal["once", "session", "always", "reject", "later"]
     reason: str = ""
 
     def answer(self) -> Answer:

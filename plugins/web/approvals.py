@@ -46,7 +46,12 @@ class Pending:
         about["can_wait"] = request.can_wait
         if isinstance(request, Question):
             return about | {"text": request.text, "options": request.options}
-        return about | {"reason": request.reason, "covers": request.covers, "card": request.card}
+        return about | {
+            "reason": request.reason,
+            "covers": request.covers,
+            "rule": request.rule,
+            "card": request.card,
+        }
 
 
 class Approvals:
@@ -68,6 +73,9 @@ class Approvals:
             raise HTTPException(404, "No call waits for this answer. It may have had one already.")
         if later and not pending.request.can_wait:
             raise HTTPException(409, "This call cannot be put off. Answer it now.")
+        always = isinstance(answer, Answer) and answer.choice == "always"
+        if always and isinstance(pending.request, ApprovalRequest) and not pending.request.rule:
+            raise HTTPException(409, "No rule is on offer for this call. Allow it once or for the session.")
         del self.pending[id]
         pending.answer = answer
         pending.answered.set()

@@ -39,6 +39,7 @@ class Options(TypedDict, total=False):
     idempotent: bool
     background: bool
     pinned: bool
+    read_only: bool
     present_call: Callable[[Arguments], Card | None]
     present_result: Callable[[Arguments, Any], Card | None]
     matchers: Mapping[str, Matcher]
@@ -70,6 +71,8 @@ class Tool(Generic[P, R]):
     """Whether it is safe to run again after a failure."""
     background: bool = False
     """Whether it takes `run_in_background`."""
+    read_only: bool = False
+    """Whether it changes nothing, but through calls that are checked themselves. Plan mode allows it."""
     pinned: bool = False
     """Whether it stays on offer when there are so many tools that the model must search for the others."""
     present_call: Callable[[Arguments], Card | None] | None = None

@@ -66,8 +66,15 @@ _WORKSPACE = (
     Row("agents-md", "snaffle.plugins.context.agents_md"),
     Row("skills", "snaffle.plugins.context.skills"),
     Row("mentions", "snaffle.plugins.context.mentions"),
+    Row("modes", "snaffle.plugins.policies.modes"),
 )
+
+# Before the policies, so that a snapshot does not count towards a tool's timeout.
+_UNDO = Row("undo", "snaffle.plugins.workspace.undo", disabled=True)
+
+UNDO = {"id": "undo", "disabled": False, "optional": True}
+"""The override with which chat and the web UI turn undo on."""
 
 _MINIMAL = (*_SPINE, *_MODELS, *_UPKEEP, *_POLICIES)
 
-PROFILES = {"minimal": _MINIMAL, "default": (*_MINIMAL, *_WORKSPACE)}
+PROFILES = {"minimal": _MINIMAL, "default": (*_SPINE, *_MODELS, *_UPKEEP, _UNDO, *_POLICIES, *_WORKSPACE)}

@@ -59,6 +59,7 @@ def apply(
 
     @tool(
         parallel=True,
+        read_only=True,
         idempotent=True,
         present_call=lambda arguments: GenericCard(
             f"{arguments['name']} {arguments.get('file') or ''}".strip()

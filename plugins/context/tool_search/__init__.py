@@ -160,7 +160,7 @@ class ToolSearch:
         name, taken = "tool_search", {entry.tool.name for entry in self._registry.entries()}
         while name in taken:
             name += "_"
-        definition = tool(name=name, parallel=True)(self.search)
+        definition = tool(name=name, parallel=True, read_only=True)(self.search)
         self._tools.register(definition, unneeded=self._unneeded)
         return ToolSchema(name, definition.description, definition.parameters, self._ctx.name)
 

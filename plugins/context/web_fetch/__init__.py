@@ -35,6 +35,7 @@ def apply(ctx: Context, tools: Tools, config: Config) -> None:
     @tool(
         timeout=math.inf,  # It keeps its own clock, which stands still while a redirect waits for approval.
         parallel=True,
+        read_only=True,
         matchers={"url": _match},
         present_call=lambda arguments: GenericCard(f"Fetch {arguments['url']}"),
     )

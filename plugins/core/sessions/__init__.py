@@ -35,7 +35,6 @@ from snaffle.services.store import (
     check_id,
     with_subagents,
 )
-from snaffle.support.chat_history import ChatHistory
 from snaffle.support.threads import in_thread
 
 T = TypeVar("T")
@@ -47,9 +46,9 @@ _LARGE = 256 * 1024
 class StoredSessions:
     """The default `Sessions`."""
 
-    def __init__(self, ctx: Context, store: SessionStore, history: ChatHistory | None) -> None:
+    def __init__(self, ctx: Context, store: SessionStore, home: Path | None) -> None:
         self._ctx = ctx
-        self._history = history
+        self._home = home
         self.store = store
         self._open: dict[str, LiveSession] = {}
         self._gone_with_parent: set[str] = set()
@@ -227,7 +226,7 @@ class StoredSessions:
         named, listing = {check_id(each) for each in (id, *more)}, await self.list()
         gone = (named & self._gone_with_parent).difference(info.id for info in listing)
         ids = with_subagents(sorted(named - gone), listing)
-        await deleting.prepare(self.store, ids, self._history)
+        await deleting.prepare(self.store, ids, self._home)
         self._gone_with_parent -= named
         with trio.CancelScope(shield=True):
             for each in ids:
@@ -300,6 +299,6 @@ async def _discard(store: SessionStore, id: str) -> None:
 
 def apply(ctx: Context, store: SessionStore, host: Host | None) -> None:
     """Provide `Sessions`."""
-    sessions = StoredSessions(ctx, store, ChatHistory(host.home) if host else None)
+    sessions = StoredSessions(ctx, store, host.home if host else None)
     ctx.defer(sessions.close_all)
     ctx.provide(Sessions, sessions)

@@ -39,6 +39,7 @@ def apply(tools: Tools, fs: Fs, sandbox: Sandbox, credentials: Credentials | Non
 
     @tool(
         parallel=True,
+        read_only=True,
         idempotent=True,
         matchers=matchers,
         render=lambda _, found: found if isinstance(found, Image) else reading.render(found),

@@ -3,6 +3,7 @@
 from snaffle.kernel import Context
 from snaffle.kernel.tree import Tree
 from snaffle.plugins.workspace.sandbox.policy import Config, Mode, Policy
+from snaffle.services.agents import Agent
 from snaffle.services.fs import Fs
 from snaffle.services.host import Host
 from snaffle.services.prompt import Prompt
@@ -34,9 +35,11 @@ def apply(
     config: Config,
 ) -> None:
     """Provide `Sandbox`, and tell the model where it works and what it may do there."""
-    ctx.provide(Sandbox, Policy(ctx, config, host, fs, shell, tmp, tree))
+    ctx.provide(Sandbox, policy := Policy(ctx, config, host, fs, shell, tmp, tree))
+
+    def section(agent: Agent) -> str:
+        mode = policy.mode(agent)
+        return f"You work in the folder {agent.workspace}\nMode: {mode}. {_RIGHTS[mode]}\n{_HABITS}"
+
     if prompt:
-        rest = f"Mode: {config.mode}. {_RIGHTS[config.mode]}\n{_HABITS}"
-        prompt.section(
-            "workspace", lambda agent: f"You work in the folder {agent.workspace}\n{rest}", order=-50
-        )
+        prompt.section("workspace", section, order=-50)

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import attrs
 import trio
@@ -19,9 +19,10 @@ from snaffle.kernel.tree import Tree
 from snaffle.plugins.workspace.sandbox import places
 from snaffle.plugins.workspace.sandbox.nested import Inspection
 from snaffle.plugins.workspace.sandbox.repositories import Repositories, Scan
-from snaffle.services.agents import AgentClosed
+from snaffle.services.agents import Agent, AgentClosed
 from snaffle.services.fs import Fs
 from snaffle.services.host import Host, Notice, RunsOutside
+from snaffle.services.modes import is_planning, lineage
 from snaffle.services.sandbox import Claim, Reads, Runs, Writes, covering
 from snaffle.services.shell import Confinement, PrivateTmp, Protected, Shell
 from snaffle.services.tools import Ask, Call, Deny, Match, Matcher, PreExecute, Tool, ToolError
@@ -76,9 +77,9 @@ class Policy(Service):
         tree: Tree | None,
     ) -> None:
         super().__init__(ctx)
-        self._own, self._config, self._mode = ctx, config, config.mode
+        self._own, self._config = ctx, config
         self._host, self._fs, self._shell, self._tree = host, fs, shell, tree
-        self._repositories, self._tmp = Repositories(fs, shell), None if config.mode == "full" else tmp
+        self._repositories, self._tmp = Repositories(fs, shell), tmp
         self._made: set[Path] = set()
         """The `.git` folders that commands have made."""
         self._running: dict[object, dict[Path, object]] = {}
@@ -124,23 +125,50 @@ class Policy(Service):
             "some" if any(_fits(name.casefold(), g.casefold()) for name in names for g in globs) else "none"
         )
 
-    def hidden(self, workspace: Path) -> Sequence[Path]:
-        if self._mode == "full":
-            return ()
+    def mode(self, agent: Agent | None) -> Mode:
+        """A session's choice gives way to a stricter mode that has been configured since."""
+        configured = self._config.mode
+        if not agent:
+            return configured
+        if is_planning(agent):
+            return "read-only"
+        *_, root = lineage(agent)
+        chosen = root.session.history.mode
+        modes: tuple[Mode, ...] = get_args(Mode)
+        in_play = {chosen.sandbox} if chosen.configured == configured else {chosen.sandbox, configured}
+        return next((mode for mode in modes if mode in in_play), configured)
+
+    async def runs_read_only(self, call: Call) -> bool:
+        """Only a new command is. What is typed to a running one has the rights that it started with."""
+        claim = self._claims[call.tool](call) if call.tool in self._claims else None
+        if not isinstance(claim, Runs) or claim.unconfined or "command" not in call.arguments:
+            return False
+        return self.mode(call.agent) == "read-only" and not await self._shell.cannot_confine()
+
+    def hidden(self, workspace: Path, agent: Agent | None = None) -> Sequence[Path]:
+        return () if self.mode(agent) == "full" else self.secrets(workspace)
+
+    def secrets(self, workspace: Path) -> Sequence[Path]:
         return [self._fs.resolve(path, workspace) for path in self._secrets]
 
     @contextlib.asynccontextmanager
     async def confined(self, call: Call, claim: Reads | Runs) -> AsyncIterator[Confinement | None]:
         workspace, temp = self.workspace(call), _tmp_name(call)
-        if self._mode == "full" or claim == Runs(unconfined=True) or await self._shell.cannot_confine():
+        if (
+            self.mode(call.agent) == "full"
+            or claim == Runs(unconfined=True)
+            or await self._shell.cannot_confine()
+        ):
             yield None
         elif isinstance(claim, Reads):
             yield Confinement(
-                hidden=self.hidden(workspace), temp=temp if self._in_tmp(call, claim.path) else None
+                hidden=self.secrets(workspace), temp=temp if self._in_tmp(call, claim.path) else None
             )
         # Nobody can be asked about what is no tool's call, such as a plugin's process.
-        elif self._mode == "read-only" or (not call.tool and await self._judge_confined(workspace)):
-            yield Confinement(hidden=self.hidden(workspace), temp=temp)
+        elif self.mode(call.agent) == "read-only" or (
+            not call.tool and await self._judge_confined(workspace)
+        ):
+            yield Confinement(hidden=self.secrets(workspace), temp=temp)
         else:
             async with self._writing(call, workspace) as confinement:
                 yield confinement
@@ -152,7 +180,7 @@ class Policy(Service):
         made = self._running[running] = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self._running.pop, running)
-            guard, hidden = await self._guard(workspace), self.hidden(workspace)
+            guard, hidden = await self._guard(workspace), self.secrets(workspace)
             confinement = Confinement(
                 True, guard.protected, hidden, _tmp_name(call), guard.git_folders, self._note_folder
             )
@@ -199,7 +227,7 @@ class Policy(Service):
     def _resolve(self, call: Call, path: str) -> Path:
         """Resolve a path as a command would, for which /tmp is the session's own."""
         workspace = self.workspace(call)
-        if not self._tmp:
+        if not self._tmp or self.mode(call.agent) == "full":
             return self._fs.resolve(path, workspace)
         name, place = _tmp_name(call), Path(path)
         if place.is_absolute() and ".." not in place.parts:  # The real /tmp's links must play no part.
@@ -220,7 +248,7 @@ class Policy(Service):
 
     async def _judge(self, event: PreExecute) -> Ask | Deny | None:
         call = event.call
-        if self._mode == "full" or call.tool not in self._claims:
+        if self.mode(call.agent) == "full" or call.tool not in self._claims:
             return None
         workspace = self.workspace(call)
         try:
@@ -234,27 +262,29 @@ class Policy(Service):
         match claim:
             case Runs(unconfined):
                 return await self._judge_command(call, unconfined)
-            case Reads(path) | Writes(path) if self._in_tmp(call, path) and self._mode != "read-only":
+            case Reads(path) | Writes(path) if (
+                self._in_tmp(call, path) and self.mode(call.agent) != "read-only"
+            ):
                 return None
             case Reads(path) if self._in_tmp(call, path):
                 return None
-            case Reads(path) | Writes(path) if place := covering(path, self.hidden(workspace), workspace):
+            case Reads(path) | Writes(path) if place := covering(path, self.secrets(workspace), workspace):
                 return Deny(f"{path} is hidden, as {place} may hold secrets.")
             case Reads(path) if not path.is_relative_to(workspace):
                 return await self._judge_read(workspace, path)
             case Writes(path):
-                return await self._judge_write(workspace, path)
+                return await self._judge_write(call, workspace, path)
         return None
 
     async def _judge_command(self, call: Call, unconfined: bool) -> Ask | Deny | None:
-        workspace, waivable = self.workspace(call), self._mode != "read-only"
+        workspace, waivable = self.workspace(call), self.mode(call.agent) != "read-only"
         if why := await self._shell.cannot_confine():
             return Ask(
                 f"There is no sandbox, as {why}. It would run in {workspace} with full access.", waivable
             )
         matcher = call.tool and call.tool.matchers.get("command")
         if not unconfined:
-            if self._mode != "workspace-write":
+            if self.mode(call.agent) != "workspace-write":
                 return None
             if matcher and await self._would_half_succeed(call, matcher):
                 return Deny(
@@ -297,8 +327,8 @@ class Policy(Service):
             covers += " and all that is in it" if await self._fs.kind(path) == "folder" else ""
         return Ask(f"{path} is outside the workspace {workspace}.", unless_allowed=True, covers=covers)
 
-    async def _judge_write(self, workspace: Path, path: Path) -> Ask | Deny | None:
-        if self._mode == "read-only":
+    async def _judge_write(self, call: Call, workspace: Path, path: Path) -> Ask | Deny | None:
+        if self.mode(call.agent) == "read-only":
             return Deny(f"The mode is read-only, so {path} cannot be changed.")
         protected = [each.path for each in (await self._guard(workspace)).protected]
         home = self._fs.resolve("~", workspace)
@@ -329,7 +359,7 @@ class Policy(Service):
         ordered = sorted(protected, key=lambda each: (each.path, each.stand_in is None))
         # A submodule's or a worktree's folder is writable, though what holds them all is protected.
         holders = {folder / name for folder in layout.git_folders for name in ("modules", "worktrees")}
-        closed = [*(path for path in fixed if path not in holders), *self.hidden(workspace)]
+        closed = [*(path for path in fixed if path not in holders), *self.secrets(workspace)]
         writable = [
             path for path in dict.fromkeys(layout.git_folders) if not covering(path, closed, workspace)
         ]

@@ -60,6 +60,7 @@ def apply(tools: Tools, fs: Fs, shell: Shell, sandbox: Sandbox, credentials: Cre
     def searching(fn: Any) -> Tool:
         made = tool(
             parallel=True,
+            read_only=True,
             idempotent=True,
             render=_render,
             present_call=present,

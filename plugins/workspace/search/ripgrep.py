@@ -50,7 +50,7 @@ class Ripgrep:
         prefix = os.path.join(
             folder.relative_to(workspace) if folder.is_relative_to(workspace) else folder, ""
         )
-        prefix, wanted = prefix.removeprefix("./"), self._filter(folder, workspace, glob)
+        prefix, wanted = prefix.removeprefix("./"), self._filter(call, folder, workspace, glob)
         ending = b"\0" if {"--files", "--files-with-matches"}.intersection(options) else b"\n"
         records: list[tuple[str, bytes]] = []
         binaries: list[str] = []
@@ -109,9 +109,9 @@ class Ripgrep:
                 return []
         return ["--no-require-git"]
 
-    def _filter(self, folder: Path, workspace: Path, glob: str | None) -> Callable[[str], bool]:
+    def _filter(self, call: Call, folder: Path, workspace: Path, glob: str | None) -> Callable[[str], bool]:
         """ripgrep's own --glob would bring back the files that .gitignore leaves out."""
-        hidden = self._sandbox.hidden(workspace)
+        hidden = self._sandbox.hidden(workspace, call.agent)
         below = tuple(
             str(place.relative_to(folder)).casefold() for place in hidden if folder in place.parents
         )

@@ -44,7 +44,8 @@ def is_asking() -> bool:
 
 async def ask(request: ApprovalRequest, put: Put | None = None) -> Answer | None:
     """Ask on the terminal whether a call may run. Return None if nobody is there."""
-    return await (put or _put)(question(request), "Allow? [y/s/n] ", _read_answer)
+    prompt = "Allow? [y/s/a/n] " if request.rule else "Allow? [y/s/n] "
+    return await (put or _put)(question(request), prompt, lambda line: _read_answer(line, request.rule))
 
 
 async def answer(asked: Question, put: Put | None = None) -> str | None:
@@ -104,6 +105,7 @@ def question(request: ApprovalRequest) -> str:
         f"  {_on_one_line(request.reason)}",
         "  y  allow once",
         f"  s  allow for the session: {_on_one_line(request.covers)}",
+        *([f"  a  always allow in this workspace: {_on_one_line(request.rule)}"] if request.rule else []),
         "  n  reject (a reason may follow, for the model)",
     ]
     return "\n".join(lines) + "\n"
@@ -121,7 +123,7 @@ def _on_one_line(text: str) -> str:
     return clean(text).replace("\n", "\\n")
 
 
-def _read_answer(line: str) -> Answer | None:
+def _read_answer(line: str, rule: str | None) -> Answer | None:
     if not line:
         return Answer("reject", "The user closed the prompt.")
     word, _, reason = line.strip().partition(" ")
@@ -130,6 +132,8 @@ def _read_answer(line: str) -> Answer | None:
             return Answer("once")
         case "s" | "session", "":
             return Answer("session")
+        case "a" | "always", "" if rule:
+            return Answer("always")
         case "n" | "no", reason:
             return Answer("reject", reason)
     return None
