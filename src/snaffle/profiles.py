@@ -53,6 +53,7 @@ _POLICIES = (
 )
 
 _WORKSPACE = (
+    Row("modes", "snaffle.plugins.policies.modes"),  # First, so that a refusal names plan mode.
     Row("fs", "snaffle.plugins.workspace.fs"),
     Row("shell", "snaffle.plugins.workspace.shell"),
     Row("sandbox", "snaffle.plugins.workspace.sandbox"),
@@ -66,7 +67,6 @@ _WORKSPACE = (
     Row("agents-md", "snaffle.plugins.context.agents_md"),
     Row("skills", "snaffle.plugins.context.skills"),
     Row("mentions", "snaffle.plugins.context.mentions"),
-    Row("modes", "snaffle.plugins.policies.modes"),
 )
 
 # Before the policies, so that a snapshot does not count towards a tool's timeout.
