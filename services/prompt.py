@@ -27,11 +27,11 @@ class Prompt(Protocol):
         An implementation learns who is calling from `for_plugin`, as `snaffle.Service` describes.
         """
 
-    def narrow(self, choose: ToolChoice) -> Handle:
+    def narrow(self, choose: ToolChoice, *, order: int = 0) -> Handle:
         """Let `choose` leave tools out of each step's offer, until the calling plugin is unloaded.
 
-        What is left out can still be called: to forbid a tool, use `Tools.restrict`. Choices are made in the
-        order that they were added. Return the same tuple while nothing changes, as that keeps a step quick.
+        What is left out can still be called: to forbid a tool, use `Tools.restrict`. Choices are made by
+        `order`, and then as they were added. A step is quick if the tuple stays the same object.
         """
 
     def sections(self, agent: Agent) -> tuple[Section, ...]:

@@ -32,7 +32,7 @@ class TaggedPrompt:
     caller: Context
     offered: Tools
     parts: list[Part] = field(default_factory=list)
-    choices: list[ToolChoice] = field(default_factory=list)
+    choices: list[tuple[int, ToolChoice]] = field(default_factory=list)
 
     gate_methods = ()  # No method here makes its caller a policy, so tool calls need not wait for one.
 
@@ -46,11 +46,11 @@ class TaggedPrompt:
         self.parts.append(part)
         return handle
 
-    def narrow(self, choose: ToolChoice) -> Handle:
+    def narrow(self, choose: ToolChoice, *, order: int = 0) -> Handle:
         handle = self.caller.register(
-            lambda: self.choices.remove(choose), "choice of tools", self.caller.name
+            lambda: self.choices.remove((order, choose)), "choice of tools", self.caller.name
         )
-        self.choices.append(choose)
+        self.choices.append((order, choose))
         return handle
 
     def sections(self, agent: Agent) -> tuple[Section, ...]:
@@ -62,7 +62,7 @@ class TaggedPrompt:
 
     def tools(self, agent: Agent) -> tuple[ToolSchema, ...]:
         offered = self.offered.schemas(agent)
-        for choose in self.choices:
+        for _, choose in sorted(self.choices, key=lambda choice: choice[0]):
             offered = choose(agent, offered)
         return offered
 

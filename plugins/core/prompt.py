@@ -33,7 +33,7 @@ class SectionedPrompt(Service):
         super().__init__(ctx)
         self._tools = tools
         self._entries: list[_Entry] = []
-        self._choices: list[ToolChoice] = []
+        self._choices: list[tuple[int, ToolChoice]] = []
 
     def section(self, name: str, text: SectionText, *, order: int = 0) -> Handle:
         """Add a section that belongs to the calling plugin."""
@@ -48,12 +48,17 @@ class SectionedPrompt(Service):
         self._entries.sort(key=lambda entry: (entry.order, entry.name))
         return handle
 
-    def narrow(self, choose: ToolChoice) -> Handle:
+    def narrow(self, choose: ToolChoice, *, order: int = 0) -> Handle:
         """Add a choice of tools that belongs to the calling plugin."""
-        if not callable(choose):
-            raise PluginError(f"{self.owner.name}: narrow() takes a function of the agent and its tools.")
-        handle = self.owner.register(lambda: self._choices.remove(choose), "choice of tools", self.owner.name)
-        self._choices.append(choose)
+        if not (callable(choose) and type(order) is int):
+            raise PluginError(
+                f"{self.owner.name}: narrow() takes a function of the agent and its tools,"
+                " and a whole number for order."
+            )
+        choice = order, choose
+        handle = self.owner.register(lambda: self._choices.remove(choice), "choice of tools", self.owner.name)
+        self._choices.append(choice)
+        self._choices.sort(key=lambda choice: choice[0])
         return handle
 
     def sections(self, agent: Agent) -> tuple[Section, ...]:
@@ -67,7 +72,7 @@ class SectionedPrompt(Service):
     def tools(self, agent: Agent) -> tuple[ToolSchema, ...]:
         """Offer every tool that the agent can see, less those that plugins leave out."""
         offered = self._tools.schemas(agent)
-        for choose in self._choices:
+        for _, choose in self._choices:
             offered = choose(agent, offered)
         return offered
 

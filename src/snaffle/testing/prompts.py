@@ -12,7 +12,7 @@ from snaffle.services.agents import Agent
 from snaffle.services.history import request_at
 from snaffle.services.llm import Request
 from snaffle.services.prompt import Prompt
-from snaffle.services.tools import tool
+from snaffle.services.tools import Tools, tool
 from snaffle.testing.model import ScriptedModel
 from snaffle.testing.rows import open_with_row
 
@@ -102,6 +102,18 @@ class PromptContract:
             assert "greet" not in [each.name for each in (await bench.sent(agent)).tools]
             await loaded.unload()
             assert "greet" in [each.name for each in (await bench.sent(agent)).tools]
+
+    async def test_choices_of_tools_are_made_by_their_order(self, bench: _Bench) -> None:
+        def greet() -> None: ...
+
+        def guest(prompt: Prompt, tools: Tools) -> None:
+            prompt.narrow(lambda _, offered: (), order=1)
+            prompt.narrow(lambda agent, offered: tools.schemas(agent))
+
+        async with bench.open() as (harness, _, agent):
+            harness.tools.register(tool(greet))
+            await harness.kernel.load(guest)
+            assert not (await bench.sent(agent)).tools
 
     async def test_tools_are_offered_only_while_the_agent_can_see_them(self, bench: _Bench) -> None:
         @tool

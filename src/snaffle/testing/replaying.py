@@ -1,6 +1,7 @@
 """Runs a recorded session's model replies against today's plugins, and finds the results that differ."""
 
 import codecs
+import collections
 import difflib
 import os
 import re
@@ -82,6 +83,9 @@ async def replay(
     """
     events = _read(Path(recording)) if isinstance(recording, str | os.PathLike) else recording
     recorded = {e.call_id: e for e in events if type(e) is ToolResult and _replayable(e)}
+    for result in reversed([*recorded.values()]):  # A call that is not made again makes no nested ones.
+        if result.parent and result.parent not in recorded:
+            del recorded[result.call_id]
     model, main = ScriptedModel(), ""
 
     def offline(ctx: Context) -> None:
@@ -111,14 +115,33 @@ async def replay(
                 model.script[:] = [_relocated(reply, there, here) for reply in replies]
                 await agent.run(prompt)
                 model.requests.clear()
-            results = [event for event in agent.session.events if type(event) is ToolResult]
+            again = agent.session.events
+    back = _mover(here, there)
+    keys, keys_again = _keys(events, str), _keys(again, back)
     replayed = {
-        result.call_id: msgspec.structs.replace(result, content=map_text(result.content, _mover(here, there)))
-        for result in results
+        keys_again.get(result.call_id): msgspec.structs.replace(
+            result, content=map_text(result.content, back)
+        )
+        for result in again
+        if type(result) is ToolResult
     }
     calls = [event for event in events if type(event) is ToolCalled and event.call_id in recorded]
-    pairs = [Difference(call, recorded[call.call_id], replayed.get(call.call_id)) for call in calls]
+    pairs = [Difference(call, recorded[call.call_id], replayed.get(keys[call.call_id])) for call in calls]
     return Replay(len(calls), [pair for pair in pairs if _seen(pair.recorded) != _seen(pair.replayed)])
+
+
+def _keys(events: Sequence[SessionEvent], move: Callable[[str], str]) -> dict[str, object]:
+    """Say by call id what a call is known by in both runs. Timing decides a nested call's id, so not that."""
+    keys: dict[str, object] = {}
+    seen: collections.Counter[object] = collections.Counter()
+    for call in events:
+        if type(call) is ToolCalled and call.parent:
+            arguments = msgspec.json.encode(map_text(call.arguments, move), order="sorted")
+            seen[key := (keys.get(call.parent), call.name, arguments)] += 1
+            keys[call.call_id] = key, seen[key]
+        elif type(call) is ToolCalled:
+            keys[call.call_id] = call.call_id
+    return keys
 
 
 def _read(path: Path) -> Sequence[SessionEvent]:
