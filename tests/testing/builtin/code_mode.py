@@ -2,4 +2,4 @@ from snaffle.testing import call
 
 
 def check_options(request):
-    yield {"calls": [call("run_code", code="await glob(pattern='*')"), call("run_code", code="1 / 0")]}
+    yield {"calls": [call("run_code", code="await todo_write(todos=[])")]}
