@@ -53,7 +53,7 @@ def test_results_are_in_order_and_a_rerun_does_nothing(batch, tmp_path, server, 
 
 def test_a_bad_line_is_reported_and_the_rest_run(batch, tmp_path):
     lines = [
-        b'{"id": 1, "prompt": "a", "expected": "b"}',
+        b'{"id": 1, "prompt": "a", "note": "b"}',
         b'{"prompt": "cut',
         b'{"promt": "b"}',
         b'{"id": "1", "prompt": "c"}',
@@ -82,7 +82,7 @@ def test_a_bad_line_is_reported_and_the_rest_run(batch, tmp_path):
     for number, (cause, line) in enumerate(zip(causes, done.stderr.splitlines(), strict=False), 2):
         assert line.startswith(f"tasks.jsonl:{number}: ")
         assert cause in line
-    assert "Ignoring these keys: expected, promt" in done.stderr
+    assert "Ignoring these keys: note, promt" in done.stderr
     assert answers(tmp_path) == [(1, "did a"), (None, "did z")]
 
 

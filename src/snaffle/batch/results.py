@@ -11,32 +11,70 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, Literal
 
 import msgspec
 
 from snaffle.batch.tasks import Task
+from snaffle.cluster.turn import TIMED_OUT
 from snaffle.kernel import ConfigError, SnaffleError
 from snaffle.kernel.atomic import write_atomically
 from snaffle.services.agents import Reply
 from snaffle.services.content import well_formed
-from snaffle.services.log import EndReason
+from snaffle.services.log import EndReason, Usage
 
 _SESSION = re.compile(r"batch-([0-9a-f]{12})-.+")
 _OPENING = b'{"id":'
 
 
 class Result(msgspec.Struct):
-    """What a rerun needs of a line."""
+    """What a rerun or a summary needs of a line. Those from earlier releases lack some keys."""
 
     session: str
-    reason: EndReason
+    reason: EndReason | Literal["timeout"]
     id: str | int | None = None
     model: str | None = None
+    prompt: str = ""
+    text: str = ""
+    output: Any = None
+    usage: Usage = Usage()
+    cost: float | None = None
+    duration: float | None = None
+    verdict: Literal["pass", "fail", "error"] | None = None
+    verdict_detail: str = ""
+    criteria: str | None = None
 
     @property
     def final(self) -> bool:
         """False if a rerun goes on with the task."""
         return self.reason not in ("error", "stopped", "interrupted", "paused")
+
+    def is_judged(self, task: Task) -> bool:
+        """Say whether the verdict stands, for the task as it now is."""
+        return self.criteria == task.criteria and self.verdict != "error"
+
+
+def row_of(task: Task, session: str, reply: Reply, model: str | None, duration: float) -> dict[str, Any]:
+    """Return a task's line, as yet with no verdict."""
+    row = {
+        "id": task.id,
+        "prompt": task.prompt,
+        "repeat": task.repeat,
+        "text": reply.text,
+        "reason": "timeout" if (reply.reason, reply.detail) == ("stopped", TIMED_OUT) else reply.reason,
+        "detail": well_formed(reply.detail),
+        "model": model,
+        "steps": reply.steps,
+        "usage": msgspec.structs.asdict(reply.usage),
+        "cost": reply.cost,
+        "duration": round(duration, 3),
+        "session": session,
+    }
+    if reply.pending:
+        row["pending"] = reply.pending
+    if task.output_schema is not None and reply.reason == "completed":
+        row["output"] = msgspec.json.decode(reply.text)
+    return row
 
 
 class Results:
@@ -57,7 +95,10 @@ class Results:
         return f"batch-{self.batch}-{task.name}"
 
     def start(self, tasks: Sequence[Task]) -> tuple[list[Task], int]:
-        """Return the tasks to run, and how many were edited, whose results move to the `old` file."""
+        """Return the tasks to run, and how many were edited, whose results move to the `old` file.
+
+        A task that only needs a new verdict is among those to run, and keeps its result.
+        """
         current = {self.session(task) for task in tasks}
         ids = {str(task.id) for task in tasks if task.id is not None}
         edited = []
@@ -73,31 +114,22 @@ class Results:
                 earlier = self.old.read_bytes() if self.old.exists() else b""
             self._save(self.old, [earlier, *edited])
         self.rewrite(tasks)
-        return [task for task in tasks if self.session(task) not in self.ended], len(edited)
+        ended = ((task, self.ended.get(self.session(task))) for task in tasks)
+        return [task for task, result in ended if not (result and result.is_judged(task))], len(edited)
 
-    def add(self, task: Task, reply: Reply, model: str | None) -> None:
-        """Append a line. It needs no fsync: a line that is lost is made again from the session's log."""
-        result = Result(self.session(task), reply.reason, task.id, model)
-        fields: dict[str, object] = {
-            "id": task.id,
-            "prompt": task.prompt,
-            "text": reply.text,
-            "reason": reply.reason,
-            "detail": well_formed(reply.detail),
-            "model": model,
-            "steps": reply.steps,
-            "usage": msgspec.structs.asdict(reply.usage),
-            "cost": reply.cost,
-            "session": result.session,
-        }
-        if reply.pending:
-            fields["pending"] = reply.pending
-        if task.output_schema is not None and reply.reason == "completed":
-            fields["output"] = msgspec.json.decode(reply.text)
-        line = msgspec.json.encode(fields) + b"\n"
+    def row(self, task: Task) -> dict[str, Any] | None:
+        """Return all of the task's line, if it has one."""
+        line = self._lines.get(self.session(task))
+        return msgspec.json.decode(line) if line else None
+
+    def add(self, row: dict[str, Any]) -> Result:
+        """Append a line, in place of any for its task. If a crash loses it, the log still has it."""
+        line = msgspec.json.encode(row) + b"\n"
+        result = msgspec.json.decode(line, type=Result)
         with _explained(self.path), open(self.path, "ab") as file:
             file.write(line)
         self.ended[result.session], self._lines[result.session] = result, line
+        return result
 
     def rewrite(self, tasks: Sequence[Task]) -> None:
         """Save the lines in the tasks' order, and then the results of tasks that have left the file."""
@@ -175,6 +207,13 @@ def open_results(path: Path) -> Iterator[Results]:
                 lock.flush()
                 os.fsync(lock.fileno())
         yield results
+
+
+def is_results(path: Path) -> bool:
+    """Say whether a file starts with a batch's result."""
+    with contextlib.suppress(OSError, ValueError, RecursionError), open(path, "rb") as file:
+        return bool(_SESSION.fullmatch(msgspec.json.decode(file.readline(2**24), type=Result).session))
+    return False
 
 
 def _is_json(line: bytes) -> bool:

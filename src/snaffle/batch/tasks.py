@@ -3,19 +3,35 @@
 import hashlib
 import io
 import json
+import os
 import re
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
 
 import attrs
 import msgspec
 
 from snaffle.kernel import ConfigError
 from snaffle.services.content import well_formed
+from snaffle.support.folders import workspace_folder
 
 LARGEST = 512 * 2**20
+MAX_REPEATS = 1000
 
-_FIELDS: dict[str, Any] = {"prompt": str, "id": str | int, "model": str, "max_steps": int}
+_FIELDS: dict[str, Any] = {
+    "prompt": str,
+    "id": str | int,
+    "model": str,
+    "max_steps": int,
+    "workspace": str,
+    "copy": bool,
+    "timeout": Annotated[float, msgspec.Meta(gt=0, le=1e9)],
+    "repeats": Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)],
+    "expected": Any,
+    "check": str,
+}
 _BETWEEN = re.compile(r"(?:[\s,\ufeff]+|(?:#|//|```).*)*+")
 """What may come between tasks. Files that were joined have a byte order mark at each join."""
 _BROKEN = re.compile(r"([ \t]*+).*\{[ \t]*\n(?:\1[ \t].*\n|\n)*+\1\}|.*")
@@ -34,11 +50,53 @@ class Task:
     model: str | None = None
     max_steps: int | None = None
     output_schema: dict[str, Any] | None = None
+    workspace: str | None = None
+    """As it is written, so relative to the task file."""
+    copy: bool | None = None
+    timeout: float | None = None
+    repeats: int | None = None
+    repeat: int = 1
+    """Which of the repeats this is."""
+    expected: Any = None
+    check: str | None = None
+
+    @property
+    def criteria(self) -> str | None:
+        """A digest of what the task is judged by, or None if it is not judged."""
+        return _digest([self.expected, self.check]) if self.check or self.expected is not None else None
 
     def answering(self, schema: dict[str, Any]) -> "Task":
         """Return this task with a typed answer. Its name changes, so a result of another form is not kept."""
-        digest = hashlib.sha256(json.dumps(schema, sort_keys=True).encode()).hexdigest()
-        return attrs.evolve(self, name=f"{self.name}-{digest[:8]}", output_schema=schema)
+        return attrs.evolve(self, name=f"{self.name}-{_digest(schema)}", output_schema=schema)
+
+    def runs(self, copy: bool, timeout: float | None, repeats: int) -> Iterator["Task"]:
+        """Give a task for each repeat, with these defaults. Where it works becomes part of its name.
+
+        A task with a check gets a copy unless it says otherwise, or it could pass on another task's files.
+        """
+        copy = (copy or bool(self.check)) if self.copy is None else self.copy
+        name = f"{self.name}-{_digest([self.workspace, copy])}" if self.workspace or copy else self.name
+        first = attrs.evolve(self, name=name, copy=copy, timeout=self.timeout or timeout)
+        yield first
+        for repeat in range(2, (self.repeats or repeats) + 1):
+            yield attrs.evolve(first, name=f"{name}-r{repeat}", repeat=repeat)
+
+    def folder(self, beside: Path) -> Path | None:
+        """Return the workspace that the task names, given the task file's folder."""
+        return workspace_folder(beside / os.path.expanduser(self.workspace)) if self.workspace else None
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _plain(value: Any) -> Any:
+    """Make a JSON value of what was decoded, in which an object is a tuple of pairs."""
+    if isinstance(value, tuple):
+        return {well_formed(key): _plain(each) for key, each in value}
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    return well_formed(value) if isinstance(value, str) else value
 
 
 @attrs.define
@@ -85,10 +143,11 @@ class TaskFile:
                 raise ValueError(f'it has "{key}" twice.')
             elif value is not None and not (isinstance(value, str) and not value.strip()):
                 try:
-                    value = well_formed(value) if isinstance(value, str) else value
-                    fields[key] = msgspec.convert(value, _FIELDS[key], strict=False)
+                    fields[key] = msgspec.convert(_plain(value), _FIELDS[key], strict=False)
                 except msgspec.ValidationError as error:
                     raise ValueError(f'"{key}": {error}.') from None
+                except RecursionError:
+                    raise ValueError(f'"{key}" is nested too deeply.') from None
         return fields
 
 

@@ -14,6 +14,7 @@ COMMANDS = {
     "chat": "Hold a conversation in the terminal.",
     "web": "Serve the web UI.",
     "batch": "Run a file of prompts, here or on workers.",
+    "compare": "Compare the results of batches.",
     "worker": "Take turns from a Temporal queue.",
     "plugins": "List, check or start plugins.",
     "config": "Print the merged plugin tree.",

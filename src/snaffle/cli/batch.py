@@ -10,17 +10,16 @@ from typing import Any
 import click
 
 from snaffle.batch import Runner, other_models, run_all
-from snaffle.batch.results import open_results
-from snaffle.batch.tasks import Task, TaskFile, read_tasks
+from snaffle.batch.results import is_results, open_results
+from snaffle.batch.summary import totals
+from snaffle.batch.tasks import MAX_REPEATS, Task, TaskFile, read_tasks
+from snaffle.cli.compare import as_text
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import DONE, FAILED, run_command
 from snaffle.cli.start import announce_plugins, output_schema_option
 from snaffle.cli.terminal import one_line, say
-from snaffle.harness import Harness
-from snaffle.kernel import ConfigError, SnaffleError
-from snaffle.services.agents import Reply
+from snaffle.kernel import ConfigError
 from snaffle.services.llm import Llm
-from snaffle.services.log import PromptSnapshot
 
 _SHOWN = 100
 """Bad lines. A file with more is no task file."""
@@ -33,6 +32,13 @@ _SHOWN = 100
     "--concurrency", "-j", type=click.IntRange(1), default=8, metavar="N", help="Tasks at a time: 8."
 )
 @click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Requests to the model for a task.")
+@click.option("--copy", is_flag=True, help="Give each task a fresh copy of its workspace.")
+@click.option(
+    "--timeout", type=click.FloatRange(0, 1e9, min_open=True), metavar="SECONDS", help="For a task."
+)
+@click.option(
+    "--repeats", type=click.IntRange(1, MAX_REPEATS), default=1, metavar="N", help="Runs of each task: 1."
+)
 @click.option("--mix-models", is_flag=True, help="Keep the results that another model gave, and do the rest.")
 @click.option("--temporal", metavar="HOST:PORT", help="Run on the workers of this Temporal server.")
 @click.option("--queue", default="snaffle", metavar="NAME", help="The workers' task queue: snaffle.")
@@ -44,6 +50,9 @@ def command(
     results: str | None,
     concurrency: int,
     max_steps: int | None,
+    copy: bool,
+    timeout: float | None,
+    repeats: int,
     mix_models: bool,
     temporal: str | None,
     queue: str,
@@ -51,7 +60,8 @@ def command(
 ) -> None:
     """Run each line, such as {"id": "a", "prompt": "Hello."}, in a session of its own.
 
-    Run it again to finish what is left. The status is 1 if a line is bad or a task does not complete.
+    Run it again to finish what is left. The status is 1 if a line is bad or a task does not complete
+    or pass.
     """
     if tasks == "-" or results == "-" or (not results and Path(tasks).is_fifo()):
         raise click.UsageError("A rerun needs files. For a pipe, give /dev/stdin and --results FILE.")
@@ -65,23 +75,36 @@ def command(
                 f"Give --{option} to the workers." if temporal else "--queue needs --temporal."
             )
 
-    async def run(found: TaskFile, runner: Runner) -> int:
+    path = Path(results or f"{tasks.removesuffix('.jsonl')}.results.jsonl")
+    folder = Path(tasks).absolute().parent if Path(tasks).is_file() and tasks != "/dev/stdin" else Path.cwd()
+
+    def read() -> TaskFile:
+        found = _read(tasks)
         if output_schema is not None:
             found.tasks = [task.answering(output_schema) for task in found.tasks]
-        path = Path(results or f"{tasks.removesuffix('.jsonl')}.results.jsonl")
+        found.tasks = [run for task in found.tasks for run in task.runs(copy, timeout, repeats)]
+        return found
+
+    async def run(found: TaskFile, runner: Runner) -> int:
         return await _run(tasks, found, path, runner, concurrency, mix_models)
 
     async def here() -> int:
-        found = _read(tasks)
+        found = read()
         async with options.open() as harness:
             announce_plugins(harness)
+            has_bash = any(listing.tool.name == "bash" for listing in harness.tools.list())
+            if not has_bash and (task := next((task for task in found.tasks if task.check), None)):
+                raise ConfigError(
+                    f'{tasks}:{task.line}: "check" needs the bash tool, of the default profile.'
+                )
             needs_default = not all(task.model for task in found.tasks)
             runner = Runner(
                 take=lambda turn: turn.take(harness),
                 model=harness.kernel.get(Llm).resolve() if needs_default else None,
                 max_steps=max_steps,
-                logged_model=partial(_logged_model, harness),
-                mask=harness.mask,
+                folder=folder,
+                own_files=_own_files(tasks, path),
+                harness=harness,
             )
             return await run(found, runner)
 
@@ -94,13 +117,18 @@ def command(
     async def on_workers() -> int:
         from snaffle.cluster.temporal import connect, has_workers, run_turn
 
-        found, client = _read(tasks), await connect(temporal)
+        found = read()
+        if task := next((task for task in found.tasks if task.copy or task.check), None):
+            raise ConfigError(f"{tasks}:{task.line}: workers make no copies and run no checks. Run it here.")
+        client = await connect(temporal)
         if not await has_workers(client, queue):
             say(f"Waiting for a worker on the queue {queue}. `snaffle worker` starts one.", fg="yellow")
 
         async def under_trio(_: object) -> int:
             take = partial(aio.on_host(run_turn), client, queue=queue)
-            return await run(found, Runner(take=take, model=options.model, max_steps=max_steps))
+            return await run(
+                found, Runner(take=take, model=options.model, max_steps=max_steps, folder=folder)
+            )
 
         async with aio.open_kernel() as kernel:
             return await kernel.call(under_trio)
@@ -108,12 +136,11 @@ def command(
     run_on_asyncio(on_workers)
 
 
-async def _logged_model(harness: Harness, session: str) -> str | None:
-    try:
-        events = await harness.sessions.read(session)
-    except SnaffleError:  # It has been deleted, or was never made.
-        return None
-    return next((event.model for event in reversed(events) if isinstance(event, PromptSnapshot)), None)
+def _own_files(tasks: str, results: Path) -> set[Path]:
+    """Return the task file, and the results of this run and of others that are beside them."""
+    results = results.resolve()
+    others = [file for file in results.parent.glob("*.jsonl*") if file.is_file() and is_results(file)]
+    return {Path(tasks).resolve(), results, results.with_name(f".{results.name}.lock"), *others}
 
 
 def _read(path: str) -> TaskFile:
@@ -157,17 +184,20 @@ async def _run(
         try:
             with _progress(total, total - len(left)) as advance:
 
-                def on_end(task: Task, reply: Reply) -> None:
-                    if reply.reason != "completed":
-                        say(f"{source}:{task.line}: {reply.detail or reply.reason}", fg="red")
+                def on_end(task: Task, row: dict[str, Any]) -> None:
+                    if row["reason"] != "completed":
+                        say(f"{source}:{task.line}: {row['detail'] or row['reason']}", fg="red")
+                    elif row["verdict_detail"]:
+                        say(f"{source}:{task.line}: {one_line(row['verdict_detail'])}", fg="red")
                     advance()
 
                 await run_all(left, results, runner, concurrency, on_end)
         finally:
             results.rewrite(found.tasks)
-            reasons = [
-                end.reason for task in found.tasks if (end := results.ended.get(results.session(task)))
-            ]
+            ended = [end for task in found.tasks if (end := results.ended.get(results.session(task)))]
+            reasons, judged = [end.reason for end in ended], [end for end in ended if end.criteria]
+            if judged:
+                say(as_text(totals({str(path): ended})))
             done = reasons.count("completed")
             paused = reasons.count("paused")
             rest = {"paused": paused, "failed": len(reasons) - done - paused}
@@ -176,7 +206,8 @@ async def _run(
             say(f"{done} of {total} completed{counts}. Results: {path}")
         for model, count in (await other_models(found.tasks, results, runner)).items():
             say(f"{count} of them came from {model}, in an earlier run.", fg="yellow")
-    return DONE if done == total and not found.problems else FAILED
+    passed = all(end.verdict == "pass" for end in judged)
+    return DONE if done == total and passed and not found.problems else FAILED
 
 
 @contextlib.contextmanager

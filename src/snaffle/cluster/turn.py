@@ -1,5 +1,6 @@
 """A turn as a value. Taking it again resumes it from the session's log, or repeats its reply."""
 
+import math
 from typing import Any
 
 import attrs
@@ -13,6 +14,9 @@ from snaffle.services.approval import Answer
 from snaffle.services.log import EndReason, Pending, Usage
 from snaffle.services.output import output_of
 from snaffle.support.tracebacks import describe
+
+TIMED_OUT = "It ran out of time."
+"""The detail of a reply that a turn's `timeout` has stopped."""
 
 
 class TurnFailed(SnaffleError):
@@ -38,17 +42,27 @@ class Turn:
     """If the turn has paused, by call id. One for a call that no longer waits is left out."""
     output_schema: dict[str, Any] | None = None
     """A JSON Schema. With one, the text of a completed reply is JSON that fits it."""
+    workspace: str | None = None
+    """For a new session, in place of the harness's."""
+    timeout: float | None = None
+    """Seconds for each attempt, after which the turn is stopped."""
 
     async def take(self, harness: Harness) -> Reply:
         """Run it, or raise `TurnFailed`. The session is let go after, for any machine's next turn."""
         agent = await harness.agent(
-            session=self.session, create=True, model=self.model, max_steps=self.max_steps
+            session=self.session,
+            create=True,
+            model=self.model,
+            max_steps=self.max_steps,
+            workspace=self.workspace,
         )
         output = str if self.output_schema is None else output_of(self.output_schema)
         try:
-            reply = await agent.run(self.prompt, output=output, key=self.key)
-            due = self.answers.keys() & {call.call_id for call in reply.pending}
-            return await agent.resume({id: self.answers[id] for id in due}) if due else reply
+            with trio.move_on_after(self.timeout or math.inf):
+                reply = await agent.run(self.prompt, output=output, key=self.key)
+                due = self.answers.keys() & {call.call_id for call in reply.pending}
+                return await agent.resume({id: self.answers[id] for id in due}) if due else reply
+            return attrs.evolve(agent.last_reply or Reply(""), reason="stopped", detail=TIMED_OUT)
         except Exception as error:
             so_far, detail = agent.last_reply or Reply(""), harness.mask(describe(error))
             raise TurnFailed(attrs.evolve(so_far, reason="error", detail=detail)) from error
