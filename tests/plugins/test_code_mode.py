@@ -318,6 +318,14 @@ async def test_under_search_only_what_is_found_is_described_also_after_search_re
     assert texts(last.messages)[-1] == "7"
 
 
+async def test_repeats_are_counted_of_the_code_and_not_of_its_calls():
+    script = [call("run_code", code="await get_order(id=1)\nawait get_order(id=-1)")] * 9
+    async with coding(script, get_order) as (_, model, agent):
+        reply = await agent.run("Go.")
+    assert "the same failing call of run_code 5 times" in reply.detail
+    assert texts(model.requests[-1].messages)[-1].count("has now failed") == 1
+
+
 async def test_an_image_reaches_the_model_if_the_code_shows_it():
     @tool
     async def shot(n: int) -> Image:
