@@ -4,8 +4,9 @@ import logging
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 import trio
 from attrs import evolve
@@ -25,18 +26,35 @@ from snaffle.support.folders import workspace_folder
 from snaffle.support.tracebacks import describe, mask_error, masking_errors
 
 StrPath = str | os.PathLike[str]
+A = TypeVar("A", bound=Agent)
 
 
-class OpeningAgent:
-    """What `harness.agent()` returns. Await it, or use it in `async with` to have the agent closed."""
+class OpeningAgent(Coroutine[Any, Any, A]):
+    """What `harness.agent()` returns. Await it, or use it in `async with` to have the agent closed.
 
-    def __init__(self, open: Callable[[], Coroutine[Any, Any, Agent]]) -> None:
+    It is a whole coroutine, so `nursery.start_soon` and `asyncio.create_task` take it too.
+    """
+
+    def __init__(self, open: Callable[[], Coroutine[Any, Any, A]]) -> None:
         self._open = open
 
-    def __await__(self) -> Generator[Any, None, Agent]:
+    @cached_property
+    def _steps(self) -> Generator[Any, Any, A]:
         return self._open().__await__()
 
-    async def __aenter__(self) -> Agent:
+    def __await__(self) -> Generator[Any, Any, A]:
+        return self._steps
+
+    def send(self, value: Any) -> Any:
+        return self._steps.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._steps.throw(*error)
+
+    def close(self) -> None:
+        self._steps.close()
+
+    async def __aenter__(self) -> A:
         self._agent = await self._open()
         return self._agent
 
@@ -73,7 +91,7 @@ class Harness:
         """The stored conversations."""
         return self.kernel.get(Sessions)
 
-    def agent(self, **options: Unpack[AgentOptions]) -> "OpeningAgent":
+    def agent(self, **options: Unpack[AgentOptions]) -> OpeningAgent[Agent]:
         """Start a conversation, or resume `session`. `AgentOptions` says what each option means.
 
         `async with` closes it after the block. If awaited, it lasts until `aclose()` or the harness's end.

@@ -2,9 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from functools import cached_property, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack
 
 from snaffle import harness as core
@@ -25,28 +25,12 @@ else:
     _Harness = Proxy
 
 
-class OpeningAgent(Coroutine[Any, Any, Agent]):
+class OpeningAgent(core.OpeningAgent[Agent]):
     """What `harness.agent()` returns. Await it, or use it in `async with` to have the agent closed."""
 
-    def __init__(self, opening: core.OpeningAgent, crossing: Crossing) -> None:
+    def __init__(self, opening: core.OpeningAgent[Any], crossing: Crossing) -> None:
+        super().__init__(self.__aenter__)
         self._opening, self._crossing = opening, crossing
-
-    # It is a whole coroutine, so that `asyncio.create_task` and a task group take it too.
-    @cached_property
-    def _steps(self) -> Generator[Any, None, Agent]:
-        return self.__aenter__().__await__()
-
-    def __await__(self) -> Generator[Any, None, Agent]:
-        return self._steps
-
-    def send(self, value: None) -> Any:
-        return self._steps.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._steps.throw(*error)
-
-    def close(self) -> None:
-        self._steps.close()
 
     async def __aenter__(self) -> Agent:
         opened: list[Agent] = []
@@ -60,11 +44,11 @@ class OpeningAgent(Coroutine[Any, Any, Agent]):
             for agent in opened:  # It opened just as its caller gave up, and would hold the session's lock.
                 await agent.aclose()
             raise
-        [self._agent] = opened
-        return self._agent
+        [self._opened] = opened
+        return self._opened
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._agent.aclose()
+        await self._opened.aclose()
 
 
 class Harness(_Harness):
