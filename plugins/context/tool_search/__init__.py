@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
@@ -52,6 +52,8 @@ class _Split:
     """An agent's tools, divided into those that are always offered and those that are searched."""
 
     whole: Schemas
+    limit: int
+    """How many tools may be offered."""
     kept: Schemas
     searched: Schemas = ()
 
@@ -73,7 +75,7 @@ class ToolSearch:
     def __init__(self, ctx: Context, tools: Tools, registry: ToolRegistry, config: Config) -> None:
         self._ctx, self._tools, self._registry, self._config = ctx, tools, registry, config
         self._offers: weakref.WeakKeyDictionary[Agent, _Offer] = weakref.WeakKeyDictionary()
-        self._latest = _Split((), ())
+        self._latest = _Split((), 0, ())
         """Agents with no tools or restrictions of their own all get the same tuple, and share its split."""
         self._indexes: collections.deque[Index] = collections.deque(maxlen=_INDEXES)
         self._own: ToolSchema | None = None
@@ -95,9 +97,10 @@ class ToolSearch:
             elif type(event) is ToolResult:
                 self._remember(offer, [event.name])
             offer.events_read += 1
+        self._remember(offer, _forced(agent))
         if offer.tools is None:
             by_name = {each.name: each for each in split.searched}
-            room = max(self._config.max_tools - len(split.kept), self._config.results)
+            room = max(split.limit - len(split.kept), self._config.results)
             found = [by_name[name] for name in offer.found if name in by_name][-room:]
             offer.tools = tuple(sorted([*split.kept, *found], key=lambda each: each.name))
         return offer.tools
@@ -123,25 +126,27 @@ class ToolSearch:
     def _remember(self, offer: _Offer, names: Iterable[str]) -> None:
         for name in names:
             # A new name changes the offer. A known one can only where the oldest have had to make room.
-            if name not in offer.found or len(offer.found) + len(offer.split.kept) > self._config.max_tools:
+            if name not in offer.found or len(offer.found) + len(offer.split.kept) > offer.split.limit:
                 offer.tools = None
             offer.found[name] = offer.found.pop(name, None)
 
     def _offer(self, agent: Agent, whole: Schemas) -> _Offer:
-        offer = self._offers.get(agent)
-        if offer and offer.split.whole is whole:
+        offer, options = self._offers.get(agent), agent.session.history.options
+        # A typed answer may add a tool of its own to the request.
+        limit = self._config.max_tools - bool(options and options.output_schema is not None)
+        if offer and offer.split.whole is whole and offer.split.limit == limit:
             return offer
-        if self._latest.whole is not whole:
-            self._latest = self._divide(agent, whole)
+        if self._latest.whole is not whole or self._latest.limit != limit:
+            self._latest = self._divide(agent, whole, limit)
         if not offer:
             offer = self._offers[agent] = _Offer(self._latest)
         offer.split, offer.tools = self._latest, None
         return offer
 
-    def _divide(self, agent: Agent, whole: Schemas) -> _Split:
+    def _divide(self, agent: Agent, whole: Schemas, limit: int) -> _Split:
         others = tuple(each for each in whole if not (self._own and each.name == self._own.name))
-        everything = _Split(whole, whole if len(others) == len(whole) else others)
-        if not self._too_many(others):
+        everything = _Split(whole, limit, whole if len(others) == len(whole) else others)
+        if len(others) <= limit and len(msgspec.json.encode(others)) <= self._config.max_bytes:
             return everything
         entries = [entry for each in others if (entry := self._registry.find(each.name, agent))]
         few_own = sum(entry.agent is agent for entry in entries) <= MAX_OWN
@@ -154,7 +159,7 @@ class ToolSearch:
         own = self._own = self._own or self._register()
         description = f"{own.description} {_sources(searched)}"
         kept = [each for each in others if each.name not in left_out]
-        return _Split(whole, (*kept, msgspec.structs.replace(own, description=description)), searched)
+        return _Split(whole, limit, (*kept, msgspec.structs.replace(own, description=description)), searched)
 
     def _register(self) -> ToolSchema:
         name, taken = "tool_search", {entry.tool.name for entry in self._registry.entries()}
@@ -170,15 +175,18 @@ class ToolSearch:
             None if offer and offer.split.searched else "It is offered to an agent that has too many tools."
         )
 
-    def _too_many(self, schemas: Sequence[ToolSchema]) -> bool:
-        config = self._config
-        return len(schemas) > config.max_tools or len(msgspec.json.encode(schemas)) > config.max_bytes
-
     def _stays(self, entry: ToolEntry) -> bool:
         definition = entry.tool
         built_in = str(getattr(definition.function, "__module__", "")).startswith("snaffle.plugins.")
         pinned = definition.pinned or any(fnmatchcase(definition.name, each) for each in self._config.pinned)
         return built_in or pinned or bool(entry.unneeded)
+
+
+def _forced(agent: Agent) -> list[str]:
+    """Return the `tool_choice` of the agent, its role and its run. A tool that one names needs no search."""
+    setup, options = agent.session.history.setup, agent.session.history.options
+    layers = setup.settings, setup.role_settings, options.settings if options else None
+    return [each.tool_choice for each in layers if each and each.tool_choice]
 
 
 def _sources(searched: Schemas) -> str:

@@ -5,7 +5,7 @@ import sys
 import msgspec
 import pytest
 
-from snaffle import Tools, define_tool, open_harness
+from snaffle import ModelSettings, Tools, define_tool, open_harness
 from snaffle.plugins.context.tool_search.index import Index
 from snaffle.services.history import History
 from snaffle.services.log import ToolSchema
@@ -110,6 +110,24 @@ async def test_the_oldest_finds_make_room_at_the_limit():
             ["table_2", "table_3", "tool_search"],
             ["table_1", "table_3", "tool_search"],
         ]
+
+
+async def test_a_typed_answer_counts_as_a_tool():
+    async with open_rig(*many(128)) as rig:
+        rig.model.script[:] = [call("final_answer", value=1), "Done."]
+        await rig.agent.run("Count.", output=int)
+        await rig.agent.run("Go.")
+    typed, plain = offers(rig.model)
+    assert (typed, len(plain)) == (["tool_search", "final_answer"], 128)
+
+
+async def test_a_forced_tool_and_a_typed_answer_take_the_place_of_older_finds():
+    async with open_rig(*many(20), tool_search={"max_tools": 4, "results": 1}) as rig:
+        await rig.turn(*(call("tool_search", query=f"ledger{n}") for n in (1, 2, 3)))
+        rig.model.script[:] = [call("table_9"), call("final_answer", value=1)]
+        await rig.agent.run("Go.", output=int, settings=ModelSettings(tool_choice="table_9"))
+    assert offers(rig.model)[-2:] == [["table_3", "table_9", "tool_search", "final_answer"]] * 2
+    assert text(rig.model.requests[-1].messages[-1]) == "table_9"
 
 
 INDEX = Index(
