@@ -10,7 +10,7 @@ import attrs
 from msgspec.structs import replace
 
 from snaffle.kernel import ConfigError, Context, Handle, suggest
-from snaffle.services.agents import Agent, AgentClosed, Agents, PreStep
+from snaffle.services.agents import Agent, AgentClosed, Agents, PreStep, TurnEnded
 from snaffle.services.budget import Budget
 from snaffle.services.content import well_formed
 from snaffle.services.delegation import delegate
@@ -56,9 +56,12 @@ class CastRoles:
         self._tools = tools
         self._llm = llm
         self._casts: dict[Agent, _Cast] = {}
+        self._functions: dict[Agent, list[Tool]] = {}
+        """Each agent's own tools, less its hand-offs. A subagent that has no role of its own gets these."""
         self._seen: set[str] = set()
         """The names of roles' own tools. A permission rule may name one before its role has come up."""
         ctx.on(PreStep, lambda event: self._hand_over(event.agent))
+        ctx.on(TurnEnded, self._after_turn)
         ctx.on(AgentClosed, self._forget)
         ctx.on(ToolExpected, lambda event: event.name in self._seen or None)
 
@@ -66,6 +69,7 @@ class CastRoles:
         """Put the agent in the role that its session was in, or else in the one that `options` describe."""
         stored = agent.session.history.setup
         if not (options or stored.seq):
+            self._inherit(agent)
             return
         check_type("budget", options.get("budget"), Budget | None, "a Budget")
         check_type("settings", options.get("settings"), ModelSettings | None, "a ModelSettings")
@@ -81,6 +85,19 @@ class CastRoles:
 
     def _forget(self, event: AgentClosed) -> None:
         self._casts.pop(event.agent, None)
+        self._functions.pop(event.agent, None)
+
+    def _inherit(self, agent: Agent) -> None:
+        """Give a subagent its parent's functions. Every restriction of the parent binds it as well."""
+        if agent.parent and (functions := self._functions.get(agent.parent)):
+            self._functions[agent] = functions
+            for each in functions:
+                self._tools.register(each, agent=agent)
+
+    def _after_turn(self, event: TurnEnded) -> None:
+        """Carry out a hand-off that no step followed. Paused calls keep their role until they run."""
+        if not (event.agent.session.history.paused or event.agent.ctx.closed):
+            self._hand_over(event.agent)
 
     def _kept(self, agent: Agent, part: _Part, earlier: AgentSetup) -> _Part:
         """Fill in what the options left out from an earlier setup."""
@@ -108,6 +125,7 @@ class CastRoles:
             cast.handles.append(self._tools.restrict(agent, names))
         for each in part.own:
             cast.handles.append(self._tools.register(each, agent=agent))
+        self._functions[agent] = [each for each in part.own if not each.name.startswith(TRANSFER)]
         setup = replace(
             part.setup,
             settings=cast.settings,
@@ -196,7 +214,7 @@ def _latest(agent: Agent, role: str) -> AgentSetup:
 def _handed_to(agent: Agent) -> str:
     """Return the role that the model's latest reply handed over to, if any, going by the log's results."""
     for event in reversed(agent.session.events):
-        if type(event) is AssistantMessage:
+        if type(event) is AssistantMessage and event.source != "agent":  # That one only repeats calls.
             break
         ran = event.name if type(event) is ToolResult and not event.is_error else ""
         if (

@@ -254,3 +254,58 @@ async def test_a_pause_in_a_role_that_is_a_tool_goes_on_to_a_typed_answer_elsewh
         agent = await harness.agent(session=agent.id, tools=tools)
         assert (await agent.resume({waiting.call_id: True})).output == [5]
     assert (texts(model.requests[0].messages)[-1], model.requests[1].settings.seed) == ("paid 5", 3)
+
+
+async def test_the_subagent_tool_passes_on_the_parents_functions_and_deps_and_no_more():
+    script = [
+        call("subagent", prompt="Ask."),
+        call("subagent", prompt="Who?", tools=["whoami"]),
+        [call("whoami"), call("refund", amount=1)],
+        *["Done."] * 3,
+    ]
+    async with scripted(script, clock, wipe, plugins=[subagent]) as (harness, model):
+        agent = await harness.agent(tools=["subagent", whoami, refund], handoffs=[Role("sales")], deps="Ada")
+        await agent.run("Go.")
+        assert [each.tool.name for each in harness.tools.list()].count("whoami") == 1
+    assert [offered(each) for each in model.requests[1:3]] == [["refund", "subagent", "whoami"], ["whoami"]]
+    who, refused = texts(model.requests[3].messages)[-2:]
+    assert (who, refused[:31]) == ("Ada", 'There is no tool named "refund"')
+
+
+@pytest.mark.parametrize("ending", ["step-limit", "completed", "stopped"])
+async def test_a_hand_off_is_made_and_stored_though_the_turn_ends_with_it(ending):
+    async def last(call: Call) -> str:
+        if ending == "completed":
+            call.end_turn()
+        elif ending == "stopped":
+            call.agent.stop()
+        return "Bye."
+
+    async with scripted([[call("transfer_to_sales"), call("last")], "Hi."]) as (harness, model):
+        sales = Role("sales", instructions="Sell.")
+        async with harness.agent(max_steps=1, tools=[last], handoffs=[sales]) as agent:
+            assert ((await agent.run("Go.")).reason, agent.role) == (ending, "sales")
+        async with harness.agent(session=agent.id) as agent:
+            await agent.run("Well?")
+    assert model.requests[1].system == "Sell."
+
+
+async def test_a_hand_off_outlasts_a_crash_before_the_rest_of_its_reply(home):
+    options = {"tools": ["clock"], "handoffs": [Role("sales", instructions="Sell.")]}
+    script = [[call("transfer_to_sales"), call("clock")], "Hi.", "Hi."]
+    async with scripted(script, clock) as (harness, model):
+        async with harness.agent(**options) as agent:
+            await agent.run("Go.", key="k")
+        [log] = home.rglob("*.jsonl")
+        lines = log.read_bytes().splitlines(keepends=True)
+        log.write_bytes(b"".join(lines[: 1 + next(n for n, x in enumerate(lines) if b"handed over" in x)]))
+        async with harness.agent(session=agent.id, **options) as agent:
+            await agent.run("Go.", key="k")
+    assert (model.requests[2].system, texts(model.requests[2].messages)[-1]) == ("Sell.", "noon")
+
+
+async def test_opening_an_agent_is_a_coroutine():
+    async with scripted([]) as (harness, _):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(harness.agent)
+        assert len([each for each in harness.kernel.plugins() if each.name.startswith("agent ")]) == 1
