@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 import attrs
@@ -92,15 +92,15 @@ class Snapshots:
         fields = _split(await self._git("diff-tree", "-r", "-z", before, after))
         changes = []
         for line, path in zip(fields[::2], fields[1::2], strict=True):
-            # A file that only one snapshot left out would look as if the turn had made or deleted it.
-            if path not in left and left.keys().isdisjoint(map(str, Path(path).parents)):
+            if not _left_as(path, left):
                 old_mode, new_mode, old, new, _ = line[1:].split()
                 changes.append(Change(path, _version(old_mode, old), _version(new_mode, new)))
         return changes, left
 
-    async def patch(self, before: str, after: str, left: Iterable[str]) -> str:
+    async def patch(self, before: str, after: str, left: Container[str]) -> str:
         """Return a unified diff, without the paths in `left`."""
-        skipped = (f":(exclude,literal){path}" for path in left)
+        paths = _split(await self._git("diff-tree", "-r", "-z", "--name-only", before, after))
+        skipped = {f":(exclude,literal){place}" for path in paths if (place := _left_as(path, left))}
         return (await self._git("diff-tree", "-p", before, after, "--", *skipped)).decode(errors="replace")
 
     async def read(self, versions: Iterable[Version]) -> dict[str, bytes]:
@@ -179,6 +179,11 @@ class Snapshots:
     async def _remove(self, paths: Sequence[str]) -> None:
         if paths:
             await self._git("update-index", "--force-remove", "-z", "--stdin", given=_join(paths))
+
+
+def _left_as(path: str, left: Container[str]) -> str | None:
+    """Return the entry that covers a path. If one snapshot left it out, it only looks made or deleted."""
+    return next((place for place in (path, *map(str, Path(path).parents)) if place in left), None)
 
 
 def _version(mode: str, blob: str) -> Version | None:

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from snaffle import open_harness
+from snaffle.cli import approve as terminal
 from snaffle.kernel import SnaffleError
 from snaffle.services.approval import Answer
 from snaffle.services.commands import Commands
@@ -105,3 +106,18 @@ async def test_always_saves_a_narrow_rule_for_one_workspace(tmp_path):
     assert await offered(["ls -l", "ls -a", "sh -c true"]) == ["bash(ls *)", "bash(sh -c true)"]
     assert await offered(["ls", "sh -c true", "ls; true", "ls $(true)", "ls -R ."]) == [None] * 3
     assert await offered(["ls"], "other") == ["bash(ls *)"]
+
+
+async def test_the_terminal_shows_the_rule_and_takes_a_for_always(tmp_path):
+    async def put(text, prompt, read):
+        assert "always allow in this workspace: web_fetch(http://127.0.0.1:1)" in text
+        assert read("a\n") == Answer("always")
+        return read("n Seen.\n")
+
+    async def approve(request):
+        return await terminal.ask(request, put)
+
+    script = [call("web_fetch", url="http://127.0.0.1:1/a?b"), "Done."]
+    async with opened(tmp_path, script, approve=approve) as (_, agent, _):
+        await agent.run("Go.")
+    assert results(agent) == ["Denied by user: Seen."]

@@ -10,6 +10,7 @@ from snaffle.kernel import SnaffleError
 from snaffle.services.commands import Commands
 from snaffle.services.content import text_of
 from snaffle.services.history import request_at
+from snaffle.services.log import Compaction
 from snaffle.services.sessions import Sessions
 from snaffle.testing import ScriptedModel, call
 
@@ -154,3 +155,30 @@ async def test_a_workspace_over_the_limit_is_named_and_the_turn_still_runs(work)
     async with chat_in(work, max_total_mb=0.001) as chat:
         assert "larger than max_total_mb" in await chat.runs("echo new > a")
     assert (work / "a").read_text() == "new\n"
+
+
+async def test_undo_goes_back_through_a_compaction(work):
+    async with chat_in(work) as chat:
+        await chat.runs("echo 1 > a")
+        first = chat.agent.messages()
+        await chat.runs("echo 2 > a")
+        chat.agent.session.append(Compaction(len(chat.agent.session.events), "Both."), "compaction")
+        summary = chat.agent.messages()
+        await chat.types("/undo")
+        assert chat.agent.messages() == first
+        await chat.types("/redo")
+        assert chat.agent.messages() == summary
+
+
+async def test_the_last_turn_is_stored_although_the_program_exits_at_once(work):
+    async with chat_in(work) as chat:
+        chat.model.script += [
+            call("subagent", prompt="Write."),
+            call("bash", command="echo 1 > a"),
+            "Ok.",
+            "Ok.",
+        ]
+        await chat.agent.run("Go.")
+    async with chat_in(work, chat.agent.id) as chat:
+        assert "Restored:\n  a" in await chat.types("/undo")
+    assert (work / "a").read_text() == "old\n"
