@@ -3,13 +3,14 @@
 import contextlib
 import marshal
 import os
+import socket
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from snaffle.plugins.workspace.shell import seccomp, stand_ins
 from snaffle.plugins.workspace.shell.temps import TMP, toolchains, top_folder
-from snaffle.plugins.workspace.shell.warden import landlock
+from snaffle.plugins.workspace.shell.warden import landlock, sockets
 from snaffle.services.shell import Confinement, Protected
 from snaffle.support.descriptors import opened
 
@@ -62,29 +63,37 @@ class Plan:
 
     def alone(self, cwd: Path) -> list[str]:
         """Return bubblewrap's arguments for a trusted program, which needs no warden."""
-        return [*self._arguments(cwd, unix_sockets=False), "--"]
+        return [*self._arguments(cwd), "--"]
 
     def with_warden(self, cwd: Path, environment: Mapping[str, str], git: str, reports: int) -> list[str]:
         """Return bubblewrap's arguments. The warden writes the command's folders to the pipe `reports`."""
         machine, confinement = seccomp.MACHINES[os.uname().machine], self._confinement
+        handed, guard_sockets = (
+            dict(machine.folders if confinement.on_folder else {}),
+            landlock.guards_sockets(),
+        )
+        unix_kinds = [*seccomp.CONNECTED, socket.SOCK_DGRAM] if guard_sockets else []
+        if not guard_sockets and sockets.possible():
+            handed, unix_kinds = handed | machine.addresses, [*seccomp.CONNECTED]
         orders = {
             "environment": dict(environment),
             "protected": list(map(str, self._guarded)),
             "hidden": list(map(str, self._hidden)),
             "open": list(map(str, self._open)),
-            "filter": seccomp.handing_over(machine) if confinement.on_folder else b"",
-            "calls": {"seccomp": machine.seccomp, **machine.folders},
+            "guard_sockets": guard_sockets,
+            "filter": seccomp.handing_over(handed.values()) if handed else b"",
+            "calls": {"seccomp": machine.seccomp, **machine.folders, **machine.addresses},
             "configs": self._configs() if git else {},
             "git": git,
             "reports": int(self._passed(reports)),
         }
         self._mount(_WARDEN, "--ro-bind", str(Path(landlock.__file__).resolve().parent))
         python = [os.path.realpath(sys.executable), "-I", "-S", "-c", _START_WARDEN]
-        arguments = self._arguments(cwd, unix_sockets=landlock.guards_sockets())
+        arguments = self._arguments(cwd, unix_kinds)
         return [*arguments, "--as-pid-1", "--", *python, self._data(marshal.dumps(orders))]
 
-    def _arguments(self, cwd: Path, *, unix_sockets: bool) -> list[str]:
-        rules = seccomp.refusing(seccomp.MACHINES[os.uname().machine], unix_sockets=unix_sockets)
+    def _arguments(self, cwd: Path, unix_kinds: Sequence[int] = ()) -> list[str]:
+        rules = seccomp.refusing(seccomp.MACHINES[os.uname().machine], unix_kinds)
         mounts = sorted(self._mounts, key=lambda mount: len(mount[0].parts))
         return [
             *_ISOLATION,

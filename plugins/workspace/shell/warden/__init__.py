@@ -3,6 +3,7 @@
 - `landlock` keeps the host's sockets and hidden files out of reach.
 - `watch` notices when a protection drops. The warden then exits, which kills all else in the sandbox.
 - `folders` makes and renames folders for the command, and lets harmless changes to git's config through.
+- `sockets` gives the command Unix sockets of its own, where Landlock is too old for that.
 
 This package is mounted in the sandbox under the name `warden`, and starts before every command. So it uses
 relative imports, and only those modules of the standard library that load quickly.
@@ -17,8 +18,10 @@ import select
 import sys
 
 from . import landlock
-from .folders import Folders, intercept
+from .calls import intercept, receive
+from .folders import Folders
 from .linux import check, libc
+from .sockets import Sockets
 from .watch import Watch
 
 ENDED, REFUSED, NOT_STARTED = 137, 1, 126
@@ -48,7 +51,7 @@ def main() -> None:
     def start() -> None:
         """Landlock and seccomp bind one thread and its children, so the main thread stays free."""
         try:
-            landlock.restrict(orders["hidden"], orders["open"])
+            landlock.restrict(orders["hidden"], orders["open"], orders["guard_sockets"])
             started.append(intercept(orders["filter"], orders["calls"]) if orders["filter"] else -1)
             # Python ignores these signals, and a child would inherit that.
             argv, signals = sys.argv[2:], (_SIGPIPE, _SIGXFSZ)
@@ -67,16 +70,24 @@ def main() -> None:
         os._exit(128 - status if status < 0 else status)
 
     def serve() -> None:
-        poll = select.poll()
+        poll, sockets = select.poll(), Sockets()
+        names = {number: name for name, number in orders["calls"].items()}
         poll.register(listener, select.POLLIN)
         while poll.poll()[0][1] & select.POLLIN:
-            folders.answer(listener)
+            if not (call := receive(listener, names)):
+                continue
+            if call.name == "connect":
+                _thread.start_new_thread(sockets.connect, (call,))
+            elif call.name == "bind":
+                sockets.bind(call)
+            else:
+                folders.answer(call)
 
     ready.acquire()
     _thread.start_new_thread(start, ())
     ready.acquire()
     listener, command = started
-    folders = Folders(orders["calls"], orders["reports"], orders["configs"], orders["git"])
+    folders = Folders(orders["calls"]["renameat2"], orders["reports"], orders["configs"], orders["git"])
     _thread.start_new_thread(reap, ())
     if listener >= 0:
         _thread.start_new_thread(serve, ())

@@ -26,11 +26,11 @@ def readable_folders(open_folders: list[str]) -> tuple[str, ...]:
     return tuple(os.path.join(each, "") for each in open_folders) if _usable() else ("/",)
 
 
-def restrict(hidden: list[str], open_folders: list[str]) -> None:
+def restrict(hidden: list[str], open_folders: list[str], guard_sockets: bool) -> None:
     """Let this thread and its children read only what is in `open_folders`, or is not `hidden`."""
     if not _usable():
         return
-    handled = _READ_FILE | _REFER | (_RESOLVE_UNIX if guards_sockets() else 0)
+    handled = _READ_FILE | _REFER | (_RESOLVE_UNIX if guard_sockets else 0)
     rules = syscall(_CREATE_RULESET, struct.pack("Q", handled), 8, 0)
     _allow(rules, "/", _REFER)
     leading = {"/", *(folder for path in hidden for folder in parents(path))}
