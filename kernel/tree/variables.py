@@ -1,4 +1,7 @@
-"""`${VAR}` and `${VAR:-default}` in a patch file's strings. `$${` is a literal `${`."""
+"""`${VAR}` and `${VAR:-default}` in a patch file's strings. `$${` is a literal `${`.
+
+`${env:VAR}`, as editors write it in their MCP settings, means `${VAR}`.
+"""
 
 import os
 import re

@@ -59,7 +59,7 @@ async def test_variables(project, monkeypatch):
         INSERT
         + """      config:
         times: ${TIMES}
-        greeting: ${WHO} $${HOME} $5 ${NOT_SET:-none}
+        greeting: ${WHO} $${HOME} $5 ${env:NOT_SET:-none}
     - {id: off, name: "${NOT_SET}", disabled: "${NOT_SET:-true}", config: {key: "${NOT_SET}"}}
 """,
     )
