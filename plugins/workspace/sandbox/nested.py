@@ -6,6 +6,7 @@ a command made are disarmed when it ends. Those that the user made are never tou
 
 import os
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,6 +24,8 @@ _PLAIN_SETTING = re.compile(
 )
 _UNUSUAL = "-maxdepth 1 ! -name *.sample ! ( -name hooks -type d ) ! ( -name config -type f -links 1 )"
 """For `find`. A file with a second name could be changed through that."""
+_SUBMODULES_FOLDER = re.compile(r"(\.\./)+\.git/(modules|worktrees)(/(?!\.\.(/|$))[^/]+)+")
+"""What git writes in a .git file. Such a folder is protected, or is disarmed when a command makes it."""
 
 
 @attrs.frozen
@@ -40,6 +43,7 @@ class Inspection:
     _made: dict[Path, object]
     """The folders that commands have made or moved since then, each with a token of its last report."""
     _in_tmp: Callable[[Path], bool]
+    _started: float = attrs.Factory(time.time)
 
     async def wait_for_users_repository(self) -> Path:
         """Wait until a repository appears that no command made. No mount keeps this command out of it."""
@@ -111,7 +115,8 @@ class Inspection:
                 return [marker] if await self._armed_in(marker.parent) else []
             if await self._fs.kind(marker) == "folder":
                 return await self._armed_in(marker)
-            return [] if await self._names_a_guarded_folder(marker) else [marker]
+            spared = await self._names_a_guarded_folder(marker) or await self._came_with_its_folder(marker)
+            return [] if spared else [marker]
         except (OSError, NotInstalled):
             return [marker]
 
@@ -127,6 +132,13 @@ class Inspection:
         status, keys = await self._run("git", "config", "--file", str(path), "-lz", "--name-only")
         return not status and all(map(_PLAIN_SETTING.fullmatch, keys.split("\0")[:-1]))
 
+    async def _came_with_its_folder(self, file: Path) -> bool:
+        """Say whether the user moved it here. A command cannot write or move a file and keep its ctime."""
+        if not self._made.keys().isdisjoint([file, *file.parents]):
+            return False
+        status, changed = await self._run("find", str(file), "-maxdepth", "0", "-printf", "%C@")
+        return not status and float(changed) < self._started
+
     async def _names_a_guarded_folder(self, file: Path) -> bool:
         """The .git file of a submodule or a linked worktree names a folder that no command has filled."""
         named = os.fsdecode(await self._fs.read(file, 8192)).removeprefix("gitdir: ").rstrip("\r\n")
@@ -138,6 +150,8 @@ class Inspection:
             return False
         git = self._fs.resolve(named, file.parent)
         if any(each.path in git.parents for each in self._confinement.protected):
+            return True
+        if _SUBMODULES_FOLDER.fullmatch(named) and not await self._fs.kind(git):
             return True
         if self._in_tmp(git) or any(each in git.parents for each in self._confinement.git_folders):
             return False

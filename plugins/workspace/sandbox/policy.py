@@ -19,11 +19,12 @@ from snaffle.kernel.tree import Tree
 from snaffle.plugins.workspace.sandbox import places
 from snaffle.plugins.workspace.sandbox.nested import Inspection
 from snaffle.plugins.workspace.sandbox.repositories import Repositories, Scan
-from snaffle.services.agents import Agent, AgentClosed
+from snaffle.services.agents import Agent
 from snaffle.services.fs import Fs
 from snaffle.services.host import Host, Notice, RunsOutside
 from snaffle.services.modes import is_planning, lineage
 from snaffle.services.sandbox import Claim, Reads, Runs, Writes, covering
+from snaffle.services.sessions import Deleted
 from snaffle.services.shell import Confinement, PrivateTmp, Protected, Shell
 from snaffle.services.tools import Ask, Call, Deny, Match, Matcher, PreExecute, Tool, ToolError
 
@@ -84,13 +85,13 @@ class Policy(Service):
         """The `.git` folders that commands have made."""
         self._running: dict[object, dict[Path, object]] = {}
         """For each running command, all the folders that any command has made or moved since it started."""
-        own = (str(host.home), str(host.home / "credentials.json"), str(host.home / "mcp-oauth"))
+        own = [str(host.home / name) for name in ("", "credentials.json", "mcp-oauth")]
         self._secrets = (*own, *places.CREDENTIALS, *config.hidden)
         self._claims: dict[Tool | None, Callable[[Call], Claim]] = {}
         self._located: dict[int, dict[str, Path]] = {}
         """By a call's trace, which the copies of one call share."""
         ctx.on(PreExecute, self._judge)
-        ctx.on(AgentClosed, self._free_tmp)
+        ctx.on(Deleted, self._free_tmp)
 
     def watch(self, tool: Tool, claim: Callable[[Call], Claim]) -> Handle:
         handle = self.owner.register(lambda: self._claims.pop(tool), "claim", tool.name)
@@ -242,9 +243,10 @@ class Policy(Service):
     def _in_tmp(self, call: Call, path: Path) -> bool:
         return self._tmp is not None and self._tmp.holds(_tmp_name(call), path)
 
-    def _free_tmp(self, event: AgentClosed) -> None:
-        if self._tmp and not event.agent.parent and not self._own.closed:
-            self._own.spawn(self._tmp.free, event.agent.id)
+    def _free_tmp(self, event: Deleted) -> None:
+        """A /tmp outlasts its agent, which the web UI closes between turns."""
+        if self._tmp and not self._own.closed:
+            self._own.spawn(self._tmp.free, event.session)
 
     async def _judge(self, event: PreExecute) -> Ask | Deny | None:
         call = event.call

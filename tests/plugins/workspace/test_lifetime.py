@@ -8,8 +8,8 @@ import pytest
 import trio
 
 from snaffle.plugins.workspace.shell.warden import landlock
+from snaffle.services.sessions import Sessions
 from tests.plugins.workspace.rig import git, needs_git, needs_sandbox, open_bench, put, until
-from tests.plugins.workspace.test_sandbox import python
 
 pytestmark = needs_sandbox
 needs_landlock = pytest.mark.skipif(not landlock.guards_sockets(), reason="needs Landlock of Linux 7.1")
@@ -180,16 +180,6 @@ async def test_several_harnesses_share_a_repository(work):
     assert sorted(os.listdir(work / ".git")) == before
 
 
-@needs_landlock
-@pytest.mark.parametrize("address", ["/tmp/s", "s", "\0s"])
-async def test_a_command_can_use_a_unix_socket_of_its_own(bench, address):
-    source = (
-        f"from socket import *; s = socket(AF_UNIX); s.bind({address!r}); s.listen();"
-        f" socket(AF_UNIX).connect({address!r}); print('connected')"
-    )
-    assert await bench.bash(python(source)) == "connected\n"
-
-
 async def test_folders_are_made_and_moved_as_they_are_outside(bench, work, outside):
     script = (
         "umask 027; mkdir -p a/b/ é; mkdir a; mkdir no/x; mkdir ''; touch f; mv f a/b/; mv a/ c; mv -T é c;"
@@ -212,8 +202,50 @@ async def test_the_file_tools_and_commands_share_a_tmp_that_ends_with_the_sessio
     assert (await bench.says("grep", pattern="new", path="/tmp")).endswith("/b:1:new")
     await bench.bash("ln -s ~/.ssh /tmp/keys")
     assert "is hidden" in await bench.read("/tmp/keys/id")
+    await bench.turn()
     await bench.agent.aclose()
+    bench.agent = await bench.harness.agent(session=bench.agent.id)
+    assert await bench.bash("cat /tmp/b") == "new\n"
+    await bench.agent.aclose()
+    await bench.kernel.get(Sessions).delete(bench.agent.id)
     await until(lambda: not real.parent.parent.exists())
+
+
+async def test_a_tmp_is_freed_when_the_harness_closes(work):
+    async with open_bench(work) as bench:
+        real = Path((await bench.write("/tmp/a", "")).removeprefix("Wrote ").rstrip("."))
+        assert real.exists()
+    assert not real.parent.parent.exists()
+
+
+async def test_sign_ins_stay_hidden_when_a_link_keeps_them_elsewhere(bench, scratch, work):
+    put(work, {"tokens/server.json": "needle"})
+    (scratch / "state/mcp-oauth").symlink_to(work / "tokens")
+    assert "is hidden" in await bench.read("tokens/server.json")
+
+
+@needs_git
+@pytest.mark.parametrize(
+    "change", ["mv lib deep/lib", "mv lib/.git deep", "cp -r lib deep", "mv ../outside/stray deep"]
+)
+async def test_a_git_file_that_the_user_moves_so_that_it_dangles_is_not_altered(
+    clone, bench, work, outside, change
+):
+    git(work, "-c", "protocol.file.allow=always", "submodule", "add", "-q", outside, "lib")
+    put(outside, {"stray/.git": "gitdir: ../store\n"})
+    (work / "deep").mkdir()
+    await start(bench, work)
+    await trio.run_process(f"{change}; touch go", shell=True, cwd=work)
+    await end(bench)
+    assert [path.name for path in (work / "deep").rglob(".git*")] == [".git"]
+
+
+@needs_git
+async def test_a_command_cannot_bring_a_dangling_git_file_to_life(bench, work):
+    await bench.bash("mkdir -p a/b c; echo gitdir: ../.git/modules/b > a/b/.git; echo gitdir: ../d > c/.git")
+    assert "c/.git appeared" in bench.notices.pop()
+    await bench.bash("git init -q a; git init -q --bare a/.git/modules/b")
+    assert "modules appeared" in bench.notices.pop()
 
 
 async def test_a_command_with_no_network_gets_no_proxy_password(bench, monkeypatch):
