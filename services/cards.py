@@ -20,6 +20,15 @@ class TerminalCard(_Card, frozen=True, tag="terminal"):
     command: str
     output: str = ""
     exit_code: int | None = None
+    folder: str = ""
+    """Where it starts, unless that is the workspace. A relative path leads from there."""
+    job: str = ""
+    """The job whose terminal `command` is typed into, if it is input and no command of its own."""
+
+    @property
+    def prompt(self) -> str:
+        """What to show in front of the command, to say where it runs."""
+        return f"{self.job} >" if self.job else f"{self.folder} $".lstrip()
 
 
 class DiffCard(_Card, frozen=True, tag="diff"):

@@ -36,6 +36,8 @@ class Runs:
 
     unconfined: bool = False
     """Whether the command asks to leave the sandbox."""
+    folder: Path | None = attrs.field(default=None, eq=False)
+    """Where it starts. By default, in the workspace."""
 
 
 Claim = Reads | Writes | Runs

@@ -67,6 +67,8 @@ class Command:
     """False for a trusted program that starts no others, which is quicker to look after."""
     stdin: int | None = None
     """A descriptor of this process, as the command's input. A shell on another machine must refuse it."""
+    terminal: bool = False
+    """Give it a terminal of its own as its input and output, and type `stdin` into that."""
 
 
 Sink = Callable[[bytes], object]

@@ -16,7 +16,7 @@ import trio
 
 from snaffle.kernel import Context, Handle, Service
 from snaffle.kernel.tree import Tree
-from snaffle.plugins.workspace.sandbox import places
+from snaffle.plugins.workspace.sandbox import checkouts, places
 from snaffle.plugins.workspace.sandbox.nested import Inspection
 from snaffle.plugins.workspace.sandbox.repositories import Repositories, Scan
 from snaffle.services.agents import Agent
@@ -262,8 +262,8 @@ class Policy(Service):
 
     async def _judge_claim(self, call: Call, claim: Claim, workspace: Path) -> Ask | Deny | None:
         match claim:
-            case Runs(unconfined):
-                return await self._judge_command(call, unconfined)
+            case Runs(unconfined, folder):
+                return await self._judge_command(call, unconfined, folder or workspace)
             case Reads(path) | Writes(path) if (
                 self._in_tmp(call, path) and self.mode(call.agent) != "read-only"
             ):
@@ -278,12 +278,10 @@ class Policy(Service):
                 return await self._judge_write(call, workspace, path)
         return None
 
-    async def _judge_command(self, call: Call, unconfined: bool) -> Ask | Deny | None:
+    async def _judge_command(self, call: Call, unconfined: bool, folder: Path) -> Ask | Deny | None:
         workspace, waivable = self.workspace(call), self.mode(call.agent) != "read-only"
         if why := await self._shell.cannot_confine():
-            return Ask(
-                f"There is no sandbox, as {why}. It would run in {workspace} with full access.", waivable
-            )
+            return Ask(f"There is no sandbox, as {why}. It would run in {folder} with full access.", waivable)
         matcher = call.tool and call.tool.matchers.get("command")
         if not unconfined:
             if self.mode(call.agent) != "workspace-write":
@@ -293,12 +291,12 @@ class Policy(Service):
                     "The workspace is only a part of its repository, and this would change files in the rest."
                     " Ask to leave the sandbox with unsandboxed=true."
                 )
-            return await self._judge_confined(workspace)
+            return await self._judge_checkouts(call, folder) or await self._judge_confined(workspace)
         # An allow rule is not enough: whoever allows `pytest *` does not mean it to leave the sandbox.
         if waivable and matcher and matcher(call, self._config.unsandboxed) == "all":
             return None
         return Ask(
-            f"It asks to run outside the sandbox, in {workspace}, with full access.", otherwise=_TRY_INSIDE
+            f"It asks to run outside the sandbox, in {folder}, with full access.", otherwise=_TRY_INSIDE
         )
 
     async def _would_half_succeed(self, call: Call, matcher: Matcher) -> bool:
@@ -308,6 +306,22 @@ class Policy(Service):
         return matcher(call, _WHOLE_TREE_GIT) in ("all", "some") and await self._repositories.is_subfolder(
             self.workspace(call)
         )
+
+    async def _judge_checkouts(self, call: Call, folder: Path) -> Deny | None:
+        workspace = self.workspace(call)
+        if not (changes := checkouts.changes(str(call.arguments.get("command", "")), folder)):
+            return None
+        guard = await self._guard(workspace)
+        tops = {marker.parent for marker in guard.scan.markers if marker.name == ".git"}
+        guarded = [each.path for each in guard.protected]
+        guarded += [self._fs.resolve(path, workspace) for path in self._secrets]
+        for change in changes:
+            if file := await checkouts.in_the_way(self._shell, workspace, change, tops, guarded):
+                return Deny(
+                    f"Git would have to change {file}, which the sandbox keeps from it, so nothing ran."
+                    " Ask to leave the sandbox with unsandboxed=true."
+                )
+        return None
 
     async def _judge_confined(self, workspace: Path) -> Ask | None:
         """Ask wherever the sandbox cannot keep what is protected or hidden as it is."""

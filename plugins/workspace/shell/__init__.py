@@ -52,6 +52,7 @@ class LocalShell:
             raise SnaffleError("A command cannot hold a NUL character.")
         with self._ctx.call("command"):
             try:
+                command = self._on_terminal(command) if command.terminal else command
                 if command.confinement:
                     return await self._run_confined(command, command.confinement, output, errors)
                 return await self._run_freely(command, output, errors)
@@ -63,6 +64,13 @@ class LocalShell:
     async def cannot_confine(self) -> str | None:
         """Try a sandbox once, and say what went wrong."""
         return self._obstacle[0] if self._obstacle else await in_thread(self._find_obstacle)
+
+    def _on_terminal(self, command: Command) -> Command:
+        """The program goes as text, since a sandbox may not see Snaffle's files."""
+        source = Path(__file__).with_name("terminal.py").read_text()
+        python = [os.path.realpath(sys.executable), "-I", "-S", "-c", source]
+        program = self._find(command.argv[0], command.workspace)
+        return attrs.evolve(command, argv=[*python, program, *command.argv[1:]])
 
     async def _run_freely(self, command: Command, output: Sink, errors: Sink | None) -> int:
         from snaffle.plugins.workspace.shell import process

@@ -1,8 +1,8 @@
 """The system calls that namespaces do not contain.
 
 A Unix socket of the host can be reached through a read-only mount, wherever it is. So a confined command gets
-only the kinds of Unix socket that Landlock or the warden guards. It never gets io_uring, which goes round these
-filters, or the kernel's keyring.
+only the kinds of Unix socket that Landlock or the warden guards. It never gets io_uring, which goes round
+these filters, or the kernel's keyring.
 """
 
 import errno

@@ -16,7 +16,7 @@ def headline(card: Card) -> str:
         case GenericCard(title):
             return title
         case TerminalCard(command):
-            return f"$ {command}"
+            return f"{card.prompt} {command}"
         case DiffCard(path) | ReadCard(path):
             return path
         case SearchCard(query):

@@ -19,7 +19,8 @@ from socket import *
 def talk(address, family=AF_UNIX):
     server = socket(family); server.bind(address); server.listen()
     client = socket(family); client.settimeout(30)
-    thread = threading.Thread(target=client.connect, args=[address if family == AF_UNIX else server.getsockname()])
+    address = address if family == AF_UNIX else server.getsockname()
+    thread = threading.Thread(target=client.connect, args=[address])
     thread.start(); thread.join()
     client.send(b"hi")
     assert server.accept()[0].recv(2) == b"hi"

@@ -1,6 +1,6 @@
 """The system calls of a command that seccomp hands to the warden, which carries them out in its place.
 
-What a call points to is read once, and the kernel never resumes the call. So nothing can change after a check.
+What a call points to is read once, and the kernel never resumes the call. So it cannot change after a check.
 """
 
 # ruff: noqa: TID251
