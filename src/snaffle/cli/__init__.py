@@ -13,6 +13,7 @@ COMMANDS = {
     "run": "Run one turn and print the answer.",
     "chat": "Hold a conversation in the terminal.",
     "web": "Serve the web UI.",
+    "acp": "Be an editor's agent.",
     "batch": "Run a file of prompts, here or on workers.",
     "compare": "Compare the results of batches.",
     "worker": "Take turns from a Temporal queue.",
