@@ -98,6 +98,7 @@ def apply(tools: Tools, registry: ToolRegistry, prompt: Prompt, config: Config) 
     mode = CodeMode(tools, registry, config)
     define = tool(
         timeout=math.inf,  # The code and each call have their own limits, and an approval must have none.
+        read_only=True,  # Each of its calls is judged by itself.
         present_call=lambda arguments: GenericCard("Python", arguments["code"]),
     )
     tools.register(define(mode.run_code))

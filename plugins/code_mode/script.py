@@ -149,7 +149,9 @@ class Script:
         if result.value is not None or result.content[:1] == (Text("null"),):
             return result.value
         revised = any(decision.stage == "post-execute" for decision in result.decisions)
-        if entry.tool.output.schema and not revised and all(type(each) is Text for each in result.content):
+        schema = entry.tool.output.schema
+        nullable = schema.get("type") == "null" or {"type": "null"} in schema.get("anyOf", ())
+        if entry.tool.render and nullable and not revised:
             return None  # The text is only how the tool renders None.
         return "".join(each.text if type(each) is Text else self._mark(each) for each in result.content)
 

@@ -42,7 +42,7 @@ def signature(function: str, schema: ToolSchema, output: dict[str, Any], *, docs
         parameters.append(f"**{takes.hint({'properties': unnameable, 'required': required})}")
     elif schema.parameters.get("additionalProperties", "properties" not in schema.parameters):
         parameters.append("**kwargs")
-    head = f"async def {function}({', '.join(parameters)}) -> {gives.hint(output)}"
+    head = f"async def {function}({', '.join(parameters)}) -> {gives.returned(output)}"
     if docs and schema.description:
         head += ":\n" + textwrap.indent(f'"""{schema.description}"""', "    ")
     return "\n".join([*dict.fromkeys([*takes.definitions(), *gives.definitions()]), head])
@@ -71,14 +71,29 @@ class _Types:
         about = self._docs and schema.get("description")
         return f"Annotated[{self._bare(schema)}, {about!r}]" if about else self._bare(schema)
 
+    def returned(self, schema: dict[str, Any]) -> str:
+        """Return the type of a tool's value. Where the tool gives content, the code gets text."""
+        parts = schema.get("anyOf", [schema])
+        return " | ".join(
+            dict.fromkeys("str" if self._is_content(each) else self.hint(each) for each in parts)
+        )
+
+    def _is_content(self, schema: Any, in_list: bool = False) -> bool:
+        match schema:
+            case {"$ref": str(reference)}:
+                return _is_block(self._defined.get(reference))
+            case {"items": items} if not in_list:
+                return self._is_content(items, in_list=True)
+            case {"anyOf": list(parts)}:
+                return all(self._is_content(each, in_list) for each in parts)
+        return _is_block(schema)
+
     def _bare(self, schema: dict[str, Any]) -> str:
         match schema:
             case {"$ref": str(reference)} if reference in self._defined:
                 if reference not in self._used:
                     self._used.append(reference)
                 return _type_name(reference)
-            case {"title": "Image", "properties": {"media_type": _}}:
-                return "str"  # The code gets a line of text that stands for the image.
             case {"const": value}:
                 return f"Literal[{value!r}]"
             case {"enum": list(values)}:
@@ -105,6 +120,13 @@ class _Types:
             case {"type": "object"}:
                 return f"dict[str, {self.hint(schema.get('additionalProperties'))}]"
         return "Any"
+
+
+def _is_block(schema: Any) -> bool:
+    match schema:
+        case {"title": "Text" | "Image" | "Document" as title, "properties": {"type": {"enum": [tag]}}}:
+            return bool(tag == title.lower())
+    return False
 
 
 def _identifier(name: str) -> str:

@@ -10,9 +10,10 @@ import trio
 
 from snaffle import Answer, ToolError, Tools, define_tool, tool
 from snaffle.plugins.code_mode.signatures import python_names, signature
-from snaffle.services.content import Image, text_of
+from snaffle.services.content import Content, Image, Text, text_of
 from snaffle.services.history import request_at
 from snaffle.services.log import ToolCalled, ToolResult, ToolSchema
+from snaffle.services.modes import Modes
 from snaffle.services.tools import Progress
 from snaffle.testing import call, replay
 from tests.agent_rig import of, scripted, texts
@@ -162,6 +163,33 @@ async def test_each_call_is_approved_and_the_wait_is_not_the_codes_time(refusal)
     assert "At line 2" in said
     assert "PermissionError: Denied" in said
     assert said.endswith("[Its calls: 1 of refund failed; 1 of refund succeeded.]")
+
+
+async def test_a_stop_withdraws_the_question_and_the_call_does_not_run():
+    refund, done = recording()
+
+    async def approve(request):
+        request.call.agent.stop()
+        await trio.sleep_forever()
+
+    code = "await asyncio.gather(refund(id=1), refund(id=2))"
+    async with coding(code, refund, rows=[rules(ask=["refund"])], approve=approve) as (_, _, agent):
+        assert (await agent.run("Go.")).reason == "stopped"
+    inner, outer = of(ToolResult, agent.session.events)
+    assert (text_of(inner.content), inner.parent) == ("The turn ended before this call ran.", outer.call_id)
+    assert not done
+
+
+async def test_in_plan_mode_the_code_may_only_read(tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    code = "print((await read(file_path='a.txt'))['lines'])\nawait write(file_path='a.txt', content='two')"
+    async with coding(code, profile="default", workspace=tmp_path) as (harness, model, agent):
+        await harness.kernel.get(Modes).set(agent, "plan")
+        await agent.run("Go.")
+    said = texts(model.requests[1].messages)[-1]
+    assert said.startswith("['one']")
+    assert "In plan mode you may only read" in said
+    assert (tmp_path / "a.txt").read_text() == "one"
 
 
 async def test_secrets_are_masked_in_what_the_code_receives(monkeypatch):
@@ -324,6 +352,29 @@ async def test_repeats_are_counted_of_the_code_and_not_of_its_calls():
         reply = await agent.run("Go.")
     assert "the same failing call of run_code 5 times" in reply.detail
     assert texts(model.requests[-1].messages)[-1].count("has now failed") == 1
+
+
+async def test_content_is_text_to_the_code_and_is_described_so():
+    @tool
+    async def blocks() -> list[Content]:
+        return [Text("a"), Text("b")]
+
+    @tool
+    async def either() -> Order | Text:
+        return Text("c")
+
+    @tool(render=lambda *_: "Not found.")
+    async def find() -> Order | None: ...
+
+    async with coding("[await blocks(), await either(), await find()]", blocks, either, find) as (
+        _,
+        model,
+        agent,
+    ):
+        await agent.run("Go.")
+    assert texts(model.requests[1].messages)[-1] == "['ab', 'c', None]"
+    lines = model.requests[0].tools[-1].description.splitlines()
+    assert {"async def blocks() -> str", "async def either() -> Order | str"} <= {*lines}
 
 
 async def test_an_image_reaches_the_model_if_the_code_shows_it():
