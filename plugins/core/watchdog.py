@@ -22,7 +22,10 @@ from snaffle.services.host import Notice
 
 _LOOKS = 4
 """How many times a block is seen before it is reported."""
-_ADVICE = "Await instead, or move the work to a thread with trio.to_thread.run_sync()."
+_ADVICE = (
+    "Await instead, or move the work to a thread with trio.to_thread.run_sync(),"
+    ' or give the plugin its own process with "process: true" on its row.'
+)
 
 
 @attrs.frozen

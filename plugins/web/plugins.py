@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from snaffle.kernel import ConfigError, Plugin
+from snaffle.kernel import ConfigError, Plugin, manifest_of
 from snaffle.kernel.manifest import key_name
 from snaffle.kernel.tree import Row, Tree
 from snaffle.plugins.web.graph import lay_out
@@ -45,6 +45,8 @@ class Node:
     @property
     def holdings(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
+        if self.plugin and manifest_of(self.plugin.target).runtime == "asyncio":
+            found["runs on"] = ["asyncio"]
         for kind, label in dict.fromkeys(self.plugin.holdings() if self.plugin else ()):
             found.setdefault(kind, []).append(label)
         return found

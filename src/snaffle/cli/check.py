@@ -47,6 +47,7 @@ class _Object(click.ParamType[dict[str, Any]]):
     metavar="NAME",
     help="minimal (the default), default, or none: a bare kernel.",
 )
+@click.option("--process", is_flag=True, help="Run it in a process of its own.")
 @click.option("--sequences", default=20, type=click.IntRange(0), help="How many random sequences to add.")
 def command(plugin: str, calls: list[tuple[str, dict[str, Any]]], **options: Any) -> None:
     """Load, use and unload PLUGIN (a path or a module) in many orders, and report what it leaks."""

@@ -78,7 +78,12 @@ async def _masker(rows: Sequence[Row]) -> Callable[[str], str]:
 def _rows(rows: Sequence[Row], group: str | None, indent: str) -> Iterator[Line]:
     for row in (row for row in rows if row.group == group):
         yield f"{indent}- id: {_scalar(row.id)}", None
-        fields = {"name": row.name, "isolate": row.isolate, "config": redacted(row.config)}
+        fields = {
+            "name": row.name,
+            "isolate": row.isolate,
+            "process": row.process,
+            "config": redacted(row.config),
+        }
         shown = {key: value for key, value in fields.items() if value}
         if row.disabled or "disabled" in row.origin.inner:
             shown["disabled"] = row.disabled

@@ -74,7 +74,9 @@ def test_the_model_gets_the_configured_greeting(tmp_path):
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-def command(folder: Path) -> None:
+@click.option("--runtime", type=click.Choice(["trio", "asyncio"]), default="trio", help="What it runs on.")
+@click.option("--process", is_flag=True, help="Run it in a process of its own.")
+def command(folder: Path, runtime: str, process: bool) -> None:
     """Write a plugin, its patch and its test into FOLDER, which also gives the plugin its name."""
     module = re.sub(r"\W+", "_", folder.resolve().name).strip("_")
     row = module.replace("_", "-")
@@ -84,9 +86,11 @@ def command(folder: Path) -> None:
         raise click.BadParameter(
             f'a built-in row is called "{row}". Choose another name.', param_hint="FOLDER"
         )
+    marker = 'runtime = "asyncio"\n\n' if runtime == "asyncio" else ""
     files = {
-        folder / f"{module}.py": _PLUGIN,
-        folder / "patch.yml": _PATCH.format(row=row, module=module),
+        folder / f"{module}.py": _PLUGIN.replace("\n@attrs.frozen", f"{marker}\n@attrs.frozen"),
+        folder / "patch.yml": _PATCH.format(row=row, module=module)
+        + ("      process: true\n" if process else ""),
         folder / f"test_{module}.py": _TEST,
     }
     if taken := [path for path in files if path.exists()]:
@@ -105,6 +109,6 @@ def command(folder: Path) -> None:
             f"Wrote {plugin}, {patch} and {test}. Next:\n"
             f'  snaffle run --patch {patch} "Use the greet tool to greet Ada."\n'
             f"  pytest {test}\n"
-            f"  snaffle plugins check {plugin}"
+            f"  snaffle plugins check {plugin}{' --process' if process else ''}"
         )
     )

@@ -8,7 +8,7 @@ from snaffle.cli.groups import ListByDefault, stand_ins
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import run_command
 from snaffle.cli.terminal import keep_stdout, show
-from snaffle.kernel import Plugin, key_name
+from snaffle.kernel import Plugin, key_name, manifest_of
 from snaffle.kernel.tree import Row, Tree
 from snaffle.services.control import clean
 
@@ -58,6 +58,7 @@ def _entry(title: str, source: str, plugin: Plugin | None, depth: int, row: Row 
     facts: dict[str, list[str]] = {
         "waits for": [key_name(key) for key in plugin.missing()],
         "error": [str(plugin.error)] if plugin.error else [],
+        "runs on": ["asyncio"] if manifest_of(plugin.target).runtime == "asyncio" else [],
         "isolates": list(row.isolate) if row else [],
         "needs": [
             f"{key_name(need.key)} ({provider.name if provider else 'optional, absent'})"

@@ -168,7 +168,9 @@ class Running:
             self.out_of_memory()
         elif status - 128 in signal.valid_signals():
             crash = self._tail.rpartition("Fatal Python error")[2] if "Fatal Python" in self._tail else ""
-            place = next((f" at {at[1]}:{at[2]}" for at in _CRASH.finditer(crash)), "")
+            ours = (os.path.dirname(os.__file__), str(_PACKAGE))
+            frames = (at for at in _CRASH.finditer(crash) if not at[1].startswith(ours))
+            place = next((f" at {at[1]}:{at[2]}" for at in frames), "")
             cap = f". Its cap on memory is {self._memory}" if self._memory else ""
             self.kill(
                 f"died of {signal.Signals(status - 128).name if status < 160 else 'a signal'}{place}{cap}"
@@ -181,5 +183,5 @@ class Running:
         text = self._masked.feed(self._decoder.decode(chunk))
         self._tail = (self._tail + text)[-2 * KEPT :]
         lines, _, self._line = (self._line + text)[-KEPT:].rpartition("\n")
-        if lines.strip():
+        if lines.strip() and "Fatal Python error" not in self._tail:  # `fate` will say that in one line.
             self._ctx.emit(Notice(f"{self._ctx.name}: {lines.rstrip()}"))

@@ -79,7 +79,8 @@ class StandIn:
         imported = await self._start()
         self._process.started = True
         self._keys = [self._key(need) for need in imported.needs]
-        ctx.register(lambda: None, "runs in", f"a process, on {imported.runtime[:20]}")
+        box = "sandboxed " if self._program.process.sandbox else ""
+        ctx.register(lambda: None, "runs in", f"a {box}process of its own (on {imported.runtime[:20]})")
         ctx.spawn(self._restart_forever)
 
         async def apply(ctx: Context, **given: Any) -> None:

@@ -57,6 +57,7 @@ def check_plugin(
     profile: str | None = "minimal",
     patches: Iterable[str | os.PathLike[str]] = (),
     overrides: Iterable[Mapping[str, Any]] = (),
+    process: bool | Mapping[str, Any] = False,
     sequences: int = 20,
     grace: float = 3.0,
 ) -> Report:
@@ -67,6 +68,8 @@ def check_plugin(
     `plugin` is a module, a function, or a row's name such as a path. It runs for real, in a harness with a
     scratch home and workspace. It is used by a turn, by each of `calls`, and by `exercise`. `sequences`
     random ones follow the systematic ones, and a leak is what is still there after `grace` seconds.
+
+    `process` is the row's key of that name, for a plugin that is given by name.
 
     With `profile=None` it runs in a bare kernel, and no agent module is imported. `exercise` then gets the
     kernel in place of the harness.
@@ -86,6 +89,10 @@ def check_plugin(
     elif isinstance(plugin, ModuleType) and any(row.name == plugin.__name__ for row in rows):
         plugin = plugin.__name__
     row, changes = _place(plugin, config, replaces, rows) if isinstance(plugin, str) else (replaces, [])
+    if process:
+        if not isinstance(plugin, str):
+            raise ConfigError("A plugin in a process is given by its path or its module's name.")
+        changes.append({"id": row, "process": process})
     setting = Setting(
         plugins=list(plugins), patches=list(patches), overrides=[*overrides, *changes], exercise=exercise
     )

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from snaffle.kernel import Kernel, Target, open_kernel
-from snaffle.kernel.tree import Tree
+from snaffle.kernel.tree import Program, Tree
 
 EXERCISE = "run the exercise"
 
@@ -38,11 +38,19 @@ class Stage:
     """Takes secrets out of a problem's text."""
 
 
+def _stand_in(program: Program) -> Target:
+    from snaffle.process.local import LocalProcesses  # It imports the agent's modules.
+
+    return LocalProcesses().stand_in(program)
+
+
 @asynccontextmanager
 async def open_kernel_stage(setting: Setting, folder: Path) -> AsyncIterator[Stage]:
     """Run a kernel with the setting's plugins and nothing else."""
     async with open_kernel() as kernel:
-        tree = Tree(kernel, patches=map(Path, setting.patches), overrides=setting.overrides)
+        tree = Tree(
+            kernel, patches=map(Path, setting.patches), overrides=setting.overrides, stand_in=_stand_in
+        )
         kernel.provide(Tree, tree)
         await tree.apply()
         for plugin in setting.plugins:

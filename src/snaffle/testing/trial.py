@@ -2,13 +2,16 @@
 
 import contextlib
 import queue
+import signal
 import tempfile
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import attrs
 import outcome
@@ -16,7 +19,7 @@ import trio
 
 from snaffle.kernel import ConfigError, Failure, Plugin, State, Stuck, Target, suggest
 from snaffle.support.tracebacks import describe
-from snaffle.testing import leaks
+from snaffle.testing import leaks, traces
 from snaffle.testing.scheduling import seeded_scheduler
 from snaffle.testing.stage import Stage
 from snaffle.testing.steps import Load, Step, Swap, Unload, Use
@@ -51,11 +54,39 @@ class Findings:
 
 
 def run_trial(subject: Subject, steps: Sequence[Step], seed: int) -> Findings:
-    """Run in a daemon thread, because `trio.run` does not return while a leaked task refuses to end."""
-    results: queue.SimpleQueue[outcome.Outcome[Findings]] = queue.SimpleQueue()
+    """Run the steps. A trace counts only if a second run leaves it too, unlike that of a first import."""
+    for _ in range(2):
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            seeded_scheduler(seed),
+            traces.watching(Path(folder, "tmp")) as left,
+        ):
+            findings = _run_in_thread(subject, steps, Path(folder))
+        if findings.problems or not left:
+            return findings
+    findings.problems += [f"leaked {name}" for name in left]
+    return findings
+
+
+def _run_in_thread(subject: Subject, steps: Sequence[Step], folder: Path) -> Findings:
+    """Use a daemon thread, because `trio.run` does not return while a leaked task refuses to end.
+
+    Only the main thread can set a signal's handler, so this one does that for the plugin while it waits.
+    """
+    results: queue.SimpleQueue[outcome.Outcome[Findings] | Callable[[], None]] = queue.SimpleQueue()
+    set_handler = signal.signal
+
+    def set_for_plugin(*args: Any) -> Any:
+        if threading.current_thread() is not thread:
+            return set_handler(*args)
+        answer: queue.SimpleQueue[outcome.Outcome[Any]] = queue.SimpleQueue()
+        results.put(lambda: answer.put(outcome.capture(set_handler, *args)))
+        return answer.get().unwrap()
 
     async def main() -> None:
-        results.put(await outcome.acapture(_Trial(subject).run, steps, Path(folder)))
+        with mock.patch.object(signal, "signal", set_for_plugin):
+            findings = await outcome.acapture(_Trial(subject).run, steps, folder)
+        results.put(findings)
 
     def run() -> None:
         try:
@@ -63,15 +94,17 @@ def run_trial(subject: Subject, steps: Sequence[Step], seed: int) -> Findings:
         except BaseException as error:
             results.put(outcome.Error(error))
 
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, seeded_scheduler(seed):
-        thread = threading.Thread(target=run, name="snaffle check", daemon=True)
-        thread.start()
-        try:
-            findings = results.get(timeout=LIMIT * (len(steps) + 2)).unwrap()
-        except queue.Empty:
-            return Findings(["it blocked the event loop"])
-        thread.join(subject.grace)
-        return findings
+    thread = threading.Thread(target=run, name="snaffle check", daemon=True)
+    thread.start()
+    deadline = time.monotonic() + LIMIT * (len(steps) + 2)
+    while time.monotonic() < deadline:
+        with contextlib.suppress(queue.Empty):  # It wakes often, to run the handlers of signals.
+            if not callable(result := results.get(timeout=0.05)):
+                findings = result.unwrap()
+                thread.join(subject.grace)
+                return findings
+            result()
+    return Findings(["it blocked the event loop"])
 
 
 class _Waits(trio.abc.Instrument):
@@ -134,6 +167,8 @@ class _Trial:
             else:
                 self.plugin = await self.stage.kernel.load(target, config)
             await self.plugin.ready()
+            if any(kind == "runs in" for kind, _ in self.plugin.holdings()):
+                await self.plugin.children[0].ready()  # It has the needs of the plugin in the process.
         if waiting.cancelled_caught:
             raise Stuck(f"The setup did not end within {LIMIT:g} s. Give work that goes on to ctx.spawn().")
         self.first_load = self._registered()
@@ -219,7 +254,8 @@ class _Trial:
         )
 
     def _providers(self) -> dict[str, Plugin]:
-        providers = [self.plugin.provider(need.key) for need in self.plugin.needs]
+        providers = [each.provider(need.key) for each in self._family() for need in each.needs]
+        providers = [provider for provider in providers if provider not in self._family()]
         return {provider.name: provider for provider in providers if provider and provider.parent}
 
     def _registered(self) -> Counter[tuple[str, str]]:
