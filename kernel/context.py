@@ -200,7 +200,12 @@ class Context:
                 entry.undo()
                 raise
             if copy:
-                entry.withdraw = lambda entry: (withdraw(entry), copy.undo())
+
+                def withdraw_both(entry: Registration) -> None:
+                    withdraw(entry)
+                    copy.undo()
+
+                entry.withdraw = withdraw_both
         return entry
 
     def _mount(self, target: Target, config: object, name: str | None, isolate: Iterable[Key]) -> Node:

@@ -138,7 +138,8 @@ def mount_listener(remote: Remote, ctx: Context, _: None, id: str, event_name: s
     def tell(event: Any) -> None:
         remote.tell(id, _SentEvent.of(event))
 
-    return ctx.on(kind, {stages.Execute: wrap, stages.Finished: tell}.get(kind, ask))
+    listener: Any = {stages.Execute: wrap, stages.Finished: tell}.get(kind, ask)
+    return ctx.on(kind, listener)
 
 
 def _read(answer: _Answer) -> Any:

@@ -13,7 +13,6 @@ from pathlib import Path
 import attrs
 import trio
 
-import snaffle
 from snaffle.kernel import ConfigError, Context, SnaffleError
 from snaffle.kernel.tree import Program
 from snaffle.plugins.workspace.shell import process
@@ -31,7 +30,7 @@ KEPT = 4000
 Launch = Callable[[int, Sink], Awaitable[int]]
 """Runs the process with a descriptor as its stdin, and returns its status. Cancelling it kills them all."""
 
-_PACKAGE = Path(snaffle.__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _CRASH = re.compile(r'  File "(.+)", line (\d+) in ')
 
 

@@ -145,7 +145,7 @@ class StandIn:
             ("leaving", self._on_leaving, None),
             ("file", self._on_file, tuple[str, bytes]),
         ):
-            process.link.serve(name, function, kind)  # type: ignore[arg-type]
+            process.link.serve(name, function, kind)
         texts = {str(path): text for path, text in program.texts.items()}
         place = written.source, written.line
         start = Start(self._ctx.name, program.source, program.attribute, place, program.config, texts)

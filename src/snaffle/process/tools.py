@@ -105,7 +105,9 @@ class SentOutcome(msgspec.Struct):
     def outcome(self) -> Outcome:
         """Make the outcome again."""
         value = text_of(self.content) if self.is_text else _plain(self.value or "null")
-        return Outcome(self.content, self.is_error, value, self.card, self.cause and self.cause.rebuild())
+        return Outcome(
+            self.content, self.is_error, value, self.card, self.cause.rebuild() if self.cause else None
+        )
 
 
 def _plain(text: str | bytes) -> Any:
@@ -142,7 +144,7 @@ class ChildTools(Service):
             return tool.timeout(msgspec.json.decode(arguments)) if callable(tool.timeout) else None
 
         run = partial(self._run, tool, owner), SentCall
-        functions = {"": run, "'s card": (card, SentCall), "'s timeout": (timeout, str)}
+        functions: Any = {"": run, "'s card": (card, SentCall), "'s timeout": (timeout, str)}
         return self._outlet.offer(owner, "tool", str(tool.name), ToolOffer.of(tool), functions)
 
     def guard(self, check: Callable[[Call], Any]) -> Handle:
