@@ -1,6 +1,7 @@
 """The socket, and Hypercorn's trio worker on each connection to it."""
 
 import errno
+import logging
 import socket
 
 import trio
@@ -30,6 +31,7 @@ def listen(port: int) -> socket.socket:
 async def serve(ctx: Context, listening: socket.socket, app: ASGIApp) -> None:
     """Not `hypercorn.trio.serve`, which one broken connection ends, and a stalled one keeps from ending."""
     config, worker = Config(), WorkerContext(None)
+    config.errorlog = logging.getLogger("hypercorn.error")  # Or hypercorn adds a handler, and leaves it.
     config.include_server_header = False
     wrapped = ASGIWrapper(app)  # type: ignore[arg-type]
 
