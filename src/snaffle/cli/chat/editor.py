@@ -9,7 +9,6 @@ import signal
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
 
 import attrs
 import trio
@@ -19,11 +18,11 @@ from prompt_toolkit.completion import Completer, ThreadedCompleter
 from prompt_toolkit.data_structures import Size
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, has_completions, is_searching
-from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples, to_formatted_text
+from prompt_toolkit.formatted_text import ANSI, AnyFormattedText, StyleAndTextTuples, to_formatted_text
 from prompt_toolkit.history import History
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout import BufferControl, FormattedTextControl, HSplit, Layout, Window
-from prompt_toolkit.layout.containers import ConditionalContainer
+from prompt_toolkit.layout.containers import AnyContainer, ConditionalContainer
 from prompt_toolkit.layout.menus import CompletionsMenu
 from prompt_toolkit.layout.processors import AfterInput, BeforeInput, ConditionalProcessor
 from prompt_toolkit.widgets import SearchToolbar
@@ -116,6 +115,7 @@ class Editor:
                 await in_thread(run)
             started.set()
             self._on_line(None)
+            self._on_stop()
 
         streams = sys.stdout, sys.stderr
         sys.stdout = sys.stderr = self._stand_in
@@ -151,6 +151,11 @@ class Editor:
 
         Unless the user has `expected` the question, their keys go to the message until they pause.
         """
+
+        def withdraw() -> None:
+            if self._asking is asking:
+                self._hand_back("" if asking.choices else self._buffer.text)
+
         try:
             if not expected:
                 await trio.sleep(GLANCE)
@@ -160,15 +165,16 @@ class Editor:
             await asking.done.wait()
             return asking.answer
         finally:
-            self._soon(lambda: self._asking is asking and self._hand_back(self._buffer.text))
+            self._soon(withdraw)
 
     def _soon(self, act: Callable[[], object]) -> None:
-        if loop := self._app.loop:
+        def act_and_redraw() -> None:
+            act()
+            self._app.invalidate()
+
+        if (loop := self._app.loop) and (context := self._app.context):
             with contextlib.suppress(RuntimeError):  # It has just closed.
-                loop.call_soon_threadsafe(
-                    act, context=self._app.context.copy() if self._app.context else None
-                )
-                self._app.invalidate()
+                loop.call_soon_threadsafe(act_and_redraw, context=context.copy())
 
     def _note_key(self, _: object) -> None:
         self._typed_at = time.monotonic()
@@ -280,7 +286,7 @@ class Editor:
             dont_extend_height=True,
             get_line_prefix=lambda number, wraps: "  " if number or wraps else "",
         )
-        rows = [
+        rows: list[AnyContainer] = [
             _lines(lambda: [] if self._asking else to_formatted_text(ANSI(self._above + " "))),
             line,
             search,
@@ -289,7 +295,7 @@ class Editor:
         ]
         return Layout(HSplit(rows), line)
 
-    def _prompt(self) -> Any:
+    def _prompt(self) -> AnyFormattedText:
         return ANSI(self._asking.prompt) if self._asking else [("bold ansicyan", "> ")]
 
     def _placeholder(self) -> StyleAndTextTuples:

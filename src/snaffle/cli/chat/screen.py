@@ -30,6 +30,7 @@ from snaffle.services.commands import parse_command
 from snaffle.services.content import text_of
 from snaffle.services.control import clean
 from snaffle.services.credentials import Credentials
+from snaffle.services.jobs import JobEnded
 from snaffle.services.llm import Chunk, ReasoningDelta, Retrying, TextDelta
 from snaffle.services.log import AssistantMessage, SessionEvent, StepStart, ToolCalled, TurnEnd, UserMessage
 from snaffle.services.questions import Question
@@ -58,6 +59,10 @@ class Screen:
         self._editor: Editor | None = None
         self._lines = deque[str]()
         """What has been typed, and waits for its turn."""
+        self._leaving = False
+        """Ctrl-D has been pressed, and the chat ends once those lines are done."""
+        self._commanding = trio.Lock()
+        """Held by a command that runs beside a turn, so that the turn's end does not cut it short."""
         self._changed = trio.lowlevel.ParkingLot()
         self._work: trio.CancelScope | None = None
         self._started = 0.0
@@ -74,6 +79,7 @@ class Screen:
                 self._doing = lambda: f"{call.name}: {latest_line(call, credentials)}"
 
         ctx.on(tools.Progress, on_progress)
+        ctx.on(JobEnded, lambda _: self._draw())
         ctx.on(ApprovalRequest, lambda request: approve.ask(request, self._put))
         ctx.on(Question, lambda question: approve.answer(question, self._put))
 
@@ -108,7 +114,7 @@ class Screen:
         try:
             async with editor.running(), trio.open_nursery() as nursery:
                 nursery.start_soon(self._status.follow, self._changed.park, self._draw)
-                while not chat.over:
+                while not chat.over and (self._lines or not self._leaving):
                     if self._lines:
                         await self._take(self._lines.popleft())
                     else:
@@ -138,7 +144,9 @@ class Screen:
             os.write(1, _PLAIN_PASTES + _SHOW_CURSOR + _WRAP_LINES)
 
     def _typed(self, line: str | None) -> None:
-        if line is None or (self._work and _command(line) in ("exit", "quit")):
+        if line is None:
+            self._leaving = True
+        elif self._work and _command(line) in ("exit", "quit"):
             self._chat.over = True
             self._stop()
         else:
@@ -160,7 +168,8 @@ class Screen:
                     nursery.start_soon(self._animate)
                     nursery.start_soon(self._attend)
                     await self._chat.take(line)
-                    nursery.cancel_scope.cancel()
+                    async with self._commanding:
+                        nursery.cancel_scope.cancel()
             self._end_reply()
             if self._work.cancelled_caught:
                 say("Stopped.", fg="yellow")
@@ -177,9 +186,9 @@ class Screen:
             if not chat.agent.session.history.in_turn:
                 await self._changed.park()
             elif command := next((line for line in self._lines if _command(line) in AT_ONCE), None):
-                self._lines.remove(command)
-                show_message(command)
-                with trio.CancelScope(shield=True):  # It may outlast the turn.
+                async with self._commanding:
+                    self._lines.remove(command)
+                    show_message(command)
                     await chat.take(command)
                 self._changed.unpark_all()
             elif self._lines and chat.is_message(line := self._lines[0]):
@@ -197,7 +206,7 @@ class Screen:
             if not self._editor:
                 return None
             say_styled(text.removesuffix("\n"))
-            self._doing = lambda: "Waiting for you: stop typing to answer"
+            self._doing = lambda: "Pause your typing to answer"
             try:
                 asking = Asking(click.style(prompt, bold=True), lambda line: read(line) is not None)
                 return read(await self._editor.ask(asking))
@@ -210,7 +219,8 @@ class Screen:
             await trio.sleep(FRAME)
 
     def _draw(self) -> None:
-        assert self._editor
+        if not self._editor:
+            return
         console = self._console
         rows = self._working_rows() if self._work else []
         with console.capture() as above:
@@ -231,12 +241,12 @@ class Screen:
         ]
         for queued in self._chat.agent.session.history.queued.values():
             rows.append(_fitted(f"↳ {text_of(queued.content[:1])}", " (next step)", console.width))
-        return rows + [_fitted(f"↳ {line}", " (waits)", console.width) for line in self._lines]
+        waiting = [*self._lines, *["/exit"] * self._leaving]
+        return rows + [_fitted(f"↳ {line}", " (waits)", console.width) for line in waiting]
 
     def _end_reply(self) -> None:
         self._draft = []
-        if self._editor:
-            self._draw()
+        self._draw()
         self._reply.finish()
 
 
