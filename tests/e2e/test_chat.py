@@ -249,7 +249,7 @@ def test_slash_commands(chat, tmp_path):
         tty.type("\t")
         tty.until(r"> /shout")
         tty.send(" hey", "HEY")
-        tty.send("/modle", 'Did you mean "/model"')
+        tty.send("/plugns", 'Did you mean "/plugins"')
         tty.send("/model compatible/y", "now compatible/y")
         tty.send("/etc/hosts is wrong", "Answer 1")
         tty.send("/new", "/new\nsession: ")
@@ -381,11 +381,13 @@ def test_the_status_line_has_the_context_and_the_cost_and_fits_a_narrow_screen(c
     (patch := tmp_path / "patch.yml").write_text(prices)
     with ModelServer([Reply("你好" * 30, usage=(20_000, 1000))]) as server:
         with chat(server, "--patch", patch, "你好") as tty:
-            tty.until(r"compatible/x .*context 21k · \$0.22\Z")
+            tty.until(r"compatible/x · workspace-write · context 21k · \$0.22\Z")
             tty.send("/cost", r"Cost +\$0.22\nTokens +20,000 in")
         with chat(server, "--patch", patch, "--continue", columns=34) as tty:
-            tty.until(r"21k \$0.22\Z|· \$0.22\Z")
+            tty.until(r"\nx workspace-write 21k \$0.22\Z")
             assert tty.text.count("好") == 31
+            tty.type("/mode read-only\r")
+            tty.until(r"\nx read-only 21k \$0.22\Z")
 
 
 def test_clear_and_the_picker_of_resume(chat):
@@ -473,10 +475,23 @@ def apply(tools: Tools):
 def test_the_calls_that_a_tool_makes_are_nested_under_it(chat, snaffle, tmp_path):
     nested, options = "→ outer {}\n    → inner {}\n    ← deep\n← shallow\n", plugin(tmp_path, NESTING)
     with ModelServer([call("outer"), "Done."] * 2) as server:
-        with chat(server, *options, "Go.", ready="Done.") as tty:
+        with chat(server, *options, "--profile", "minimal", "Go.", ready="Done.") as tty:
             assert nested in tty.text
         assert nested in snaffle("run", *options, "Go.", server=server).stderr
     shown = snaffle("sessions", "show").stdout
     assert re.search(
         r"\d  \S+ +tool/call +outer.*\d      \S+ +tool/call +inner[^\n]*, within ", shown, re.DOTALL
     )
+
+
+def test_undo_is_on_and_a_resumed_chat_leaves_out_what_was_undone(chat, tmp_path):
+    with ModelServer(["Kept.", call("write", file_path="x.txt", content="x"), "Written."]) as server:
+        with chat(server) as tty:
+            tty.send("One.", "Kept.")
+            tty.send("Two.", "Written.")
+            assert (tmp_path / "x.txt").exists()
+            tty.send("/undo", "/undo.*x.txt")
+            tty.type(CTRL_D)
+            assert (tty.status(), (tmp_path / "x.txt").exists()) == (0, False)
+        with chat(server, "--continue") as tty:
+            assert ("Kept." in tty.text, "Two." in tty.text, "x.txt" in tty.text) == (True, False, False)

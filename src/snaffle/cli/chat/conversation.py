@@ -1,7 +1,7 @@
 """What chat does with each message and command."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from snaffle.cli.chat.own_command import run_own_command
@@ -15,11 +15,12 @@ from snaffle.services.approval import Answer
 from snaffle.services.commands import Commands, is_command
 from snaffle.services.content import Text, text_of
 from snaffle.services.control import clean
+from snaffle.services.history import is_summary
 from snaffle.services.jobs import JobEnded
 from snaffle.services.llm import Chunk, TextDelta
 from snaffle.services.log import AssistantMessage, SessionEvent, ToolCalled, ToolResult, UserMessage
 from snaffle.services.mentions import Expanded, Mentions
-from snaffle.services.sessions import Logged
+from snaffle.services.sessions import Logged, Session
 
 RECALLED = 30
 """Messages and calls that are shown again when a session is resumed."""
@@ -121,8 +122,7 @@ class Conversation:
 
     def recall(self) -> None:
         """Show the end of a resumed session, and any messages that were left waiting in it."""
-        kinds = UserMessage | AssistantMessage | ToolCalled | ToolResult
-        events = [event for event in self.agent.session.events if isinstance(event, kinds)]
+        events = list(_not_undone(self.agent.session))
         if len(events) > RECALLED:
             say(f"… `snaffle sessions show {self.agent.id}` has what came before.", dim=True)
         for event in events[-RECALLED:]:
@@ -228,6 +228,18 @@ class Conversation:
 def show_message(text: str) -> None:
     """Print what the user has sent, as it stood in the editor."""
     say("\n> " + text.replace("\n", "\n  "), bold=True)
+
+
+def _not_undone(session: Session) -> Iterator[SessionEvent]:
+    """Yield the messages and calls that the model still sees, or sees a summary of."""
+    messages = session.history.messages
+    summarised = messages[0].seq if messages and is_summary(messages[0]) else 0
+    seen, kept = {message.seq for message in messages}, False
+    for event in session.events:
+        if isinstance(event, UserMessage | AssistantMessage):
+            kept = event.seq in seen or event.seq <= summarised
+        if kept and isinstance(event, UserMessage | AssistantMessage | ToolCalled | ToolResult):
+            yield event
 
 
 def _show_attached(message: Expanded) -> None:

@@ -273,7 +273,7 @@ class Editor:
 
     def _layout(self) -> Layout:
         search = SearchToolbar()
-        empty = Condition(lambda: not (self._buffer.text or self._asking))
+        empty = Condition(lambda: not (self._buffer.text or self._asking)) & ~is_searching
         control = BufferControl(
             self._buffer,
             [ConditionalProcessor(AfterInput(self._placeholder), empty), BeforeInput(self._prompt)],
@@ -302,7 +302,7 @@ class Editor:
         hints = ["/ for commands", "@ for files", "! for the shell", "Alt-Enter adds a line", "Ctrl-D quits"]
         while len(hints) > 1 and len(", ".join(hints)) > _size().columns - 3:
             hints.pop()
-        return [(_GREY, "Type to steer" if self._busy else ", ".join(hints))]
+        return [(_GREY, "You can type at any time" if self._busy else ", ".join(hints))]
 
     def _below(self) -> StyleAndTextTuples:
         rows: StyleAndTextTuples = []

@@ -10,6 +10,7 @@ from snaffle.kernel import SnaffleError
 from snaffle.services.control import clean
 from snaffle.services.jobs import Jobs
 from snaffle.services.meter import Meter, Reading
+from snaffle.services.modes import Modes
 
 
 class Status:
@@ -36,7 +37,7 @@ class Status:
     def line(self, width: int) -> str:
         """Return the line. Where it is too long, labels go first, and then the model's name is cut."""
         kernel, agent, reading = self._chat.harness.kernel, self._chat.agent, self._reading
-        parts: list[str] = []
+        parts = [modes.current(agent)] if (modes := kernel.find(Modes)) else []
         if reading:
             parts += [f"context {reading.describe_context()}", reading.describe_cost()]
         if (jobs := kernel.find(Jobs)) and (running := sum(job.state == "running" for job in jobs.of(agent))):
