@@ -54,7 +54,7 @@ def _messages(request: Request) -> list[dict[str, Any]]:
     for kind, group in itertools.groupby(request.messages, type):
         run = list(group)
         history += in_call_order(cast(list[ToolResult], run), reply) if kind is ToolResult else run
-        reply = run[-1].content if kind is AssistantMessage else reply
+        reply = last.content if isinstance(last := run[-1], AssistantMessage) else reply
     turns: list[dict[str, Any]] = [{"role": "system", "content": request.system}] if request.system else []
     for turn in map(_turn, history):
         if turns and turn["role"] == turns[-1]["role"] == "user":

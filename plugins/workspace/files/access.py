@@ -68,7 +68,7 @@ class Files:
             elif len(old) > MAX_FILE:
                 raise ToolError(f"{path} is over {MAX_FILE >> 20} MiB. Change it with bash.")
             elif not sight:
-                raise ToolError(f"{path} has not been read. Read it before you change it.")
+                raise ToolError(f"{path} has not been read. Call read on it first, and then change it.")
             elif sight.digest != digest(old):
                 raise FileExistsError
             new = await in_thread(revise, path, old or b"", sight, revision, call.agent, self._mask)
@@ -107,9 +107,8 @@ class Files:
         if alike := next((name for name in names if lookalikes.folded(name) == wanted), None):
             how = lookalikes.difference(absent.name, alike)
             return ToolError(f"{path} does not exist. A name in {absent.parent} only looks the same: {how}")
-        return ToolError(
-            f"{path} does not exist.{suggest(path.name, names[:2000] if absent == path else [])}"
-        )
+        meant = suggest(path.name, names[:2000] if absent == path else [])
+        return ToolError(f"{path} does not exist.{meant or ' Call glob or grep to find the right file.'}")
 
 
 @contextlib.contextmanager

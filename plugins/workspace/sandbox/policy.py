@@ -341,7 +341,7 @@ class Policy(Service):
         covers = f"reading {path}"
         with contextlib.suppress(OSError):  # The tool will say what is wrong.
             covers += " and all that is in it" if await self._fs.kind(path) == "folder" else ""
-        return Ask(f"{path} is outside the workspace {workspace}.", unless_allowed=True, covers=covers)
+        return _outside(workspace, path, covers)
 
     async def _judge_write(self, call: Call, workspace: Path, path: Path) -> Ask | Deny | None:
         if self.mode(call.agent) == "read-only":
@@ -353,8 +353,7 @@ class Policy(Service):
         if covering(path, protected, workspace) or await self._repositories.holds(path):
             return Ask(f"{path} is protected: what it holds can later run outside the sandbox.")
         if not path.is_relative_to(workspace):
-            reason = f"{path} is outside the workspace {workspace}."
-            return Ask(reason, unless_allowed=True, covers=f"changing {path}")
+            return _outside(workspace, path, f"changing {path}")
         return None
 
     async def _guard(self, workspace: Path) -> _Guard:
@@ -380,6 +379,15 @@ class Policy(Service):
             path for path in dict.fromkeys(layout.git_folders) if not covering(path, closed, workspace)
         ]
         return _Guard(ordered, sorted(loose), scan, writable)
+
+
+def _outside(workspace: Path, path: Path, covers: str) -> Ask:
+    return Ask(
+        f"{path} is outside the workspace {workspace}.",
+        unless_allowed=True,
+        covers=covers,
+        otherwise=f'If you meant the workspace, call again with a relative path, such as "{path.name or "."}".',
+    )
 
 
 def _tmp_name(call: Call) -> str:

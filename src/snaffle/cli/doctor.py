@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import click
 import trio
@@ -22,6 +23,7 @@ from snaffle.services.llm import Llm, TextDelta
 from snaffle.services.shell import Command, NotInstalled, Shell
 from snaffle.support.tracebacks import describe
 
+T = TypeVar("T")
 Check = Callable[[], Awaitable[str]]
 """Returns what it found, or raises what is wrong."""
 
@@ -216,7 +218,7 @@ class _Trial:
         return one_line(self._harness.mask(text))
 
 
-def _completed(reply: Reply) -> Reply:
+def _completed(reply: Reply[T]) -> Reply[T]:
     if reply.reason != "completed":
         raise _Wrong(reply.detail or f"The turn ended with the reason {reply.reason}.")
     return reply
