@@ -16,6 +16,7 @@ _BAR = "\uff5c"
 OPENERS = (
     "<tool_call>",
     "<tool_calls>",
+    '<tools>\n{"name"',  # Small models mistake the tag around the offered tools for the one around a call.
     "<function=",
     "<function_calls>",
     "<invoke name=",
@@ -32,7 +33,7 @@ OPENERS = (
 
 _OPENER = "|".join(map(re.escape, OPENERS))
 _DSML = rf"(?:[{_BAR}|]{{1,2}}DSML[{_BAR}|]{{1,2}} ?)?"
-_WRAPPER = rf"\s*</?(?:{_DSML}(?:tool_|function_)?calls|(?:minimax:)?tool_call)>"
+_WRAPPER = rf"\s*</?(?:{_DSML}(?:tool_|function_)?calls|(?:minimax:)?tool_call|tools)>"
 _FUNCTION = rf'\s*<(?:function=([\w.-]+)|{_DSML}invoke name="([\w.-]+)")>'
 _PARAMETER = (
     rf'(?s)\s*<(?:parameter=([^<>\n]+)|{_DSML}parameter name="([^"\n]+)"(?: string="(true|false)")?)>'
@@ -40,6 +41,7 @@ _PARAMETER = (
 )
 _FUNCTION_END = rf"\s*</(?:function|{_DSML}invoke)>"
 _QUOTATION = r"(?ms)^ {0,3}(`{3,}+|~{3,}+).*?(?:^ {0,3}\1|\Z)|^(?: {4}|\t| {0,3}>)[^\n]*|`[^`\n]+`"
+_BARE_CALL = r'\{\s*"name"\s*:\s*"([\w.-]+)"\s*,\s*"(?:arguments|parameters)"\s*:'
 
 
 def unquoted(text: str) -> str:
@@ -61,6 +63,13 @@ def holds_call(text: str, tools: Sequence[ToolSchema]) -> bool:
     if not found and bare.rstrip().endswith((">", "}", "}]")):
         found = re.search(_OPENER, bare)
     return found is not None and any(tool.name in text[found.start() :] for tool in tools)
+
+
+def spelled_out(text: str) -> set[str]:
+    """Return the names of the calls that the text shows as plain JSON, if it has no markup at all."""
+    if '"name"' not in text or any(opener in text for opener in OPENERS):
+        return set()
+    return set(re.findall(_BARE_CALL, text))
 
 
 def read_calls(text: str, tools: Sequence[ToolSchema]) -> list[tuple[ToolCall, str]]:

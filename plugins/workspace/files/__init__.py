@@ -50,10 +50,12 @@ def apply(tools: Tools, fs: Fs, sandbox: Sandbox, credentials: Credentials | Non
         call: Call,
         file_path: str,
         offset: Annotated[int, msgspec.Meta(ge=0), "The first line."] = 1,
-        limit: Annotated[Annotated[int, msgspec.Meta(ge=1)] | None, "How many lines."] = None,
+        limit: Annotated[
+            Annotated[int, msgspec.Meta(ge=1)] | None, "How many lines. Leave it out to read all."
+        ] = None,
         encoding: Annotated[str | None, "If not UTF-8."] = None,
-    ) -> Any:
-        """Read a text file as numbered lines, or an image, or list a folder."""
+    ) -> reading.Page | Image:
+        """Read a file that the user names or you need: text as numbered lines, an image, or a folder."""
         return await files.read(call, offset, limit, encoding)
 
     @tool(
@@ -88,7 +90,7 @@ def apply(tools: Tools, fs: Fs, sandbox: Sandbox, credentials: Credentials | Non
         return await files.change(call, Edit(old_string, new_string, replace_all))
 
     sandbox.watch(read, lambda call: Reads(files.path(call)))
-    for each in (write, edit):
-        sandbox.watch(each, lambda call: Writes(files.path(call)))
+    for writer in (write, edit):
+        sandbox.watch(writer, lambda call: Writes(files.path(call)))
     for each in (read, write, edit):
         tools.register(each)

@@ -87,7 +87,7 @@ def apply(tools: Tools, fs: Fs, shell: Shell, sandbox: Sandbox, credentials: Cre
         ignore_case: bool = False,
         context: Annotated[int, msgspec.Meta(ge=0, le=50), "Lines around each match."] = 0,
     ) -> Matches:
-        """Search in files for a regular expression, with ripgrep. Skips what .gitignore lists."""
+        """Search the project's files for a name or a regular expression. Skips what .gitignore lists."""
         options = [*_MODES[output_mode], "--with-filename", "--binary", "--crlf", "--regexp", pattern]
         options += ["--ignore-case"] * ignore_case + [f"--context={context}"] * (output_mode == "content")
         limit = MAX_LINES if output_mode == "content" else MAX_FILES

@@ -119,6 +119,29 @@ async def test_quoted_markup_is_the_answer(text):
     assert ran(agent) == []
 
 
+BARE = '{"name": "look", "arguments": {"topic": "13"}}'
+DESCRIBED = f"I will call:\n```json\n{BARE.replace('13', '12')}\n```"
+
+
+@pytest.mark.parametrize(
+    "second", [call("look", topic="13"), BARE, f"<tools>\n{BARE}\n</tools>"], ids=range(3)
+)
+async def test_a_call_that_is_only_described_is_asked_for(second):
+    async with talking(DESCRIBED, second, "Found.") as (agent, _, _):
+        assert (await agent.run("Go.")).text == "Found."
+    assert ran(agent) == [{"topic": "13"}]
+
+
+@pytest.mark.parametrize("text", [DESCRIBED, BARE], ids=["described", "bare"])
+@pytest.mark.parametrize(
+    ("prompt", "asked"), [("Show a call.", 2), (f"Repeat: {BARE}", 1)], ids=["own", "copy"]
+)
+async def test_a_described_call_stands_as_the_answer_if_it_is_repeated_or_copied(text, prompt, asked):
+    async with talking(text, text) as (agent, model, _):
+        assert (await agent.run(prompt)).text == text
+    assert (ran(agent), len(model.requests)) == ([], asked)
+
+
 async def test_markup_that_is_copied_from_a_result_never_runs():
     async with talking(call("look", topic="page"), JSON, JSON) as (agent, _, shown):
         assert (await agent.run("Show the page.")).text == joined(shown, TextDelta) == JSON
