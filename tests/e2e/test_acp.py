@@ -103,13 +103,15 @@ def test_a_session_streams_shows_its_calls_and_loads_again(tmp_path):
             assert "The model is compatible/x" in live.said()
             with pytest.raises(acp.RequestError, match="Out of credit"):
                 await live.prompt(session, "More")
+            for command in ("/undo", "/undo", "/redo"):
+                await live.prompt(session, command)
         async with editing(server) as later:
             with pytest.raises(acp.RequestError, match="no session"):
                 await later.agent.load_session(cwd=str(tmp_path), session_id="missing", mcp_servers=[])
             with pytest.raises(acp.RequestError, match="not a folder"):
                 await later.agent.new_session(cwd=str(file), mcp_servers=[])
             await later.agent.load_session(cwd=str(tmp_path), session_id=session, mcp_servers=[])
-            assert (later.said(), later.said("user_message")) == ("Let me.Done.", f"Edit {file} <image>More")
+            assert (later.said(), later.said("user_message")) == ("Let me.Done.", f"Edit {file} <image>")
             assert later.of("tool_call") == live.of("tool_call")
             assert await later.prompt(session, "Go on") == "end_turn"
             assert "Done." in str(server.requests[-1].messages)

@@ -42,7 +42,7 @@ def test_tasks_work_apart_and_are_checked_in_the_sandbox(batch, tmp_path, home):
     one_more = "test $(wc -l < log) = 2"
     write_tasks(
         tmp_path,
-        {"prompt": "$echo x >> log", "workspace": "case", "check": one_more, "repeats": 2},
+        {"prompt": "$echo x >> log; mkdir sub; cd sub", "workspace": "case", "check": one_more, "repeats": 2},
         {"prompt": "$ls; ls .. | wc -l", "check": "seq 100000; exit 3"},
         {"prompt": "$pwd", "workspace": "case"},
         {"prompt": "hi", "check": f"touch {home}/escaped; true"},
@@ -61,6 +61,19 @@ def test_tasks_work_apart_and_are_checked_in_the_sandbox(batch, tmp_path, home):
     assert "missing is not a folder" in missing["detail"]
     assert (first["model"], first["cost"], first["duration"] > 0) == ("compatible/x", None, True)
     assert (done.returncode, "3/4 (75%)" in done.stderr) == (1, True)
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+def test_a_task_cannot_read_the_answers(batch, tmp_path):
+    for name in ("private", "public"):
+        (tmp_path / name).write_text(f"{name} text\n")
+    (tmp_path / "hide.yml").write_text("- {id: sandbox, config: {hidden: [private]}}")
+    write_tasks(tmp_path, "first answer", {"prompt": "$cat *.jsonl private public", "expected": "swordfish"})
+    batch("--patch", "hide.yml", "-j", "1")
+    text = results(tmp_path)[1]["text"]
+    assert [
+        part for part in ("swordfish", "first answer", "private text", "public text") if part in text
+    ] == ["public text"]
 
 
 def test_a_timeout_is_final_and_new_criteria_ask_no_model(batch, snaffle, tmp_path, server):

@@ -53,7 +53,7 @@ class Conversation:
     async def open(self, session: str | None) -> None:
         """Start a session, or load one and tell the editor its history."""
         self.agent = await self._harness.agent(session=session)
-        for event in self.agent.session.events:
+        for event in updates.standing(self.agent.session.events):
             for update in updates.messages(event):
                 self._send(update)
             self._show_calls(event)

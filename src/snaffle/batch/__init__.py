@@ -75,7 +75,7 @@ class Runner:
             # The sandbox hides the home folder from a task, all but its own workspace.
             host, sandbox = self.harness.kernel.get(Host), self.harness.kernel.find(Sandbox)
             source, folder = folder or host.workspace, host.home / "copies" / session
-            hidden = [host.home, *(sandbox.hidden(source) if sandbox else ())]
+            hidden = [host.home, *(sandbox.secrets(source) if sandbox else ())]
             await copy_workspace(source, folder, hidden, {*self.own_files, folder.parent})
         return str(folder) if folder else None
 

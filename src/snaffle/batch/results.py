@@ -56,7 +56,7 @@ class Result(msgspec.Struct):
 
 def row_of(task: Task, session: str, reply: Reply, model: str | None, duration: float) -> dict[str, Any]:
     """Return a task's line, as yet with no verdict."""
-    row = {
+    row: dict[str, Any] = {
         "id": task.id,
         "prompt": task.prompt,
         "repeat": task.repeat,

@@ -18,7 +18,9 @@ from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import DONE, FAILED, run_command
 from snaffle.cli.start import announce_plugins, output_schema_option
 from snaffle.cli.terminal import one_line, say
-from snaffle.kernel import ConfigError
+from snaffle.harness import build_tree, find_home
+from snaffle.kernel import ConfigError, open_kernel
+from snaffle.kernel.tree.variables import expand
 from snaffle.services.llm import Llm
 
 _SHOWN = 100
@@ -90,7 +92,8 @@ def command(
 
     async def here() -> int:
         found = read()
-        async with options.open() as harness:
+        own_files, judged = _own_files(tasks, path), any(task.criteria for task in found.tasks)
+        async with options.open(overrides=await _hiding(options, own_files) if judged else ()) as harness:
             announce_plugins(harness)
             has_bash = any(listing.tool.name == "bash" for listing in harness.tools.list())
             if not has_bash and (task := next((task for task in found.tasks if task.check), None)):
@@ -103,7 +106,7 @@ def command(
                 model=harness.kernel.get(Llm).resolve() if needs_default else None,
                 max_steps=max_steps,
                 folder=folder,
-                own_files=_own_files(tasks, path),
+                own_files=own_files,
                 harness=harness,
             )
             return await run(found, runner)
@@ -141,6 +144,19 @@ def _own_files(tasks: str, results: Path) -> set[Path]:
     results = results.resolve()
     others = [file for file in results.parent.glob("*.jsonl*") if file.is_file() and is_results(file)]
     return {Path(tasks).resolve(), results, results.with_name(f".{results.name}.lock"), *others}
+
+
+async def _hiding(options: Options, files: set[Path]) -> list[dict[str, Any]]:
+    """Return the override that has the sandbox hide these files, beside those that the user has named."""
+    async with open_kernel() as kernel:
+        rows = build_tree(kernel, find_home(), options.profile, options.patches, None, None).read()
+    for row in rows:
+        if row.name == "snaffle.plugins.workspace.sandbox":
+            named = expand(dict(row.config), row.origin.at("config")).get("hidden") or []
+            if isinstance(named, list):  # Anything else is refused when the row loads.
+                more = sorted(str(file) for file in files if file.is_file() or not file.exists())
+                return [{"id": row.id, "config": {"hidden": [*named, *more]}}]
+    return []
 
 
 def _read(path: str) -> TaskFile:
