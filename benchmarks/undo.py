@@ -49,8 +49,8 @@ async def main() -> None:
             file.write_text(f"value = {number}\n" * 20)
         without = statistics.median(await measure(Path(folder), undo=False))
         first, *later = await measure(Path(folder), undo=True)
-    print(f"added to the workspace's first turn: {first - without:.2f} s")
-    print(f"added to a later turn: {statistics.median(later) - without:.2f} s")
+        print(f"added to the workspace's first turn: {first - without:.2f} s")
+        print(f"added to a later turn: {statistics.median(later) - without:.2f} s")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ import attrs
 from snaffle.kernel import Emit
 from snaffle.services.agents import Agent
 
+WRITES = "undo/writes"
+"""The plugin event which says that a turn may change files. Its data is why it has no snapshot, or None."""
+
 
 @attrs.frozen
 class Restored(Emit, name="undo/restored"):

@@ -13,7 +13,7 @@ import trio
 from snaffle.kernel import Context, Next, Service, SnaffleError
 from snaffle.plugins.workspace.undo.restoring import restore
 from snaffle.plugins.workspace.undo.snapshots import Change, Snapshots
-from snaffle.plugins.workspace.undo.turns import WRITES, Turn, read_turns
+from snaffle.plugins.workspace.undo.turns import Turn, read_turns
 from snaffle.services.agents import Agent, PreStep, TurnEnded
 from snaffle.services.commands import Commands
 from snaffle.services.control import clean
@@ -22,7 +22,7 @@ from snaffle.services.log import PluginEvent, Rewound
 from snaffle.services.modes import lineage
 from snaffle.services.sandbox import Sandbox
 from snaffle.services.tools import Execute, Outcome, Tools
-from snaffle.services.undo import Restored, Undo
+from snaffle.services.undo import WRITES, Restored, Undo
 from snaffle.support.snapshot_store import refs_of
 from snaffle.support.threads import in_thread
 
@@ -172,13 +172,18 @@ class SnapshotUndo(Service):
         if agent.id in self._writing or not (history.in_turn and history.turn_start):
             return
         before, after = _refs(agent, history.turn_start.seq)
-        if not self._of(agent).exists:
-            self._own.emit(Notice("Taking the first snapshot of this workspace, for /undo."))
-        failure = await self._take(agent, before)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._explain_wait)
+            failure = await self._take(agent, before)
+            nursery.cancel_scope.cancel()
         if history.in_turn:  # A background job can outlast its turn.
             self._writing[agent.id] = None if failure else after
             agent.session.append(PluginEvent(WRITES, failure), self._own.name)
             await agent.session.flush()
+
+    async def _explain_wait(self) -> None:
+        await trio.sleep(2)
+        self._own.emit(Notice("Taking a snapshot of the workspace, for /undo. The first takes longest."))
 
     def _after_turn(self, event: TurnEnded) -> None:
         agent = event.agent

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 import attrs
 
 from snaffle.services.log import PluginEvent, Rewound, SessionEvent, ToolResult, TurnStart, UserMessage
-
-WRITES = "undo/writes"
-"""The plugin event which says that a turn may change files. Its data is why it has no snapshot, or None."""
+from snaffle.services.undo import WRITES
 
 
 @attrs.define

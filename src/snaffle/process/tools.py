@@ -34,6 +34,7 @@ class ToolOffer(msgspec.Struct):
     timeout: float | None
     parallel: bool
     idempotent: bool
+    read_only: bool
     background: bool
     asks_timeout: bool
     presents_call: bool
@@ -43,7 +44,7 @@ class ToolOffer(msgspec.Struct):
         """Describe a tool."""
         timeout = None if callable(tool.timeout) else tool.timeout
         schemas = msgspec.json.encode(tool.input.schema), msgspec.json.encode(tool.output.schema)
-        flags = map(bool, (tool.parallel, tool.idempotent, tool.background))
+        flags = map(bool, (tool.parallel, tool.idempotent, tool.read_only, tool.background))
         functions = callable(tool.timeout), bool(tool.present_call)
         return cls(tool.name, tool.description, *schemas, timeout, *flags, *functions)  # type: ignore[call-arg]
 
