@@ -15,6 +15,7 @@ import trio.testing
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from snaffle import tool
 from snaffle.testing import call, check_plugin
 from tests.process.rig import is_gone, opened, row, until, write
 
@@ -153,6 +154,32 @@ async def test_law_24_a_policy_that_dies_fails_closed(tmp_path):
         assert "Denied by rule: The process of rule exited with status 9" in await rig.text("act")
         assert "Denied by rule: The process of rule could not restart" in await rig.text("act")
         await until(lambda: any("restarts in 0.5 s" in notice for notice in rig.notices))
+
+
+@pytest.mark.trio
+async def test_law_24_a_policy_whose_task_has_crashed_denies_while_it_stops(tmp_path):
+    source = """
+        def apply(ctx: Context, tools: Tools, nursery: trio.Nursery):
+            from snaffle.services.host import Notice
+
+            async def linger():
+                with trio.CancelScope(shield=True):
+                    nursery.start_soon(crash)
+                    while not ctx.closed:
+                        await trio.sleep(0.01)
+                    ctx.emit(Notice("stopping"))
+                    await trio.sleep(0.5)
+
+            async def crash():
+                raise ValueError
+
+            tools.guard(lambda call: nursery.start_soon(linger) or "no")
+        """
+    async with opened(tmp_path, row(write(tmp_path, "rule", source))) as rig:
+        rig.harness.tools.register(tool(name="act")(lambda: "ran"))
+        await rig.call("act")
+        await until(lambda: "stopping" in rig.notices)
+        assert (await rig.call("act")).is_error
 
 
 @pytest.mark.trio

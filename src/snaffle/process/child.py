@@ -99,7 +99,7 @@ class _Child:
         kernel, needs = self._kernel, manifest_of(self._target).needs
         for key, index in {needs[index].key: index for index in present}.items():
             self._provided.append(kernel.provide(key, self._service(key, index, present[index])))
-        self._setting_up = True
+        self._setting_up, self._outlet.failing = True, False
         try:
             self._plugin = await kernel.load(self._target, self._config, name=self._row)
         finally:
@@ -152,13 +152,13 @@ class _Child:
             self._link.tell("progress", (number, event.text))
 
     def _on_failure(self, failure: Failure) -> None:
-        """The host hears of a failure before the plugin's listeners are withdrawn, so its gates stay shut."""
         if failure.during == "setup" and self._setting_up:
             return  # The host's call raises it.
         fatal = any(plugin.error is failure.error for plugin in self._kernel.plugins())
         self._link.tell("failure", (Raised.of(failure.error), failure.during, fatal))
 
     def _on_move(self, event: StateChanged) -> None:
+        self._outlet.failing |= event.plugin.error is not None
         if event.plugin is self._plugin and event.state is State.DRAINING and not event.plugin.error:
             self._link.tell("leaving", None)  # It has unloaded itself.
 

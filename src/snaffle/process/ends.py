@@ -83,6 +83,8 @@ class Outlet:
         self.link = link
         self.calls: dict[object, int] = {}
         """The number that each running tool's call was sent with."""
+        self.failing = False
+        """Set once the plugin has failed. The host must not take that for a policy which has stepped down."""
         self._ids: set[str] = set()
 
     def offer(
@@ -103,7 +105,8 @@ class Outlet:
             self._ids.remove(id)
             for key in functions:
                 self.link.withdraw(id + key)
-            self.link.tell("withdraw", id)
+            if not self.failing:
+                self.link.tell("withdraw", id)
 
         handle = owner.register(withdraw, crossing, label)
         self._ids.add(id)
