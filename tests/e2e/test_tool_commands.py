@@ -109,7 +109,7 @@ class Terminal:
 
     def until_asked(self):
         seen = b""
-        while b"[y/s/n]" not in seen:
+        while b"Allow? [" not in seen:
             seen += os.read(self.fd, 65536)
         return seen.decode()
 
