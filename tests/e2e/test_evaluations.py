@@ -101,13 +101,14 @@ def test_a_timeout_is_final_and_new_criteria_ask_no_model(batch, snaffle, tmp_pa
     assert "tasks.jsonl:1: this is not a result" in snaffle("compare", "tasks.jsonl").stderr
 
 
-def test_a_check_that_is_refused_is_no_failure_of_the_model(batch, tmp_path, server):
+def test_a_check_that_is_refused_is_no_failure_of_the_model(batch, tmp_path, server, home):
     write_tasks(tmp_path, {"prompt": "hi", "check": "true"})
     (tmp_path / "deny.yml").write_text("- {id: permissions, config: {deny: [bash]}}")
     assert batch("--patch", "deny.yml").returncode == 1
     assert results(tmp_path)[0]["verdict"] == "error"
     assert batch("--sandbox", "full").returncode == 0
     assert (results(tmp_path)[0]["verdict"], len(server.requests)) == ("pass", 1)
+    assert len(list(home.glob("sessions/*.jsonl"))) == 1
 
 
 def test_released_results_resume(batch, tmp_path, home, server):

@@ -40,6 +40,7 @@ class Result(msgspec.Struct):
     usage: Usage = Usage()
     cost: float | None = None
     duration: float | None = None
+    workspace: str | None = None
     verdict: Literal["pass", "fail", "error"] | None = None
     verdict_detail: str = ""
     criteria: str | None = None

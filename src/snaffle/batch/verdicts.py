@@ -1,5 +1,6 @@
 """Judges a task that has ended, by its `expected` answer and its `check` command."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -11,6 +12,7 @@ from snaffle.harness import Harness
 from snaffle.kernel import SnaffleError
 from snaffle.services.cards import TerminalCard
 from snaffle.services.content import text_of
+from snaffle.services.store import NoSession
 
 _SHOWN = 2000
 """Characters of a check's output, from its end."""
@@ -60,13 +62,16 @@ async def _failed_check(task: Task, result: Result, harness: Harness | None) -> 
     """The check runs code that the model wrote, so it goes through `bash`, with its sandbox and rules."""
     if not (task.check and harness):
         return ""
-    agent = await harness.agent(session=result.session)
+    # In the task's own session, the shell would start in whichever folder the model had left it.
+    agent = await harness.agent(workspace=result.workspace, model=result.model)
     try:
         limit = {"timeout": task.timeout} if task.timeout else {}
         ran = await harness.tools.call("bash", {"command": task.check, **limit}, agent)
     finally:
         with trio.CancelScope(shield=True):
             await agent.aclose()
+            with contextlib.suppress(NoSession):  # It is stored only if the check left something in it.
+                await harness.sessions.delete(agent.id)
     if isinstance(card := ran.card, TerminalCard) and card.exit_code is not None:
         output = card.output[-_SHOWN:]
         return f"The check exited with {card.exit_code}.\n{output}".strip() if card.exit_code else ""
