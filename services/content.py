@@ -1,5 +1,6 @@
 """The blocks that messages and tool results are made of."""
 
+import codecs
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -90,6 +91,16 @@ def attachment(data: bytes, name: str | None = None) -> Image | Document:
         f"{name or 'The file in this message'} is not a PNG, JPEG, GIF, WebP or PDF file."
         " Convert it, or send its text as a string."
     )
+
+
+def decoded(data: bytes) -> str | None:
+    """Return the text of a file in UTF-8 or UTF-16, or None if it is no such text."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        return None
+    return None if "\0" in text else text
 
 
 def well_formed(text: str) -> str:

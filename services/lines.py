@@ -131,7 +131,8 @@ def title_after(title: str, event: SessionEvent) -> str:
     if type(event) is SessionTitle:
         return event.title
     if not title and type(event) is UserMessage and event.source == "user":
-        return as_title(text_of(event.content)) or "(image)"
+        typed = text_of(event.content).partition("\n\n<file ")[0]
+        return as_title(typed) or ("(file)" if text_of(event.content).strip() else "(image)")
     return title
 
 
@@ -156,7 +157,8 @@ def summarise(session: str, head: Lines, updated: float, title: str | None = Non
     problem = str(log.problem) if log.problem else None
     title = title_of(log.events) if title is None else title
     if log.events and type(header := log.events[0]) is SessionStart:
-        return SessionInfo(session, title, header.workspace, updated, header.parent, problem, header.metadata)
+        origin = header.metadata, header.forked_from
+        return SessionInfo(session, title, header.workspace, updated, header.parent, problem, *origin)
     return SessionInfo(session, title, "", updated, None, problem)
 
 

@@ -150,6 +150,8 @@ class Provider:
     """The name under which `Credentials` has its key, if it takes one."""
     native_output: Callable[[str, dict[str, Any]], bool] = lambda name, schema: False
     """Says whether a model can be held to this schema by `Request.output_schema`, also beside tools."""
+    idle_timeout: float | None = None
+    """Seconds of silence after which its requests fail, if they do. A front end shows the time left."""
 
 
 @attrs.frozen

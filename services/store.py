@@ -56,6 +56,8 @@ class SessionInfo:
     problem: str | None = None
     """Why the log cannot be opened, where a listing can tell."""
     metadata: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
+    forked_from: str | None = None
+    """The session of which this one began as a copy."""
 
 
 class Writer(Protocol):

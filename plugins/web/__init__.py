@@ -9,7 +9,7 @@ import functools
 import attrs
 
 from snaffle.kernel import Context
-from snaffle.plugins.web import api, chat, feeds, models, plugins, server, tools, trajectory
+from snaffle.plugins.web import api, chat, composer, feeds, models, plugins, server, tools, trajectory
 from snaffle.plugins.web.access import Access
 from snaffle.plugins.web.app import App
 from snaffle.plugins.web.router import Router
@@ -34,7 +34,7 @@ def apply(ctx: Context, config: Config) -> None:
     access, site = Access(), Site(ctx, config.idle_seconds)
     web = Router(ctx, f"http://{server.ADDRESS}:{listening.getsockname()[1]}", access)
     web.route("/static/{name}", static)
-    for view in (chat, trajectory, plugins, tools, models, feeds, api):
+    for view in (chat, composer, trajectory, plugins, tools, models, feeds, api):
         for route, handler in view.ROUTES.items():
             method, path = route.split()
             web.route(path, functools.partial(handler, site), method=method)

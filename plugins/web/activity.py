@@ -1,23 +1,24 @@
 """What is going on right now. Streams read this when it changes, so a slow one costs a turn nothing."""
 
 import collections
+import time
 from collections.abc import Callable
 
 import attrs
 import trio
 
-from snaffle.kernel import Context, Failure, StateChanged
+from snaffle.kernel import Context, Failure, SnaffleError, StateChanged
 from snaffle.kernel.tree import Changed, ChangeFailed
-from snaffle.services.agents import Streamed, TurnEnded, TurnStarted
+from snaffle.services.agents import Agent, Streamed, TurnEnded, TurnStarted
 from snaffle.services.content import well_formed
 from snaffle.services.host import Notice
-from snaffle.services.llm import ReasoningDelta, Retrying, TextDelta
+from snaffle.services.llm import Llm, ReasoningDelta, Retrying, TextDelta
 from snaffle.services.log import AssistantMessage, StepStart, ToolResult
 from snaffle.services.sessions import Deleted, Logged
 from snaffle.services.tools import Finished, Progress, ToolError
 from snaffle.support.tracebacks import describe
 
-PROGRESS_TAIL = 4000
+OUTPUT_SHOWN = 20_000
 RAISED_KEPT = 200
 
 
@@ -30,15 +31,37 @@ class Draft:
     retry: Retrying | None = None
     text: list[str] = attrs.Factory(list)
     reasoning: list[str] = attrs.Factory(list)
+    heard: float = attrs.Factory(time.time)
+    """When the request is sent, or else when the model last said something."""
+    patience: float | None = None
+    """Seconds of silence after which the request fails."""
+
+
+@attrs.frozen
+class Tail:
+    """The end of a call's output."""
+
+    text: str = ""
+    dropped: int = 0
+    """How many characters came before it."""
+
+    def extended(self, more: str) -> "Tail":
+        """Return the tail after more output. It starts at the start of a line, if one is near."""
+        text = self.text + more
+        if (cut := len(text) - OUTPUT_SHOWN) <= 0:
+            return Tail(text, self.dropped)
+        cut = text.find("\n", cut - 1, cut + 200) + 1 or cut
+        return Tail(text[cut:], self.dropped + cut)
 
 
 @attrs.define
 class RunningTurn:
     """What a turn has produced that is not in its log yet."""
 
+    agent: Agent
     draft: Draft | None = None
-    progress: dict[str, str] = attrs.Factory(dict)
-    """The end of each running call's output."""
+    outputs: dict[str, Tail] = attrs.Factory(dict)
+    """Of its running calls, by call id."""
 
 
 class Activity:
@@ -46,6 +69,7 @@ class Activity:
 
     def __init__(self, ctx: Context, mask: Callable[[str], str]) -> None:
         self.mask = mask
+        self._kernel = ctx.kernel
         self.turns: dict[str, RunningTurn] = {}
         """The running ones, by session."""
         self.notices: collections.deque[tuple[int, Notice]] = collections.deque(maxlen=20)
@@ -83,7 +107,7 @@ class Activity:
             self._changed, self._changed_is_taken = trio.Event(), False
 
     def _turn_started(self, event: TurnStarted) -> None:
-        self.turns[event.agent.id] = RunningTurn()
+        self.turns[event.agent.id] = RunningTurn(event.agent)
         self.touch()
 
     def _turn_ended(self, event: TurnEnded) -> None:
@@ -92,20 +116,23 @@ class Activity:
 
     def _streamed(self, event: Streamed) -> None:
         if (turn := self.turns.get(event.agent.id)) and turn.draft:
+            turn.draft.heard = time.time()
             match event.chunk:
                 case TextDelta(text):
                     turn.draft.text.append(text)
                 case ReasoningDelta(text):
                     turn.draft.reasoning.append(text)
                 case Retrying() as retry:
-                    turn.draft = Draft(turn.draft.after, retry)
+                    turn.draft = Draft(
+                        turn.draft.after, retry, heard=time.time() + retry.delay, patience=turn.draft.patience
+                    )
             self.touch()
 
     def _progress(self, event: Progress) -> None:
         agent, id = event.call.agent, event.call.call_id
         if agent and not event.call.background and (turn := self.turns.get(agent.id)):
-            turn.progress[id] = (turn.progress.get(id, "") + event.text)[-PROGRESS_TAIL:]
-            self.touch()
+            turn.outputs[id] = turn.outputs.get(id, Tail()).extended(event.text)
+        self.touch()
 
     def _finished(self, event: Finished) -> None:
         call = event.call
@@ -120,12 +147,18 @@ class Activity:
         if turn := self.turns.get(event.session):
             match event:
                 case StepStart():
-                    turn.draft = Draft(event.seq)
+                    turn.draft = Draft(event.seq, patience=self._patience(turn.agent.model))
                 case AssistantMessage():
                     turn.draft = None
                 case ToolResult():
-                    turn.progress.pop(event.call_id, None)
+                    turn.outputs.pop(event.call_id, None)
         self.touch()
+
+    def _patience(self, model: str) -> float | None:
+        try:
+            return self._kernel.get(Llm).provider(model).idle_timeout
+        except SnaffleError:
+            return None
 
     def _deleted(self, deleted: Deleted) -> None:
         self.raised = {key: text for key, text in self.raised.items() if key[0] != deleted.session}

@@ -10,12 +10,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from snaffle.kernel import SnaffleError
+from snaffle.plugins.web.attachments import File, content_of, handed_back
 from snaffle.plugins.web.messages import Body, json, number, read, while_connected
 from snaffle.plugins.web.site import Routes, Site
 from snaffle.services import trajectory
 from snaffle.services.agents import Reply
 from snaffle.services.approval import Answer
-from snaffle.services.cost import Costs, spending
 from snaffle.services.history import History, request_at
 from snaffle.services.host import Host
 from snaffle.services.llm import Llm
@@ -46,6 +46,7 @@ class NewTurn(Body, frozen=True):
     """The body that sends a message."""
 
     text: str
+    files: tuple[File, ...] = ()
     model: str | None = None
     steer: bool = False
     wait: bool = False
@@ -65,7 +66,8 @@ class Choice(Body, frozen=True):
 class Resume(Body, frozen=True):
     """The body that answers a paused turn."""
 
-    answers: dict[str, bool | str | Choice]
+    answers: dict[str, bool | str | Choice] = msgspec.field(default_factory=dict)
+    model: str | None = None
     wait: bool = False
 
 
@@ -88,15 +90,16 @@ async def list_sessions(site: Site, request: Request) -> Response:
 async def create(site: Site, request: Request) -> Response:
     """Start a session."""
     wanted = await read(request, NewSession)
-    workspace = _folder(site.kernel.get(Host).workspace, wanted.workspace or "")
+    workspace = folder(site, wanted.workspace or "")
     agent = await site.conversations.start(workspace, wanted.model)
     return json({"id": agent.id, "model": agent.model, "workspace": str(agent.workspace)}, 201)
 
 
-def _folder(default: Path, typed: str) -> Path:
+def folder(site: Site, typed: str) -> Path:
+    """Return the workspace that the user means. A relative path starts at the server's own."""
     try:
-        if (folder := default / Path(typed.strip()).expanduser()).is_dir():
-            return folder
+        if (path := site.kernel.get(Host).workspace / Path(typed.strip()).expanduser()).is_dir():
+            return path
     except (OSError, RuntimeError):
         pass
     raise SnaffleError(f"The workspace {typed[:500]} is not a folder.")
@@ -107,9 +110,8 @@ async def describe(site: Site, request: Request) -> Response:
     log = await site.log(request)
     facts = {"id": log.id, "title": log.title, "workspace": log.header.workspace, "model": log.model or None}
     now = {"state": site.state(log.id), "seq": len(log.events), "problem": log.problem or None}
-    costs = site.kernel.find(Costs)
-    cost = await in_thread(costs.of, list(spending(log.events))) if costs else None
-    return json(facts | now | {"usage": msgspec.structs.asdict(log.usage), "cost": cost})
+    await site.logs.price(log)
+    return json(facts | now | {"usage": msgspec.structs.asdict(log.usage), "cost": log.cost})
 
 
 async def rename(site: Site, request: Request) -> Response:
@@ -151,8 +153,8 @@ async def turn(site: Site, request: Request) -> Response:
     wanted = await read(request, NewTurn)
     if wanted.steer and wanted.wait:
         raise HTTPException(400, "Give steer or wait, not both: a steering message has no reply of its own.")
-    session = request.path_params["session"]
-    queued = await site.conversations.send(session, wanted.text, wanted.model, steer=wanted.steer)
+    session, content = request.path_params["session"], content_of(wanted.text, wanted.files, site.mask)
+    queued = await site.conversations.send(session, content, wanted.model, steer=wanted.steer)
     if not (queued and wanted.wait):
         return json({"queued": queued and str(queued.event.seq)}, 202)
     async with while_connected(request.receive):
@@ -170,7 +172,7 @@ async def resume(site: Site, request: Request) -> Response:
     """Answer a paused turn, and then acknowledge that or wait for its reply."""
     wanted = await read(request, Resume)
     answers = {id: each.answer() if isinstance(each, Choice) else each for id, each in wanted.answers.items()}
-    resuming = await site.conversations.resume(request.path_params["session"], answers)
+    resuming = await site.conversations.resume(request.path_params["session"], answers, wanted.model)
     if not wanted.wait:
         return json({}, 202)
     async with while_connected(request.receive):
@@ -189,7 +191,7 @@ async def unqueue(site: Site, request: Request) -> Response:
     log, id = await site.log(request), request.path_params["id"]
     for seq in [seq for seq in log.queued if str(seq) == id]:
         if (unsent := await site.conversations.unqueue(log.id, seq)) is not None:
-            return json({"unsent": [unsent]})
+            return json(handed_back([unsent]))
     raise HTTPException(404, "This message is no longer in the queue.")
 
 
@@ -197,7 +199,13 @@ async def stop(site: Site, request: Request) -> Response:
     """Stop the running turn, and hand back the queue."""
     if (session := request.path_params["session"]) not in site.conversations.open:
         await site.log(request)  # A mistyped id must not pass for a turn that has been stopped.
-    return json({"unsent": await site.conversations.stop(session)})
+    return json(handed_back(await site.conversations.stop(session)))
+
+
+async def stop_job(site: Site, request: Request) -> Response:
+    """Stop a background job."""
+    await site.jobs.stop(request.path_params["session"], request.path_params["id"])
+    return json({})
 
 
 async def events(site: Site, request: Request) -> Response:
@@ -242,6 +250,7 @@ ROUTES: Routes = {
     "POST /api/sessions/{session}/resume": resume,
     "DELETE /api/sessions/{session}/queue/{id}": unqueue,
     "POST /api/sessions/{session}/stop": stop,
+    "DELETE /api/sessions/{session}/jobs/{id}": stop_job,
     "GET /api/sessions/{session}/events": events,
     "GET /api/sessions/{session}/steps/{step}/request": sent,
     "GET /api/approvals": approvals,

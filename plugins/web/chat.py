@@ -4,66 +4,89 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
+import attrs
+from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from snaffle.kernel import SnaffleError
-from snaffle.plugins.web.logs import Log
-from snaffle.plugins.web.messages import Body, json, number, read
+from snaffle.plugins.web.activity import Tail
+from snaffle.plugins.web.api import Choice, Words
+from snaffle.plugins.web.jobs import end_of, exited_badly, output_of
+from snaffle.plugins.web.logs import Log, ToolUse
+from snaffle.plugins.web.messages import json, number, read
 from snaffle.plugins.web.site import Routes, Site
-from snaffle.services.cards import TerminalCard
-from snaffle.services.commands import Commands, is_command
+from snaffle.services.commands import Commands
 from snaffle.services.content import text_of
 from snaffle.services.host import Host
 from snaffle.services.llm import Llm, NoModel
-from snaffle.services.log import AssistantMessage, SessionEvent, ToolCalled, ToolResult
+from snaffle.services.log import AssistantMessage, SessionEvent, ToolCalled
+from snaffle.services.sandbox import Sandbox
+from snaffle.services.undo import Undo
 
 PAGE = 120
 """Events that a chat shows at first, and then for each scroll to its top."""
 PAGE_MARKDOWN = 50_000
 """Characters of replies at which a page ends early, as rendering them holds up the event loop."""
+NESTED = 50
+"""The latest calls of a tool that its card shows."""
 
-_SEEN = {"user/message", "assistant/message", "tool/call", "history/compact", "turn/end"}
+_SEEN = {"user/message", "assistant/message", "history/compact", "history/rewind", "turn/end"}
 
 
-class Said(Body, frozen=True):
-    """What the composer sends: a message, or a slash command."""
+@attrs.frozen
+class Standing:
+    """How a call is doing, with any output that is not in its result."""
 
-    text: str
-    model: str | None = None
-    steer: bool = True
+    status: str
+    output: Tail = Tail()
+    job: str | None = None
+    """The id of its job, while that runs."""
 
 
 def items(site: Site, log: Log, events: Iterable[SessionEvent]) -> str:
-    """A call and its result are one item, so a result renders its call again."""
-    calls_too = (log.uses[e.seq].call if type(e) is ToolResult and e.seq in log.uses else e for e in events)
-    shown = {event.seq: event for event in calls_too if event.type in _SEEN}
+    """A call, its result and the calls that it made are one item, which each of them renders again."""
+    shown: dict[int, SessionEvent | ToolUse] = {}
+    for event in events:
+        if use := log.uses.get(event.seq) or log.revised.get(event.seq):
+            shown[use.outermost.call.seq] = use.outermost
+        elif event.type in _SEEN:
+            shown[event.seq] = event
     return "".join(
-        call(site, log, event) if type(event) is ToolCalled else site.part("chat.item", event)
-        for event in shown.values()
+        call(site, log, item) if isinstance(item, ToolUse) else site.part("chat.item", item, log)
+        for seq, item in shown.items()
+        if not log.is_undone(seq)
     )
 
 
-def call(site: Site, log: Log, event: ToolCalled) -> str:
+def call(site: Site, log: Log, use: ToolUse) -> str:
     """Render a call with its result, or with its output so far."""
-    use, output = log.uses[event.seq], ""
+    now = standing(site, log, use)
+    output = attrs.evolve(now.output, text=now.output.text and site.mask(now.output.text))
+    nested = [Markup(call(site, log, inner)) for inner in use.nested[-NESTED:]]
+    raised = site.raised(log.id, use.call.call_id)
+    return site.part("chat.tool", use, attrs.evolve(now, output=output), nested, raised, log.header.workspace)
+
+
+def standing(site: Site, log: Log, use: ToolUse) -> Standing:
+    """Say how a call is doing now."""
+    id = use.call.call_id
     if not (result := use.result):
-        status, output = progress(site, log, event)
-    elif any(decision.verdict == "deny" for decision in result.decisions):
-        status = "denied"
-    else:
-        exited_badly = isinstance(result.card, TerminalCard) and result.card.exit_code
-        status = "failed" if result.is_error or exited_badly else "done"
-    raised = site.raised(log.id, event.call_id)
-    return site.part("chat.tool", use, status, output and site.mask(output), raised, log.header.workspace)
-
-
-def progress(site: Site, log: Log, event: ToolCalled) -> tuple[str, str]:
-    """Return the status and the latest output of a call that has no result."""
-    if any(pending.request.call.call_id == event.call_id for pending in site.approvals.of(log.id)):
-        return "waiting", ""
-    turn = site.activity.turns.get(log.id)
-    return ("running", turn.progress.get(event.call_id, "")) if turn else ("unfinished", "")
+        if use.pause or any(pending.request.call.call_id == id for pending in site.approvals.of(log.id)):
+            return Standing("waiting")
+        turn = site.activity.turns.get(log.id)
+        return Standing("running", turn.outputs.get(id, Tail())) if turn else Standing("unfinished")
+    if any(decision.verdict == "deny" for decision in result.decisions):
+        return Standing("denied")
+    if result.is_error or exited_badly(result.card):
+        return Standing("failed")
+    if id not in log.jobs:
+        return Standing("done")
+    job = next((job for job in site.jobs.of(log.id) if job.call.call_id == id), None)
+    if job and job.state == "running":
+        return Standing("running", output_of(job), job.id)
+    end = use.job_end or (end_of(job) if job else None)
+    return Standing(end.status, Tail(end.output, end.dropped)) if end else Standing("started")
 
 
 def history(site: Site, log: Log, before: int) -> str:
@@ -74,8 +97,14 @@ def history(site: Site, log: Log, before: int) -> str:
         start -= 1
         if type(event := log.events[start]) is AssistantMessage:
             size += len(text_of(event.content))
-    events = [event for event in log.events[start:before] if type(event) is not ToolResult]
+        elif (use := log.uses.get(event.seq)) and use.outer:
+            start = use.outermost.call.seq - 1
+    events = [event for event in log.events[start:before] if _starts_an_item(event)]
     return site.part("chat.earlier", log.id, start) + items(site, log, events)
+
+
+def _starts_an_item(event: SessionEvent) -> bool:
+    return not event.parent if type(event) is ToolCalled else event.type in _SEEN
 
 
 def model_of(site: Site, log: Log) -> str:
@@ -86,16 +115,26 @@ def model_of(site: Site, log: Log) -> str:
 
 def regions(site: Site, log: Log) -> dict[str, str]:
     """Render the parts of a chat that change in place, by their element's id."""
-    conversation = site.conversations.open.get(log.id)
-    waiting = [(event, text_of(event.content)) for event in log.queued.values() if event.key is None]
-    window = None
+    conversation, busy = site.conversations.open.get(log.id), site.state(log.id) != "idle"
+    waiting = [event for event in log.queued.values() if event.key is None]
+    jobs = [job for job in site.jobs.of(log.id) if job.state == "running"]
+    commands, window = conversation.commands if conversation else [], None
     with contextlib.suppress(SnaffleError):
         window = site.kernel.get(Llm).provider(log.model).context_window(log.model.partition("/")[2])
+    paused = "" if busy or log.in_turn else site.part("cards.paused", log.id, log.pending)
     return {
-        "approvals": site.part("cards.approvals", site.approvals.of(log.id)),
-        "queue": site.part("chat.queue", log.id, waiting, bool(conversation and conversation.busy)),
-        "meter": site.part("chat.meter", log.usage, log.context_used, window),
+        "approvals": site.part("cards.approvals", site.approvals.of(log.id)) + paused,
+        "status": site.part("chat.status", log, busy, commands, site.kernel.find(Undo) is not None),
+        "queue": site.part("chat.queue", waiting, busy),
+        "jobs": site.part("chat.jobs", log.id, jobs),
+        "meter": site.part("chat.meter", log.usage, log.cost, log.context_used, window, _mode(site, log)),
     }
+
+
+def _mode(site: Site, log: Log) -> str | None:
+    """A sandbox mode that was chosen for a session holds only under the config that it was chosen under."""
+    sandbox = site.kernel.find(Sandbox)
+    return log.mode.sandbox if sandbox and sandbox.mode(None) == log.mode.configured else None
 
 
 def workspaces(site: Site) -> list[str]:
@@ -137,21 +176,19 @@ async def earlier(site: Site, request: Request) -> Response:
     return json({"html": history(site, await site.log(request), before)})
 
 
-async def say(site: Site, request: Request) -> Response:
-    """Take what was typed in the composer."""
-    said = await read(request, Said)
-    async with site.conversations.use(request.path_params["session"], said.model) as conversation:
-        agent = conversation.agent
-        if is_command(said.text):
-            output = await site.kernel.get(Commands).run(agent, said.text)
-            return json({"model": agent.model, "output": output})
-        await site.conversations.send(agent.id, said.text, said.model, steer=said.steer)
-    return json({"model": said.model or agent.model})
+async def answer_paused(site: Site, request: Request) -> Response:
+    """Answer one call of a paused turn, with the body that a running turn's would take."""
+    is_question = request.path_params["kind"] == "questions"
+    answer = (await read(request, Words)).text if is_question else (await read(request, Choice)).answer()
+    await site.conversations.resume(
+        request.path_params["session"], {request.query_params.get("call", ""): answer}
+    )
+    return json({})
 
 
 ROUTES: Routes = {
     "GET /": new,
     "GET /sessions/{session}": page,
     "GET /ui/sessions/{session}/earlier": earlier,
-    "POST /ui/sessions/{session}/say": say,
+    "POST /ui/sessions/{session}/paused/{kind}": answer_paused,
 }

@@ -1,7 +1,8 @@
 """The agents that the UI has open. Their turns run in tasks of the plugin, so they outlive any browser."""
 
 import contextlib
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 import attrs
@@ -14,12 +15,14 @@ from snaffle.plugins.web.approvals import from_browser
 from snaffle.plugins.web.logs import Log
 from snaffle.services.agents import Agent, AgentClosed, Agents, Reply
 from snaffle.services.approval import Answers, NotPending
-from snaffle.services.content import text_of
+from snaffle.services.commands import Commands
+from snaffle.services.content import Content
 from snaffle.services.host import Notice
 from snaffle.services.jobs import Jobs
 from snaffle.services.llm import Llm, ModelError
-from snaffle.services.log import UserQueued
+from snaffle.services.log import UserQueued, UserUnqueued
 from snaffle.services.sessions import Sessions, new_id
+from snaffle.services.store import StoreError
 from snaffle.support.tracebacks import describe
 
 MAX_WAITING = 100
@@ -31,6 +34,8 @@ class Queued:
 
     event: UserQueued
     model: str | None
+    can_be_held: bool = False
+    """Its sender is at a page, and would sooner it waited than followed a turn that failed or paused."""
     reply: Reply = Reply("", "stopped", "The message was taken out of the queue.")
     done: trio.Event = attrs.Factory(trio.Event)
 
@@ -47,12 +52,24 @@ class Resuming:
     done: trio.Event = attrs.Factory(trio.Event)
 
 
+@attrs.frozen(eq=False)
+class RunningCommand:
+    """A slash command that has not answered yet."""
+
+    line: str
+    started: float = attrs.Factory(time.time)
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+
+
 @attrs.define(eq=False)
 class Conversation:
     """An open agent, and the messages that this server has yet to run on it."""
 
     agent: Agent
     queue: list[Queued] = attrs.Factory(list)
+    held: list[Queued] = attrs.Factory(list)
+    """They were behind a turn that failed or paused, and wait until the user goes on."""
+    commands: list[RunningCommand] = attrs.Factory(list)
     log: Log | None = None
     """Held once it has been read: nobody else can write to it while the agent is open."""
     running: bool = False
@@ -61,13 +78,22 @@ class Conversation:
 
     @property
     def busy(self) -> bool:
-        """Whether a turn is running or waiting."""
-        return bool(self.running or self.queue)
+        """Whether a turn or a command is running or waiting."""
+        return bool(self.running or self.queue or self.commands)
+
+    def hold(self) -> None:
+        """Keep the pages' messages from running. They take whichever model the user goes on with."""
+        self.held += [attrs.evolve(queued, model=None) for queued in self.queue if queued.can_be_held]
+        self.queue = [queued for queued in self.queue if not queued.can_be_held]
+
+    def release(self) -> None:
+        """Let the messages that were held run."""
+        self.queue, self.held = self.held + self.queue, []
 
     def drop(self, taken: list[Queued]) -> None:
         """Run none of these, and release whoever waits for their replies."""
         for queued in taken:
-            self.queue.remove(queued)
+            (self.held if queued in self.held else self.queue).remove(queued)
             queued.done.set()
 
 
@@ -84,21 +110,28 @@ class Conversations:
         self._opening = trio.Lock()
         ctx.on(AgentClosed, self._closed)
 
-    async def start(self, workspace: Path | None, model: str | None) -> Agent:
-        """Start a session."""
-        agents = self._ctx.kernel.get(Agents)
-        agent = await agents.open(session=new_id(), create=True, workspace=workspace, model=model)
+    async def start(self, workspace: Path | None, model: str | None, *, kept: bool = True) -> Agent:
+        """Start a session. Unless it is `kept`, closing it while it is empty leaves nothing behind."""
+        agents, id = self._ctx.kernel.get(Agents), new_id() if kept else None
+        agent = await agents.open(session=id, create=kept, workspace=workspace, model=model)
         self._adopt(agent)
         self._activity.touch()
         return agent
 
     @contextlib.asynccontextmanager
-    async def use(self, session: str, model: str | None = None) -> AsyncIterator[Conversation]:
-        """Open the session's agent if need be, and keep it open for the block."""
+    async def use(
+        self, session: str, model: str | None = None, start_in: Path | None = None
+    ) -> AsyncIterator[Conversation]:
+        """Open the session's agent if need be, and keep it open for the block.
+
+        With the workspace `start_in`, start the session if there is none.
+        """
         async with self._opening:
             if not (conversation := self.open.get(session)):
                 model = model or self.chosen.get(session)
-                agent = await self._ctx.kernel.get(Agents).open(session=session, model=model)
+                agent = await self._ctx.kernel.get(Agents).open(
+                    session=session, model=model, create=bool(start_in), workspace=start_in
+                )
                 conversation = self._adopt(agent)
             conversation.users += 1
         try:
@@ -108,31 +141,70 @@ class Conversations:
             conversation.wake.set()
             self._activity.touch()
 
-    async def send(self, session: str, text: str, model: str | None, *, steer: bool) -> Queued | None:
+    async def send(
+        self,
+        session: str,
+        content: Sequence[Content],
+        model: str | None,
+        *,
+        steer: bool,
+        can_be_held: bool = False,
+        unless_after: int | None = None,
+    ) -> Queued | None:
         """Queue a turn. With `steer`, join the running one instead, if there is one, and return None.
 
-        Either way the message is on disk when this returns.
+        Either way the message is on disk when this returns. A sender that got no answer tries again with
+        `unless_after`, the last seq that it knew of, and then a message that did arrive is not taken twice.
         """
-        if not text.strip():
+        if not content:
             raise SnaffleError("The message is empty.")
         model = model and self._ctx.kernel.get(Llm).resolve(model)
         async with self.use(session, model) as conversation:
             agent = conversation.agent
+            if unless_after is not None and _has_arrived(content, agent, unless_after):
+                await agent.session.flush(sync=True)
+                return None
             # An idle session always takes one, whose turn clears what an earlier process left waiting.
             if conversation.busy and len(agent.session.history.queued) >= MAX_WAITING:
                 raise HTTPException(429, f"At most {MAX_WAITING} messages can wait in a session.")
             if steer and conversation.running:
                 agent.model = model or agent.model
-                await agent.steer(text)
+                await agent.steer(content)
                 return None
-            conversation.queue.append(queued := Queued(await agent.queue(text), model))
+            queued = Queued(await agent.queue(content), model, can_be_held)
+            if conversation.held:
+                agent.model = model or agent.model
+            conversation.release()
+            conversation.queue.append(queued)
             return queued
 
-    async def resume(self, session: str, answers: Answers) -> Resuming:
-        """Go on with a paused turn. Returns once the log says so, or raises why it cannot."""
+    async def command(self, conversation: Conversation, line: str) -> str:
+        """Run a slash command, which every page shows and can stop, and return its answer."""
+        conversation.commands.append(running := RunningCommand(line))
+        self._activity.touch()
+        token = from_browser.set(True)
+        try:
+            with running.scope:
+                return await self._ctx.kernel.get(Commands).run(conversation.agent, line)
+            return f"{line.split()[0]} was stopped."
+        finally:
+            from_browser.reset(token)
+            conversation.commands.remove(running)
+
+    async def recover(self, session: str) -> None:
+        """End the turn that a process died in. If its writer is alive, the store refuses."""
+        async with self._opening:
+            if session not in self.open and (sessions := self._ctx.kernel.find(Sessions)):
+                with contextlib.suppress(StoreError):
+                    await (await sessions.open(session)).aclose()
+
+    async def resume(self, session: str, answers: Answers, model: str | None = None) -> Resuming:
+        """Go on with a turn that paused or was cut short. Returns once it has begun, or raises."""
         async with self.use(session) as conversation:
             if conversation.busy:
                 raise HTTPException(409, "This session is running, so no call of it is paused.")
+            if model:
+                conversation.agent.model = self._ctx.kernel.get(Llm).resolve(model)
             conversation.running = True
             self._ctx.spawn(self._resume, conversation, resuming := Resuming(answers))
         await resuming.begun.wait()
@@ -140,26 +212,30 @@ class Conversations:
             raise resuming.refusal
         return resuming
 
-    async def unqueue(self, session: str, seq: int) -> str | None:
-        """Take back a message, and return its text if it was still waiting."""
+    async def unqueue(self, session: str, seq: int) -> UserQueued | None:
+        """Take back a message, and return it if it was still waiting."""
         async with self.use(session) as conversation:
             if not (event := conversation.agent.session.history.queued.get(seq)):
                 return None
-            conversation.drop([queued for queued in conversation.queue if queued.event.seq == seq])
+            conversation.drop(
+                [each for each in conversation.held + conversation.queue if each.event.seq == seq]
+            )
             await conversation.agent.unqueue(seq)
-            return text_of(event.content)
+            return event
 
-    async def stop(self, session: str) -> list[str]:
-        """Stop the turn, and hand back what was queued behind it."""
+    async def stop(self, session: str) -> list[UserQueued]:
+        """Stop the turn and any command, and hand back what was queued behind them."""
         if (agents := self._ctx.kernel.find(Agents)) and (agent := agents.find(session)):
             agent.stop()
         if not (conversation := self.open.get(session)):
             return []
-        conversation.drop(taken := conversation.queue[:])
+        for command in conversation.commands:
+            command.scope.cancel()
+        conversation.drop(taken := conversation.held + conversation.queue)
         for queued in taken:
             await conversation.agent.unqueue(queued.event.seq)
         self._activity.touch()
-        return [text_of(queued.event.content) for queued in taken]
+        return [queued.event for queued in taken]
 
     async def delete(self, session: str) -> None:
         """Delete a session that is not running."""
@@ -182,7 +258,7 @@ class Conversations:
         agent = conversation.agent
         try:
             while not agent.ctx.closed:
-                if conversation.queue and not conversation.running:
+                if conversation.queue and not (conversation.running or conversation.commands):
                     await self._take_turn(conversation, conversation.queue.pop(0))
                     continue
                 conversation.wake = trio.Event()
@@ -242,7 +318,10 @@ class Conversations:
                 yield
             finally:
                 conversation.running = False
-            if agent.session.history.paused:  # The answer may come to another process, at once.
+                if (reply := agent.last_reply) is not earlier and reply:
+                    (conversation.hold if reply.reason in ("error", "paused") else conversation.release)()
+            # The answer may come to another process, at once.
+            if agent.session.history.paused and not conversation.held:
                 async with self._opening:
                     if not self._in_use(conversation):
                         await self._close(agent)
@@ -265,3 +344,11 @@ class Conversations:
                 self.chosen[agent.id] = agent.model
             conversation.wake.set()
             self._activity.touch()
+
+
+def _has_arrived(content: Sequence[Content], agent: Agent, after: int) -> bool:
+    since = agent.session.events[after:]
+    taken_back = {event.queued for event in since if type(event) is UserUnqueued}
+    return any(
+        type(e) is UserQueued and e.content == tuple(content) and e.seq not in taken_back for e in since
+    )

@@ -20,6 +20,7 @@ from snaffle.plugins.web.preview import Preview
 from snaffle.plugins.web.sidebar import PAGE, RELIST_SECONDS, Listed
 from snaffle.plugins.web.site import Routes, Site
 from snaffle.services.llm import ReasoningDelta, TextDelta
+from snaffle.services.log import Rewound
 
 FRAME_SECONDS = 0.04
 SPARE = 9
@@ -62,6 +63,7 @@ class PageFeed:
         self._noticed = site.activity.noticed
         self._count = number(query.get("count"), "count", PAGE)
         self._hits: Sequence[Listed] | None = None
+        self._recover_at = 0.0
         self._preview = Preview(site)
         self._running: dict[int, object] = {}
         self._seen: dict[str, object] = {}
@@ -69,9 +71,8 @@ class PageFeed:
     async def sidebar(self) -> bytes:
         """Apart from `news`, as listing or searching many sessions takes a while."""
         site = self._site
-        if not self._search:
-            await site.sidebar.refresh()
-        elif self._hits is None:
+        await site.sidebar.refresh()
+        if self._search and self._is_new("listing", site.sidebar.version):
             self._hits = await site.sidebar.search(self._search, self._count + 1)
         listed = site.sidebar.newest(self._count + 1) if self._hits is None else self._hits
         if not self._is_new("sessions", [(entry, site.state(entry.info.id)) for entry in listed]):
@@ -82,6 +83,16 @@ class PageFeed:
         if self._view == "new":
             regions["workspaces"] = site.part("frame.options", chat.workspaces(site))
         return frame({"regions": regions})
+
+    async def upkeep(self) -> bytes:
+        """Do the slow work that a session's page needs. What comes of it arrives as `news`."""
+        if (log := self._log) and self._view == "chat":
+            unattended = log.in_turn and log.id not in self._site.activity.turns
+            if unattended and trio.current_time() >= self._recover_at:
+                self._recover_at = trio.current_time() + RELIST_SECONDS
+                await self._site.conversations.recover(log.id)
+            await self._site.logs.price(log)
+        return b""
 
     async def news(self) -> bytes:
         site, log = self._site, self._log
@@ -119,6 +130,9 @@ class PageFeed:
             if after > self._after + BATCH:
                 after = self._after + BATCH
                 site.activity.touch()
+            if any(type(event) is Rewound for event in log.events[self._after : after]):
+                self._after = update["after"] = after
+                update["transcript"] = chat.history(site, log, after)
             update["items"] = self._changed_calls(log) + chat.items(
                 site, log, log.events[self._after : after]
             )
@@ -129,16 +143,24 @@ class PageFeed:
         if after > self._after:
             update["after"] = self._after = after
         now = site.state(log.id)
-        state = {"busy": now != "idle", "waiting": now == "waiting", "model": chat.model_of(site, log)}
-        if self._is_new("state", state := state | {"title": log.title or "New session"}):
+        state = {
+            "busy": now != "idle",
+            "waiting": now == "waiting" or bool(log.pending),
+            "model": chat.model_of(site, log),
+        }
+        if self._is_new("state", state := state | {"title": log.title, "planning": log.mode.planning}):
             update["state"] = state
         return update
 
     def _changed_calls(self, log: Log) -> str:
-        """Render again each call on the page that has no result, if its status or output is new."""
-        calls = [use.call for use in log.open_calls.values() if use.call.seq <= self._after]
-        before, self._running = self._running, {c.seq: chat.progress(self._site, log, c) for c in calls}
-        return chat.items(self._site, log, [c for c in calls if before.get(c.seq) != self._running[c.seq]])
+        """Render again each call on the page that is not over, or whose job is not, if it has news."""
+        site = self._site
+        jobs = [log.jobs[job.call.call_id] for job in site.jobs.of(log.id) if job.call.call_id in log.jobs]
+        watched = [use for use in jobs if not use.job_end] + list(log.open_calls.values())
+        calls = {use.call.seq: use for use in watched if use.call.seq <= self._after}
+        before, self._running = self._running, {seq: chat.standing(site, log, calls[seq]) for seq in calls}
+        changed = [seq for seq in before | self._running if before.get(seq) != self._running.get(seq)]
+        return chat.items(site, log, [log.events[seq - 1] for seq in changed])
 
 
 class ClientFeed:
@@ -187,7 +209,7 @@ async def for_page(site: Site, request: Request) -> Response:
     """Open the stream that keeps a page up to date."""
     log = await site.logs.get(session) if (session := request.query_params.get("session")) else None
     feed = PageFeed(site, log, request)
-    return _stream(site, log, feed.news, feed.sidebar)
+    return _stream(site, log, feed.news, feed.sidebar, feed.upkeep)
 
 
 async def for_client(site: Site, request: Request) -> Response:

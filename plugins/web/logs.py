@@ -5,22 +5,32 @@ import weakref
 from collections.abc import Iterable, Sequence
 
 import attrs
+import msgspec
 import trio
 
 from snaffle.kernel import Context, SnaffleError
 from snaffle.plugins.web.activity import Activity
+from snaffle.plugins.web.jobs import JOB_END, JobEnd
+from snaffle.services.cost import Costs, Spend, spending
 from snaffle.services.lines import title_after
 from snaffle.services.log import (
     AssistantMessage,
     Compaction,
     Discarded,
+    ModeChosen,
+    Pending,
+    PluginEvent,
     PromptSnapshot,
+    Rewound,
     SessionEvent,
     SessionStart,
     StepStart,
     SubagentUsage,
     ToolCalled,
+    ToolPaused,
     ToolResult,
+    ToolStarted,
+    TurnEnd,
     TurnStart,
     Usage,
     UserMessage,
@@ -28,17 +38,32 @@ from snaffle.services.log import (
     UserUnqueued,
 )
 from snaffle.services.sessions import Deleted, Logged, Sessions
+from snaffle.services.tools.call import BACKGROUND
+from snaffle.support.threads import in_thread
 
+WRITES = "undo/writes"
+"""The plugin event which says that a turn may change files."""
 FOLLOW_SECONDS = 0.1
 """The pause between reads of the store. Our own events come sooner, on the bus."""
 
 
-@attrs.define
+@attrs.define(eq=False)
 class ToolUse:
     """A call, with its result once it has one."""
 
     call: ToolCalled
     result: ToolResult | None = None
+    pause: ToolPaused | None = None
+    """Set while the call is put off."""
+    job_end: JobEnd | None = None
+    outer: "ToolUse | None" = None
+    """The call whose tool made this one."""
+    nested: list["ToolUse"] = attrs.Factory(list)
+
+    @property
+    def outermost(self) -> "ToolUse":
+        """The model's own call, in whose card this one is shown."""
+        return self.outer.outermost if self.outer else self
 
     @property
     def seconds(self) -> float | None:
@@ -63,19 +88,40 @@ class Log:
         """Each event's turn and step."""
         self.uses: dict[int, ToolUse] = {}
         """Under the seq of the call, and of its result."""
+        self.jobs: dict[str, ToolUse] = {}
+        """The calls that asked to run in the background, by call id."""
+        self.revised: dict[int, ToolUse] = {}
+        """Under the seq of each other event that changes a call's card."""
         self.open_calls: dict[str, ToolUse] = {}
         self.queued: dict[int, UserQueued] = {}
         """By seq, the messages that are waiting."""
         self.title = self.model = ""
         self.usage = Usage()
+        self.cost: float | None = 0.0
+        """In US dollars, as far as `Logs.price` has got. None if it is unknown."""
+        self.unpriced: list[Spend] = []
+        self.mode = ModeChosen()
+        self.undone: dict[int, range] = {}
+        """The seqs that the model no longer sees, under that of the rewind that took them back."""
+        self.redoable = 0
+        """How many turns have been undone since the last new one."""
+        self.wrote: dict[int, int] = {}
+        """Under the seq of its end, the number of each turn that may have changed files."""
+        self.in_turn = False
+        self.ending: TurnEnd | None = None
+        """How the last turn ended, unless another has begun."""
         self.context_used = 0
         self.open_step = 0
         """The seq of the `step/start` that has no reply yet."""
         self.problem = ""
         """Why the log cannot be read past these events."""
-        self.reading = trio.Lock()
+        self.reading, self.pricing = trio.Lock(), trio.Lock()
         self._ahead: dict[int, SessionEvent] = {}
         self._place = 0, 0
+        self._prompts = 0
+        self._prompt = 0
+        """The turn in which the latest prompt was given."""
+        self._writes = False
 
     @property
     def header(self) -> SessionStart:
@@ -83,6 +129,20 @@ class Log:
         header = self.events[0]
         assert isinstance(header, SessionStart)
         return header
+
+    @property
+    def pending(self) -> list[Pending]:
+        """What a paused turn waits for."""
+        return [each for use in self.open_calls.values() if use.pause for each in use.pause.pending]
+
+    @property
+    def has_turn(self) -> bool:
+        """Whether any turn has not been undone."""
+        return self._prompts > len(self.undone)
+
+    def is_undone(self, seq: int) -> bool:
+        """Say whether an event is part of a turn that was taken back."""
+        return any(seq in taken for taken in self.undone.values())
 
     def merge(self, events: Iterable[SessionEvent]) -> None:
         """Take events from the store or from the bus, which overlap and may pass each other."""
@@ -94,13 +154,31 @@ class Log:
 
     def _index(self, event: SessionEvent) -> None:
         self.title = title_after(self.title, event)
+        self.unpriced += spending([event], self.model)
         match event:
             case TurnStart():
-                self._place = event.turn, 0
+                self._place, self.in_turn, self.ending = (event.turn, 0), True, None
+                self.redoable = 0
+                if not event.continues:
+                    self._prompt, self._writes = event.turn, False
+                    self._prompts += 1
+            case TurnEnd():
+                self.in_turn, self.ending = False, event
+                if self._writes and event.reason != "paused":
+                    self.wrote[event.seq] = self._prompt
+            case PluginEvent(name) if name == WRITES:
+                self._writes = True
             case StepStart():
                 self._place, self.open_step = (self._place[0], event.step), event.seq
             case ToolCalled():
-                self.uses[event.seq] = self.open_calls[event.call_id] = ToolUse(event)
+                self._called(event)
+            case ToolPaused() | ToolStarted() if use := self.open_calls.get(event.call_id):
+                use.pause = event if type(event) is ToolPaused else None
+            case PluginEvent(name, data) if name == JOB_END:
+                with contextlib.suppress(msgspec.ValidationError, KeyError):
+                    end = msgspec.convert(data, JobEnd)
+                    self.revised[event.seq] = self.jobs[end.call_id]
+                    self.jobs[end.call_id].job_end = end
             case ToolResult() if use := self.open_calls.pop(event.call_id, None):
                 use.result = event
                 self.uses[event.seq] = use
@@ -108,6 +186,13 @@ class Log:
                 self.usage += event.usage
                 self.open_step = 0
                 self.context_used = event.usage.input + event.usage.output or self.context_used
+            case Rewound():
+                if self.undone.pop(event.before, None) is None:
+                    self.undone[event.seq] = range(event.before, event.seq)
+                self.ending = None
+                self.redoable += 1 if event.seq in self.undone else -1
+            case ModeChosen():
+                self.mode = event
             case PromptSnapshot():
                 self.model = event.model
             case Compaction() | Discarded() | SubagentUsage():
@@ -116,6 +201,14 @@ class Log:
                 self.queued[event.seq] = event
             case UserMessage() | UserUnqueued():
                 self.queued.pop(event.queued or 0, None)
+
+    def _called(self, event: ToolCalled) -> None:
+        use = ToolUse(event, outer=self.open_calls.get(event.parent or ""))
+        self.uses[event.seq] = self.open_calls[event.call_id] = use
+        if use.outer:
+            use.outer.nested.append(use)
+        if event.arguments.get(BACKGROUND) is True:
+            self.jobs[event.call_id] = use
 
 
 class Logs:
@@ -159,6 +252,16 @@ class Logs:
                 await self._activity.next_change().wait()
             nursery.cancel_scope.cancel()
         self.forget(log.id)
+
+    async def price(self, log: Log) -> None:
+        """Bring a log's cost up to date. The first price takes a while to look up."""
+        async with log.pricing:
+            if spends := log.unpriced[:]:
+                costs = self._kernel.find(Costs)
+                more = await in_thread(costs.of, spends) if costs and log.cost is not None else None
+                log.cost = None if more is None or log.cost is None else log.cost + more
+                del log.unpriced[: len(spends)]
+                self._activity.touch()
 
     def forget(self, session: str) -> None:
         """Have the next `get` read the log afresh."""

@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from markupsafe import Markup, escape
 
+from snaffle.plugins.web.activity import Tail
+from snaffle.plugins.web.attachments import attached
 from snaffle.services.content import Image
+from snaffle.services.meter import Reading
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -170,6 +173,16 @@ def count(amount: int) -> str:
     return f"{amount / 1000:.1f}k" if amount < 999_950 else f"{amount / 1e6:.1f}M"
 
 
+def dollars(amount: float) -> str:
+    """Write a cost as the terminal does."""
+    return Reading(cost=amount).describe_cost()
+
+
+def tail(text: str) -> Tail:
+    """Return as much of the end of an output as a card shows."""
+    return Tail().extended(text)
+
+
 def clock(moment: float) -> str:
     """Write a Unix time as the local date and time."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
@@ -198,6 +211,9 @@ FILTERS = (
     brief,
     duration,
     count,
+    attached,
+    dollars,
+    tail,
     clock,
     day,
 )

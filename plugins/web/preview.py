@@ -7,6 +7,7 @@ import attrs
 from snaffle.plugins.web import markup
 from snaffle.plugins.web.activity import Draft
 from snaffle.plugins.web.site import Site
+from snaffle.services.llm import Retrying
 
 MAX_TAIL = 4_000
 """A longer block is shown in pieces, until the whole reply takes the preview's place."""
@@ -42,7 +43,7 @@ class Preview:
         if update.reset:
             self._draft, self._reasoning, self._text, self._tail, self._started = draft, 0, 0, "", True
         if not draft or (len(draft.reasoning), len(draft.text)) == (self._reasoning, self._text):
-            update.tail = self._site.part("chat.awaited", draft.retry) if draft else ""
+            update.tail = self._awaited(draft, draft.retry) if draft else ""
             return update if update.reset else None
         if draft.reasoning and not self._reasoning:
             update.settled = self._site.part("chat.thinking", f"draft-{draft.after}", "")
@@ -50,8 +51,11 @@ class Preview:
         settled, self._tail = split(self._tail + "".join(draft.text[self._text :]))
         self._reasoning, self._text = len(draft.reasoning), len(draft.text)
         update.settled += str(markup.markdown(settled))
-        update.tail = str(markup.markdown(self._tail)) + self._site.part("chat.awaited", None)
+        update.tail = str(markup.markdown(self._tail)) + self._awaited(draft, None)
         return update
+
+    def _awaited(self, draft: Draft, retry: Retrying | None) -> str:
+        return self._site.part("chat.awaited", retry, draft.heard, draft.patience)
 
 
 def split(text: str) -> tuple[str, str]:

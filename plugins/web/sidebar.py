@@ -35,6 +35,8 @@ class Sidebar:
         self._kernel = ctx.kernel
         self._infos: dict[str, SessionInfo] = {}
         """Oldest first."""
+        self.version = 0
+        """Goes up whenever a search might find something else."""
         self._listed_by: Sessions | None = None
         self._due = 0.0
         self._listing = trio.Lock()
@@ -60,7 +62,9 @@ class Sidebar:
                 found += await sessions.list() if sessions else ()
             if self._due == due:
                 self._due = max(due, started + 50 * (trio.current_time() - started))
-            self._infos, self._listed_by = {info.id: info for info in reversed(found)}, sessions
+            infos = {info.id: info for info in reversed(found)}
+            self.version += infos != self._infos
+            self._infos, self._listed_by = infos, sessions
             for event in self._meanwhile:
                 self._note(event)
 
@@ -71,6 +75,7 @@ class Sidebar:
     def remove(self, session: str) -> None:
         """Drop a session that has been deleted."""
         self._infos.pop(session, None)
+        self.version += 1
         if self._listing.locked():
             self.relist()
 
@@ -90,13 +95,14 @@ class Sidebar:
             self._note(event)
 
     def _note(self, event: SessionEvent) -> None:
+        self.version += 1
         if info := self._infos.pop(event.session, None):
             self._infos[info.id] = attrs.evolve(
                 info, title=title_after(info.title, event), updated=event.time
             )
         elif type(event) is SessionStart:
             self._infos[event.session] = SessionInfo(
-                event.session, "", event.workspace, event.time, event.parent
+                event.session, "", event.workspace, event.time, event.parent, forked_from=event.forked_from
             )
         else:
             self.relist()

@@ -1,6 +1,7 @@
 """What the views share: the live state, the templates, and the frame around every page."""
 
 import functools
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from snaffle.plugins.web import markup
 from snaffle.plugins.web.activity import Activity
 from snaffle.plugins.web.approvals import Approvals
 from snaffle.plugins.web.conversations import Conversations
+from snaffle.plugins.web.jobs import Background
 from snaffle.plugins.web.logs import Log, Logs
 from snaffle.plugins.web.sidebar import Sidebar
 from snaffle.services.credentials import ErrorMasker
@@ -37,6 +39,7 @@ class Site:
         self.activity = Activity(ctx, self.mask)
         self.approvals = Approvals(ctx, self.activity)
         self.conversations = Conversations(ctx, self.activity, idle_seconds)
+        self.jobs = Background(ctx, self.activity)
         self.logs = Logs(ctx, self.activity)
         self.sidebar = Sidebar(ctx)
 
@@ -69,7 +72,7 @@ class Site:
         return HTMLResponse(text.encode(errors="replace"), status)
 
     def page(self, template: str, status: int = 200, *, log: Log | None = None, **values: Any) -> Response:
-        return self.html(template, status, site=self, log=log, **values)
+        return self.html(template, status, site=self, log=log, now=time.time(), **values)
 
 
 @functools.cache

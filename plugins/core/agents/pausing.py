@@ -5,11 +5,12 @@ from collections.abc import Iterable
 import trio
 
 from snaffle.kernel import SnaffleError
+from snaffle.plugins.core.agents.tally import Tally
 from snaffle.services.agents import Agent
 from snaffle.services.approval import Answer, Answers, NotPending
 from snaffle.services.content import well_formed
 from snaffle.services.log import Pending, SessionEvent, ToolPaused
-from snaffle.services.sessions import Sessions
+from snaffle.services.sessions import Session, Sessions
 from snaffle.services.store import StoreError
 from snaffle.services.tools import Tools
 
@@ -19,7 +20,7 @@ def checked(answers: Answers, agent: Agent) -> dict[str, Answer | str]:
     session = agent.session
     if session.header.parent and not agent.parent:
         raise SnaffleError(f"Session {agent.id} is a subagent's. Resume {session.header.parent} instead.")
-    if not session.history.paused:
+    if not session.history.paused and (answers or not _cut_short(session)):
         raise NotPending(f"No call of session {agent.id} waits for an answer. It may have had one already.")
     pending = {call.call_id: call for call in session.history.pending}
     settled = {}
@@ -41,6 +42,11 @@ def checked(answers: Answers, agent: Agent) -> dict[str, Answer | str]:
                 " with the tools and plugins that it had, or reject the call."
             )
     return settled
+
+
+def _cut_short(session: Session) -> bool:
+    history = session.history
+    return bool(history.turn and history.messages) and not Tally.paused_in(session).finished
 
 
 def _fitting(call: Pending, given: object) -> Answer | str:

@@ -94,7 +94,7 @@ class Run:
             self._inbox.read()
             if not tally.asked:
                 session.append(UserMessage(self.prompt, self.queued), "user")
-            elif answers is None and (reminder := tally.reminder(session.history)):
+            elif not session.history.paused and (reminder := tally.reminder(session.history)):
                 session.append(reminder, "agent")
             self._inbox.forget(self.key, self.queued)
             never_started, recalled = tally.never_started(session.history), tally.recalled(session.history)

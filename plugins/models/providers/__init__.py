@@ -103,7 +103,11 @@ class _Remote:
     def provider(self) -> Provider:
         known = self._name, self, self.settings.default_model, self.lacks, self.context_window
         return Provider(
-            *known, url=self._url or None, key_variable=self._key_variable, native_output=self.native_output
+            *known,
+            url=self._url or None,
+            key_variable=self._key_variable,
+            native_output=self.native_output,
+            idle_timeout=self.settings.idle_timeout,
         )
 
     def lacks(self) -> str | None:

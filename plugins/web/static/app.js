@@ -1,6 +1,8 @@
-// What every view has: the sidebar, the theme, dialogs, and forms and buttons that call the API.
+// What every view has: the drawer, the theme, dialogs, and forms and buttons that call the API.
 import { $, $$, api, complain, on, sync, toast } from "./dom.js";
-import { connect, cursor, live } from "./live.js";
+import { fill, restore } from "./drafts.js";
+import { connect, live } from "./live.js";
+import "./sidebar.js";
 
 const root = document.documentElement;
 
@@ -19,11 +21,15 @@ async function perform(element, body, form) {
   report(form, "", "");
   try {
     const answer = await api(method, path, body);
+    // The stream may have taken the element out of the page by now, so this does not wait for "answered".
+    for (const field of $$("[data-keep]", element.closest(".approval") ?? element)) fill(field, field.defaultValue);
     form?.closest("dialog")?.close();
     for (const secret of form ? $$("[type=password]", form) : []) secret.value = "";
+    const announce = () => element.dispatchEvent(new CustomEvent("answered", { bubbles: true, detail: answer }));
     const next = element.dataset.then?.replace("{id}", answer.id) ?? answer.location;
     if (next) {
       sessionStorage.toast = answer.message ?? "";
+      announce();
       return location.assign(next);
     }
     if (answer.html) {
@@ -31,7 +37,7 @@ async function perform(element, body, form) {
       $(element.dataset.target).scrollIntoView({ block: "nearest", behavior: "smooth" });
     }
     report(form, answer.message ?? "", "ok");
-    element.dispatchEvent(new CustomEvent("answered", { bubbles: true, detail: answer }));
+    announce();
   } catch (error) {
     report(form, error.message, "error");
   } finally {
@@ -51,7 +57,11 @@ on("click", "button[data-api]", (button, event) => {
   if (event.detail > 1 || (button.dataset.confirm && !confirm(button.dataset.confirm))) return;
   perform(button, JSON.parse(button.dataset.body ?? "{}"));
 });
-on("click", "[data-dialog]", (button) => $(button.dataset.dialog).showModal());
+on("click", "[data-dialog]", (button) => {
+  const dialog = $(button.dataset.dialog);
+  $("form", dialog)?.reset();
+  dialog.showModal();
+});
 on("click", "dialog [data-close]", (button) => button.closest("dialog").close());
 on("click", "[popover] :is(a, button)", (item) => item.closest("[popover]").hidePopover());
 on("click", "[data-copy]", (button) => {
@@ -75,30 +85,18 @@ addEventListener("keydown", (event) => {
   if (event.key === "Escape" && document.body.classList.contains("drawer")) drawer(false);
 });
 
-let searching;
-on("input", "#search", (input) => {
-  clearTimeout(searching);
-  searching = setTimeout(() => {
-    cursor.q = input.value.trim();
-    $("#sessions").ariaBusy = "true";
-    connect();
-  }, 200);
-});
-on("click", "#older", (button) => {
-  cursor.count = button.value;
-  connect();
-});
-
-live.addEventListener("update", ({ detail }) => {
-  if (detail.regions?.sessions !== undefined) $("#sessions").ariaBusy = null;
-  if (detail.state) document.title = `${detail.state.waiting ? "● " : ""}${detail.state.title} · Snaffle`;
+live.addEventListener("update", ({ detail: { state } }) => {
+  restore();
+  if (!state) return;
+  document.title = `${state.waiting ? "● " : ""}${state.title || "New session"} · Snaffle`;
+  $("#new-title").defaultValue = state.title;
 });
 
 $(".index [aria-current]")?.scrollIntoView({ block: "center" });
 if (sessionStorage.toast) toast(sessionStorage.toast);
 delete sessionStorage.toast;
 
-const modules = { new: "./chat.js", chat: "./chat.js", trajectory: "./trajectory.js", plugins: "./graph.js" };
+const modules = { new: "./composer.js", chat: "./chat.js", trajectory: "./trajectory.js", plugins: "./graph.js" };
 if (modules[root.dataset.view]) await import(modules[root.dataset.view]);
 connect();
 root.dataset.ready = "";

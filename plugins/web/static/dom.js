@@ -6,10 +6,11 @@ export const $$ = (selector, root = document) => [...root.querySelectorAll(selec
 export async function api(method, path, body) {
   const headers = { authorization: `Bearer ${localStorage.token}`, "content-type": "application/json" };
   const wellFormed = (key, value) => (typeof value === "string" ? value.toWellFormed() : value);
-  const response = await fetch(path, { method, headers, body: JSON.stringify(body, wellFormed) }).catch(() => {
+  const unanswered = () => {
     throw new Error("Snaffle does not answer. Is snaffle web still running?");
-  });
-  const answer = await response.json();
+  };
+  const response = await fetch(path, { method, headers, body: JSON.stringify(body, wellFormed) }).catch(unanswered);
+  const answer = await response.json().catch(unanswered);
   if (!response.ok) throw Object.assign(new Error(answer.error), { status: response.status });
   return answer;
 }

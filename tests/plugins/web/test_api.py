@@ -256,7 +256,7 @@ async def test_acknowledged_messages_are_on_disk_and_go_with_the_next_one_after_
         await rig.say(id, "Then this.")
         dropped = (await rig.say(id, "Never mind."))["queued"]
         (home / "sessions/crashed.jsonl").write_bytes((home / f"sessions/{id}.jsonl").read_bytes())
-        assert (await rig.html("/sessions/crashed")).count("Goes with your next message") == 3
+        assert (await rig.html("/sessions/crashed")).count("Waits until you go on") == 3
         assert await rig.ok("DELETE", f"/api/sessions/crashed/queue/{dropped}") == {"unsent": ["Never mind."]}
         await rig.refused("DELETE", f"/api/sessions/crashed/queue/{dropped}", 404)
         await rig.say("crashed", "Next.", wait=True)

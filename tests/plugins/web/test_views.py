@@ -161,14 +161,14 @@ async def test_the_sidebar_follows_turns_without_listing_and_pages_through_old_s
         async with rig.stream("/ui/live?count=2") as stream:
             with trio.fail_after(60):
                 await shows(stream, "Today Third Second Show older sessions")
-                await rig.ok("POST", f"/api/sessions/{second}/fork")
-                await shows(stream, "Today Second Third Show older sessions")
+                fork = (await rig.ok("POST", f"/api/sessions/{second}/fork"))["id"][:4]
+                await shows(stream, f"Today Second Fork {fork} Third Show older sessions")
                 monkeypatch.setattr(rig.harness.sessions.store, "list", trio.sleep_forever)
                 await rig.say(first, "Again.", wait=True)
                 await rig.ok("PATCH", f"/api/sessions/{third}", title="Renamed")
                 await rig.session("Fourth")
                 page = words(await rig.html("/"))
-    assert "Today Fourth Renamed First Second Second Plugins" in page
+    assert f"Today Fourth Renamed First Second Fork {fork} Second Plugins" in page
 
 
 async def test_long_replies_come_a_few_at_a_time_and_none_is_lost():

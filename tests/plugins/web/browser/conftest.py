@@ -44,7 +44,7 @@ def open_ui(browser, model, tmp_path, home):
             context.on("weberror", lambda error: faults.append(error.error))
             context.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
             page = context.new_page()
-            page.sign_in_url = url
+            page.sign_in_url, page.server = url, process
             page.goto(url)
             return page
 

@@ -175,7 +175,7 @@ def test_a_reply_streams_as_markdown_after_its_folded_reasoning(open_ui, model):
     page.locator("#draft summary").click()
     first.release()
     blocks = ["ReasoningLet me <think>.", "Plan", "One.", "Copyimport os", "a"]
-    expect(page.locator("#draft > :not(.dot)")).to_have_text(blocks)
+    expect(page.locator("#draft > :not(.dot, .silence)")).to_have_text(blocks)
     expect(page.locator("#draft .thinking p")).to_be_visible()
     second.release()
     expect(page.locator(".reply > *")).to_have_text(blocks)
@@ -232,7 +232,9 @@ def test_a_lost_connection_resumes(open_ui, model):
 def test_enter_during_composition_sends_nothing_and_commands_reach_no_model(open_ui, model):
     model.script.append("好。")
     page = open_ui()
-    say(page, "/model compatible/y")
+    ready(page)
+    page.locator("#message").fill("/model compatible/y")
+    page.keyboard.press("Enter")
     expect(page.locator("#output")).to_have_text("The model is now compatible/y.")
     page.keyboard.type("/pl")
     for key in ("ArrowUp", "Enter", "Enter"):

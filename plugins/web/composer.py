@@ -1,0 +1,84 @@
+"""What the composer sends: a message with its files, or a slash command."""
+
+from typing import Annotated
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from snaffle.kernel import SnaffleError
+from snaffle.plugins.web.api import folder
+from snaffle.plugins.web.attachments import File, content_of
+from snaffle.plugins.web.messages import Body, json, read
+from snaffle.plugins.web.site import Routes, Site
+from snaffle.services.commands import is_command
+from snaffle.services.mentions import Mentions
+from snaffle.services.modes import PLAN, Modes
+
+
+class Said(Body, frozen=True):
+    """The body that the composer sends."""
+
+    text: str
+    files: tuple[File, ...] = ()
+    model: str | None = None
+    steer: bool = True
+    workspace: str | None = None
+    """Given by the page that starts a session. It chooses the id, so that sending twice starts one."""
+    plan: bool = False
+    """Start the session in plan mode."""
+    unless_after: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    """Given when the first try got no answer."""
+
+
+async def say(site: Site, request: Request) -> Response:
+    """Take a message."""
+    said, session = await read(request, Said), request.path_params["session"]
+    if is_command(said.text):
+        return await _command(site, session, said)
+    content = content_of(said.text, said.files, site.mask)
+    start_in = None if said.workspace is None else folder(site, said.workspace)
+    try:
+        async with site.conversations.use(session, said.model, start_in) as conversation:
+            agent = conversation.agent
+            if said.text.strip() and (mentions := site.kernel.find(Mentions)):
+                content[:1] = (await mentions.expand(agent, said.text)).content
+            if said.plan and not agent.session.history.turn:
+                await site.kernel.get(Modes).set(agent, PLAN)
+            await site.conversations.send(
+                session,
+                content,
+                said.model,
+                steer=said.steer,
+                can_be_held=True,
+                unless_after=said.unless_after,
+            )
+    except SnaffleError:
+        if (
+            start_in
+            and (left := site.conversations.open.get(session))
+            and not left.agent.session.history.turn
+        ):
+            await site.conversations.delete(session)
+        raise
+    return json({"session": session, "model": said.model or agent.model, "seq": len(agent.session.events)})
+
+
+async def _command(site: Site, session: str, said: Said) -> Response:
+    """Before there is a session, a command gets one that stays only if the command logs something."""
+    if on_trial := said.workspace is not None:
+        workspace = folder(site, said.workspace or "")
+        session = (await site.conversations.start(workspace, said.model, kept=False)).id
+    async with site.conversations.use(session, said.model) as conversation:
+        agent, logged = conversation.agent, len(conversation.agent.session.events)
+        try:
+            output = await site.conversations.command(conversation, said.text)
+        finally:
+            if dropped := on_trial and len(agent.session.events) == logged:
+                await agent.aclose()
+                site.sidebar.remove(session)
+    html = site.part("chat.answer", output, said.text.split()[0] == "/diff")
+    return json({"session": None if dropped else session, "model": agent.model, "output": html})
+
+
+ROUTES: Routes = {"POST /ui/sessions/{session}/say": say}
