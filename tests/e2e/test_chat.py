@@ -495,3 +495,12 @@ def test_undo_is_on_and_a_resumed_chat_leaves_out_what_was_undone(chat, tmp_path
             assert (tty.status(), (tmp_path / "x.txt").exists()) == (0, False)
         with chat(server, "--continue") as tty:
             assert ("Kept." in tty.text, "Two." in tty.text, "x.txt" in tty.text) == (True, False, False)
+
+
+def test_ctrl_d_waits_for_the_turn(chat):
+    with ModelServer([Reply(["Half", hold := Hold(), " and half."])]) as server, chat(server) as tty:
+        tty.type(f"Go.\r{CTRL_D}")
+        tty.until(r"Half.*↳ /exit .waits")
+        hold.release()
+        assert (tty.status(), "Half and half." in tty.text) == (0, True)
+        tty.assert_left_in_order()
