@@ -1,6 +1,5 @@
 """Provides `mentions`: `@path` in a user's message attaches that file."""
 
-import codecs
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ import attrs
 
 from snaffle.kernel import Context, SnaffleError
 from snaffle.services.agents import Agent
-from snaffle.services.content import Content, Text, attachment
+from snaffle.services.content import Content, Text, attachment, decoded
 from snaffle.services.credentials import Credentials
 from snaffle.services.fs import Fs, Kind
 from snaffle.services.mentions import Expanded, Mentions
@@ -87,7 +86,7 @@ class FileMentions:
         if len(data := await self._fs.read(path, MAX_FILE + 1)) > MAX_FILE:
             raise SnaffleError(f"@{name} is over {MAX_FILE >> 20} MiB. Attach a part of it.")
         # A text that only speaks of a PDF's first bytes must not go unmasked, as if it were one.
-        if (text := _text_of(data)) is None or text.startswith("%PDF-"):
+        if (text := decoded(data)) is None or text.startswith("%PDF-"):
             try:
                 return [Text(f'\n\n<file path="{name}"/>'), attachment(data, path.name)]
             except SnaffleError:
@@ -110,15 +109,6 @@ def _readings(word: str) -> Iterator[str]:
     for end in reversed(list(_ENDS.finditer(word, 1))[:8]):
         if (name := word[: end.start()]).strip("./") and not name.endswith("/"):
             yield name
-
-
-def _text_of(data: bytes) -> str | None:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return None
-    return None if "\0" in text else text
 
 
 def _spelled(path: str) -> str:
