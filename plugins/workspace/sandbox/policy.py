@@ -32,6 +32,8 @@ Mode = Literal["read-only", "workspace-write", "full"]
 
 MAX_PATH = 4096
 _MAX_TMP_LINKS = 8
+_FRESH = 0.1
+"""Seconds for which a command may start under the guard that it was judged by."""
 _TRY_INSIDE = "Send the same command again without unsandboxed: most commands work in the sandbox."
 _WHOLE_TREE_GIT = [
     *(f"git {verb} *" for verb in ("checkout", "switch", "merge", "rebase", "pull", "cherry-pick", "revert")),
@@ -60,6 +62,8 @@ class _Guard:
     """Links on the way to something protected or hidden. No mount can hold a link in place."""
     scan: Scan
     git_folders: list[Path]
+    hidden: Sequence[Path]
+    made_at: float = attrs.Factory(trio.current_time)
 
 
 class Policy(Service):
@@ -87,6 +91,8 @@ class Policy(Service):
         """For each running command, all the folders that any command has made or moved since it started."""
         own = [str(host.home / name) for name in ("", "credentials.json", "mcp-oauth")]
         self._secrets = (*own, *places.CREDENTIALS, *config.hidden)
+        self._judged: dict[Path, _Guard] = {}
+        """The latest guard by workspace, unless a command has been running since work on it began."""
         self._claims: dict[Tool | None, Callable[[Call], Claim]] = {}
         self._located: dict[int, dict[str, Path]] = {}
         """By a call's trace, which the copies of one call share."""
@@ -181,9 +187,11 @@ class Policy(Service):
         made = self._running[running] = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self._running.pop, running)
-            guard, hidden = await self._guard(workspace), self.secrets(workspace)
+            guard, self._judged = self._judged.get(workspace), {}
+            if not guard or trio.current_time() > guard.made_at + _FRESH:
+                guard = await self._guard(workspace)
             confinement = Confinement(
-                True, guard.protected, hidden, _tmp_name(call), guard.git_folders, self._note_folder
+                True, guard.protected, guard.hidden, _tmp_name(call), guard.git_folders, self._note_folder
             )
             inspection = Inspection(
                 self._fs,
@@ -313,8 +321,7 @@ class Policy(Service):
             return None
         guard = await self._guard(workspace)
         tops = {marker.parent for marker in guard.scan.markers if marker.name == ".git"}
-        guarded = [each.path for each in guard.protected]
-        guarded += [self._fs.resolve(path, workspace) for path in self._secrets]
+        guarded = [*(each.path for each in guard.protected), *guard.hidden]
         for change in changes:
             if file := await checkouts.in_the_way(self._shell, workspace, change, tops, guarded):
                 return Deny(
@@ -357,6 +364,7 @@ class Policy(Service):
         return None
 
     async def _guard(self, workspace: Path) -> _Guard:
+        judged = {} if self._running else self._judged
         scan = await self._repositories.scan(workspace)
         layout = await self._repositories.layout(workspace, scan.markers, self._made)
         self._own.emit(outside := RunsOutside(list(self._tree.files() if self._tree else ())))
@@ -374,11 +382,13 @@ class Policy(Service):
         ordered = sorted(protected, key=lambda each: (each.path, each.stand_in is None))
         # A submodule's or a worktree's folder is writable, though what holds them all is protected.
         holders = {folder / name for folder in layout.git_folders for name in ("modules", "worktrees")}
-        closed = [*(path for path in fixed if path not in holders), *self.secrets(workspace)]
+        hidden = self.secrets(workspace)
+        closed = [*(path for path in fixed if path not in holders), *hidden]
         writable = [
             path for path in dict.fromkeys(layout.git_folders) if not covering(path, closed, workspace)
         ]
-        return _Guard(ordered, sorted(loose), scan, writable)
+        judged[workspace] = _Guard(ordered, sorted(loose), scan, writable, hidden)
+        return judged[workspace]
 
 
 def _outside(workspace: Path, path: Path, covers: str) -> Ask:
