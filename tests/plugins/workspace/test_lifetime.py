@@ -107,7 +107,7 @@ def clone(scratch, work, outside):
 @needs_git
 async def test_a_command_commits_in_a_project_that_it_made(clone, bench, work):
     await bench.bash("git init -q project; echo a > project/a")
-    command = "cd project && git config user.name Me && git add . && git commit -qm made"
+    command = "(cd project && git config user.name Me && git add . && git commit -qm made)"
     assert await bench.bash(command) == "[Done, no output.]"
     assert git(work / "project", "log", "--format=%s by %an") == "made by Me\n"
 
@@ -142,10 +142,13 @@ async def test_commits_work_in_subfolders_worktrees_and_submodules(
     git(work, "worktree", "add", "-q", "inner")
     git(work, "-c", "protocol.file.allow=always", "submodule", "add", "-q", outside, "lib")
     async with open_bench(scratch / workspace) as bench:
-        assert await bench.bash(f"cd {place}; echo b > b; git add b && git commit -qm next") == "[Done, no output.]"
+        assert (
+            await bench.bash(f"(cd {place}; echo b > b; git add b && git commit -qm next)")
+            == "[Done, no output.]"
+        )
         for name in ("hooks/pre-commit", "config", "config.worktree", "commondir"):
             assert "Read-only" in await bench.bash(
-                f"cd {place}; echo x >> $(git rev-parse --git-path {name})"
+                f"(cd {place}; echo x >> $(git rev-parse --git-path {name}))"
             )
     assert git(scratch / workspace / place, "log", "-1", "--format=%s") == "next\n"
 

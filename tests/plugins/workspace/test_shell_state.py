@@ -9,6 +9,7 @@ import pytest
 from snaffle.cli.cards import headline
 from snaffle.services.cards import TerminalCard
 from snaffle.services.jobs import Jobs
+from snaffle.services.modes import Modes
 from snaffle.testing import call
 from tests.plugins.core.tools.rig import text
 from tests.plugins.workspace.rig import git, needs_git, needs_sandbox, open_bench, put, sleepers, until
@@ -131,6 +132,12 @@ async def test_input_for_a_job_outside_the_sandbox_asks_each_time(work):
         send = await open_terminal(bench, "cat", "", unsandboxed=True)
         assert not bench.asked and "Denied" in await send("cat a")
         assert bench.asked[0].card == TerminalCard("cat a", job="job-1 (cat)")
+
+
+async def test_a_job_that_may_write_takes_no_input_in_plan_mode(bench, work):
+    send = await open_terminal(bench, "PS1='ready ' sh -i", "ready")
+    await bench.kernel.get(Modes).set(bench.agent, "plan")
+    assert "allows more than this one" in await send("touch a")
 
 
 @needs_git
