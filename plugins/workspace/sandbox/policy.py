@@ -392,11 +392,12 @@ class Policy(Service):
 
 
 def _outside(workspace: Path, path: Path, covers: str) -> Ask:
+    name = path.name or "."
     return Ask(
         f"{path} is outside the workspace {workspace}.",
         unless_allowed=True,
         covers=covers,
-        otherwise=f'If you meant the workspace, call again with a relative path, such as "{path.name or "."}".',
+        otherwise=f'If you meant the workspace, call again with a relative path, such as "{name}".',
     )
 
 
