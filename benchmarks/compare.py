@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import chart, report
 from benchmarks.peers import CACHE, PEERS, describe, install
 from benchmarks.runs import Cost, RunFailed, open_server, run
-from benchmarks.workloads import AGENT, WORKLOADS
+from benchmarks.workloads import AGENT, GOALS, WORKLOADS
 
 _QUICK = ["snaffle", "agno", "cordispy", "floor"]
 _OUTPACED = 1.5
@@ -39,7 +39,8 @@ def _options() -> argparse.Namespace:
 def _outpaced(name: str, costs: dict[str, list[Cost]]) -> bool:
     """Say whether a framework is too far behind the best to bear on a ratio. Its runs are the longest."""
     cpu = {peer: min(run["cpu"] for run in runs) for peer, runs in costs.items() if PEERS[peer].rival}
-    return name in cpu and cpu[name] > _OUTPACED * min(cpu.values())
+    named = any(name in goal.rivals for goal in GOALS)
+    return name in cpu and not named and cpu[name] > _OUTPACED * min(cpu.values())
 
 
 def compare(names: list[str], workloads: list[str], repeats: int, cache: Path) -> report.Results:
@@ -71,7 +72,7 @@ def compare(names: list[str], workloads: list[str], repeats: int, cache: Path) -
                 else:
                     costs.setdefault(name, []).append(cost)
                     print(
-                        f"{number}/{repeats} {workload:<10} {name:<15} {cost['cpu']:7.3f} s", file=sys.stderr
+                        f"{number}/{repeats} {workload:<10} {name:<20} {cost['cpu']:7.3f} s", file=sys.stderr
                     )
             pairs.reverse()  # so that no peer always goes first
     return results

@@ -10,10 +10,13 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.workloads import AGENT, COLD_START, KERNEL
+from benchmarks.workloads import AGENT, COLD_START, DURABLE, KERNEL
 
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snaffle-benchmarks"
+
+COMMAND = "snaffle run"
+"""The driver that is Snaffle's own command."""
 
 
 class Peer(NamedTuple):
@@ -24,22 +27,35 @@ class Peer(NamedTuple):
     workloads: tuple[str, ...]
     rival: bool = True
     node: bool = False
+    suffix: str = ""
+    """Tells its environment from that of another peer whose first package is the same."""
 
 
 _THIS_CLONE = (f"snaffle @ {ROOT.as_uri()}",)
 
+_LANGGRAPH = ("langgraph", "langchain", "langchain-openai")
+_WITHOUT_LOG = tuple(name for name in AGENT if name != DURABLE)
+
 PEERS = {
     "snaffle": Peer("snaffle", _THIS_CLONE, (*AGENT, *KERNEL), rival=False),
-    "snaffle-aio": Peer("snaffle_aio", _THIS_CLONE, tuple(w for w in AGENT if w != COLD_START), rival=False),
-    "agno": Peer("agno", ("agno", "openai"), (*AGENT,)),
-    "langgraph": Peer("langgraph", ("langgraph", "langchain", "langchain-openai"), (*AGENT,)),
-    "openai-agents": Peer("openai_agents", ("openai-agents",), (*AGENT,)),
-    "pydantic-ai": Peer("pydantic_ai", ("pydantic-ai-slim[openai]",), (*AGENT,)),
-    "cordis": Peer("cordis", ("@deepseek-ai/cordis",), (*KERNEL,), node=True),
-    "cordispy": Peer("cordispy", ("cordispy",), ("emit", "load", "swap", "memory")),
+    "snaffle-trio": Peer("snaffle_trio", _THIS_CLONE, _WITHOUT_LOG, rival=False),
+    "snaffle-run": Peer(COMMAND, _THIS_CLONE, (COLD_START,), rival=False),
+    "agno": Peer("agno", ("agno", "openai"), _WITHOUT_LOG),
+    "langgraph": Peer("langgraph", _LANGGRAPH, _WITHOUT_LOG),
+    "openai-agents": Peer("openai_agents", ("openai-agents",), _WITHOUT_LOG),
+    "pydantic-ai": Peer("pydantic_ai", ("pydantic-ai-slim[openai]",), _WITHOUT_LOG),
+    "agno-sqlite": Peer("agno", ("agno[sqlite]", "openai"), (DURABLE,), suffix="-sqlite"),
+    "langgraph-sqlite": Peer(
+        "langgraph", (*_LANGGRAPH, "langgraph-checkpoint-sqlite"), (DURABLE,), suffix="-sqlite"
+    ),
+    "openai-agents-sqlite": Peer("openai_agents", ("openai-agents",), (DURABLE,)),
+    "cordis": Peer(
+        "cordis", ("@deepseek-ai/cordis",), ("emit", "waterfall", "load", "swap", "memory"), node=True
+    ),
+    "cordispy": Peer("cordispy", ("cordispy",), ("emit", "load", "task", "swap", "memory")),
     "deepseek-cordis": Peer("deepseek_cordis", ("deepseek-cordis",), (*KERNEL,)),
     "pyee": Peer("pyee", ("pyee",), ("emit",)),
-    "floor": Peer("floor", ("trio", "httpx2", "msgspec"), (*AGENT, "emit", "waterfall"), rival=False),
+    "floor": Peer("floor", ("trio", "httpx2", "msgspec"), (*_WITHOUT_LOG, "emit", "waterfall"), rival=False),
 }
 
 
@@ -49,7 +65,8 @@ def _distribution(peer: Peer) -> str:
 
 def home(peer: Peer, cache: Path) -> Path:
     """Return the peer's environment. Each Python has its own, so that all peers run on the same one."""
-    return cache / "python-{}.{}.{}".format(*sys.version_info) / _distribution(peer).replace("/", "-")
+    name = _distribution(peer).replace("/", "-") + peer.suffix
+    return cache / "python-{}.{}.{}".format(*sys.version_info) / name
 
 
 def _uv() -> list[str] | None:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypedDict
 
 from benchmarks.peers import PEERS
 from benchmarks.runs import Cost
-from benchmarks.workloads import AGENT, GOALS, INSTALLED_MB_GOAL, KERNEL, WORKLOADS, Goal
+from benchmarks.workloads import AGENT, DURABLE, GOALS, INSTALLED_MB_GOAL, KERNEL, WORKLOADS, Goal
 
-_UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "KB": 1e3, "MB": 1e6}
+_UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "KB": 1e3, "MB": 1e6, "%": 0.01}
 
 
 class Results(TypedDict):
@@ -39,7 +39,8 @@ class Ratio(NamedTuple):
 
     @property
     def met(self) -> bool:
-        return self.median >= self.goal.factor
+        """Whether every round reached the goal."""
+        return self.low >= self.goal.factor
 
 
 def machine() -> str:
@@ -118,6 +119,8 @@ def _cost_table(heading: str, results: Results, workloads: Iterable[str]) -> str
             lines.append(("… wall time", "wall", workload.unit, workload.per))
         if any(goal.workload == name and goal.metric == "rss" for goal in GOALS):
             lines.append(("… peak memory", "rss", "MB", 1))
+        if name == "steps-200":
+            lines.append(("… requests that extend the one before", "extended", "%", 1))
         for title, metric, unit, per in lines:
             cells = {peer: figure(_median(runs, metric) / per / _UNITS[unit]) for peer, runs in costs.items()}
             rows.append([f"{title}, {unit}", *(cells.get(peer, "") for peer in peers)])
@@ -136,7 +139,8 @@ def markdown(results: Results) -> str:
     sizes = ["Peer", "Version", "MB", "MB with bytecode", "Goal"]
     return (
         _table("Goals", columns, _goal_rows(results))
-        + _cost_table("Agent loop", results, AGENT)
+        + _cost_table("Agent loop", results, [name for name in AGENT if name != DURABLE])
+        + _cost_table("Agent loop, with every peer keeping a log", results, [DURABLE])
         + _cost_table("Kernel", results, KERNEL)
         + _table("Versions and installed size", sizes, _size_rows(results))
         + "".join(f"Failed: {failure}\n\n" for failure in results["failures"])

@@ -12,11 +12,24 @@ import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.peers import ROOT, Peer, home
-from benchmarks.workloads import AGENT, COLD_START, KERNEL, SCRIPTS, TOOL_RESULT, WARM_UP, prompt
+from benchmarks.peers import COMMAND, ROOT, Peer, home
+from benchmarks.workloads import (
+    AGENT,
+    COLD_START,
+    DURABLE,
+    KERNEL,
+    SCRIPTS,
+    TOOL_RESULT,
+    WARM_UP,
+    Traffic,
+    prompt,
+)
 
 Cost = dict[str, float]
-"""Seconds of `cpu` and `wall`; bytes of peak `rss`, `stored` in the home folder and, for a kernel, `heap`."""
+"""Seconds of `cpu` and `wall`; bytes of peak `rss`, `stored` in the home folder and, for a kernel, `heap`.
+
+`extended` is the share of requests that start with the whole of the one before.
+"""
 
 _NO_TELEMETRY = {
     "AGNO_TELEMETRY": "false",
@@ -44,10 +57,10 @@ def open_server(*certificate: Path) -> Iterator[str]:
             server.terminate()
 
 
-def requests_since_last_asked(url: str) -> int:
+def traffic_since_last_asked(url: str) -> Traffic:
     with contextlib.closing(http.client.HTTPConnection(urllib.parse.urlsplit(url).netloc)) as connection:
         connection.request("GET", "/")
-        return int(connection.getresponse().read())
+        return Traffic(*json.load(connection.getresponse()))
 
 
 def _command(peer: Peer, workload: str, folder: Path, url: str) -> list[str]:
@@ -55,7 +68,7 @@ def _command(peer: Peer, workload: str, folder: Path, url: str) -> list[str]:
         size = KERNEL[workload]
         driver = ROOT / f"benchmarks/kernels/{peer.driver}.mjs"
         return ["node", "--expose-gc", str(driver), workload, str(size.per), str(size.width)]
-    if peer.driver == "snaffle" and workload == COLD_START:
+    if peer.driver == COMMAND:
         options = ["--profile", "minimal", "--patch", str(ROOT / "benchmarks/agents/patch.yml")]
         options += ["--model", "compatible/x", "--base-url", url]
         return [str(folder / "bin/snaffle"), "run", *options, prompt(workload)]
@@ -103,7 +116,7 @@ def expect(what: str, found: object, expected: object) -> None:
 def run(peer: Peer, workload: str, cache: Path, url: str) -> Cost:
     """Return what the workload cost the peer. Raises `RunFailed`."""
     folder = home(peer, cache)
-    requests_since_last_asked(url)
+    traffic_since_last_asked(url)
     output, cost = execute(_command(peer, workload, folder, url), folder)
     if workload == COLD_START:
         expect("the answer", output, "".join(AGENT[workload].pieces()))
@@ -114,8 +127,15 @@ def run(peer: Peer, workload: str, cache: Path, url: str) -> Cost:
     else:
         played = [SCRIPTS[name] for name in ([workload] if workload == COLD_START else [WARM_UP, workload])]
         requests = sum((script.calls + 1) * script.sessions * script.turns for script in played)
-        expect("the number of requests", requests_since_last_asked(url), requests)
+        traffic, ours = traffic_since_last_asked(url), peer.driver.startswith("snaffle")
+        expect("the number of requests", traffic.requests, requests)
+        if ours:
+            expect(
+                "the number of requests that extend the one before", traffic.extensions, traffic.follow_ups
+            )
+        if traffic.follow_ups:
+            cost["extended"] = traffic.extensions / traffic.follow_ups
         results = sum(script.calls * script.sessions * script.turns for script in played)
-        if peer.driver.startswith("snaffle") and cost["stored"] < results * len(TOOL_RESULT):
+        if (ours or workload == DURABLE) and cost["stored"] < results * len(TOOL_RESULT):
             raise RunFailed("its session logs are too small to hold the tool results.")
     return cost

@@ -1,14 +1,16 @@
 """A scripted chat-completions server: `python -m benchmarks.server` prints its URL and serves.
 
-It shares the machine with the client that is measured, so it parses no JSON and builds each reply once.
+It shares the machine with the client that is measured, so it builds each reply once, and parses no JSON
+before the run is over.
 The step to play is the number of whole tool results in the request, so a client that trims its history
-cannot finish. A GET answers with the number of completions asked for since the last GET.
+cannot finish. A GET answers with a `Traffic`, which covers the time since the last GET.
 Given a PEM file with a certificate and its key, it also serves TLS, and prints that URL second.
 """
 
 import asyncio
 import contextlib
 import functools
+import itertools
 import json
 import re
 import resource
@@ -16,7 +18,7 @@ import ssl
 import sys
 import time
 
-from benchmarks.workloads import AGENT, SCRIPTS, STAMP, TOOL_RESULT, TOOL_SUMMARY, TOOLS
+from benchmarks.workloads import AGENT, SCRIPTS, STAMP, TOOL_RESULT, TOOL_SUMMARY, TOOLS, Traffic
 
 _STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 _EVENTS_A_WRITE = 100
@@ -71,13 +73,27 @@ def _reply(name: str, step: int) -> list[bytes]:
     return writes
 
 
-async def _complete(body: bytes, writer: asyncio.StreamWriter) -> None:
+def _extends(earlier: bytes, later: bytes) -> bool:
+    """Say whether a request starts with the whole of another, as a provider's prompt cache needs it to."""
+    old, new = json.loads(earlier), json.loads(later)
+    del new["messages"][len(old["messages"]) :]
+    return all(json.dumps(old[part]) == json.dumps(new[part]) for part in ("tools", "messages"))
+
+
+def _traffic(requests: int, kept: list[bytes]) -> Traffic:
+    pairs = [(earlier, later) for earlier, later in itertools.pairwise(kept) if TOOL_RESULT.encode() in later]
+    return Traffic(requests, len(pairs), sum(itertools.starmap(_extends, pairs)))
+
+
+async def _complete(body: bytes, writer: asyncio.StreamWriter, kept: list[bytes]) -> None:
     named = re.search(rb"Follow the script \[([\w-]+)\]", body)
     if not named or body.count(TOOL_SUMMARY.encode()) < TOOLS or not re.search(rb'"stream": ?true', body):
         writer.write(_plain("400 Bad Request", f"Name a script, offer {TOOLS} tools and ask for a stream."))
         return
     name = named[1].decode()
     script = SCRIPTS[name]
+    if name in AGENT and script.sessions == 1:
+        kept.append(body)
     if script.hold:
         await asyncio.sleep(script.hold)
     start = time.monotonic()
@@ -91,6 +107,7 @@ async def _complete(body: bytes, writer: asyncio.StreamWriter) -> None:
 
 async def main() -> None:
     requests = 0
+    kept: list[bytes] = []
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         nonlocal requests
@@ -99,10 +116,11 @@ async def main() -> None:
                 head = await reader.readuntil(b"\r\n\r\n")
                 if length := re.search(rb"(?i)content-length: *(\d+)", head):
                     requests += 1
-                    await _complete(await reader.readexactly(int(length[1])), writer)
+                    await _complete(await reader.readexactly(int(length[1])), writer, kept)
                 else:
-                    writer.write(_plain("200 OK", str(requests)))
+                    writer.write(_plain("200 OK", json.dumps(_traffic(requests, kept))))
                     requests = 0
+                    kept.clear()
 
     for name, script in AGENT.items():  # so that the first client does not wait for the long answers
         _reply(name, script.calls)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.peers import CACHE, PEERS, home, install
 from benchmarks.report import figure, table, verdict
-from benchmarks.runs import Cost, RunFailed, execute, expect, open_server, requests_since_last_asked
+from benchmarks.runs import Cost, RunFailed, execute, expect, open_server, traffic_since_last_asked
 from benchmarks.workloads import COLD_START, GROWTH, MAX_STEPS, SCRIPTS, WIDE, prompt
 
 DOORS = {"trio": "trio API", "aio": "`snaffle.aio`", "cli": "`snaffle run`"}
@@ -58,7 +58,7 @@ class Rig:
         seen = f"{calls} {calls * script.padding} {steps * script.plugins}"
         expect(f"the answer to {name}", output, "".join(script.pieces()))
         expect(f"the tally of calls, arguments and listeners in {name}", tally.read_text(), seen)
-        expect(f"the number of requests in {name}", requests_since_last_asked(self._url), steps)
+        expect(f"the number of requests in {name}", traffic_since_last_asked(self._url).requests, steps)
         return cost
 
     def best(self, door: str, name: str, *options: str) -> Cost:

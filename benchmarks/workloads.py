@@ -56,8 +56,20 @@ class KernelWorkload(NamedTuple):
     unit: str = "µs"
 
 
+class Traffic(NamedTuple):
+    """What the server has seen of a run."""
+
+    requests: int
+    follow_ups: int
+    """Requests after the first of their turn, in a comparison that has one session at a time."""
+    extensions: int
+    """Those of them that start with the whole of the request before."""
+
+
 WARM_UP = "warm-up"
 COLD_START = "cold-start"
+DURABLE = "durable"
+"""The workload in which the peers keep a log on disk too."""
 
 AGENT = {
     "steps-20": AgentWorkload("20-step turn, a step", calls=20, turns=5, unit="ms", per=100),
@@ -68,6 +80,7 @@ AGENT = {
     ),
     "sessions": AgentWorkload("200 sessions of 5 steps", calls=5, hold=0.05, sessions=200),
     COLD_START: AgentWorkload("Process start to first answer", calls=1),
+    DURABLE: AgentWorkload("20-step turn, all with a log, a step", calls=20, turns=5, unit="ms", per=100),
 }
 
 GROWTH = 4
@@ -102,6 +115,7 @@ KERNEL = {
     "emit": KernelWorkload("Emit to 10 listeners", per=50_000, hits=10, width=10),
     "waterfall": KernelWorkload("Async waterfall of 5", per=10_000, hits=6, width=5),
     "load": KernelWorkload("Load and unload a plugin", per=2000, hits=2),
+    "task": KernelWorkload("Load and unload a plugin with a running task", per=1000, hits=2),
     "swap": KernelWorkload("Swap a service under 1,000 dependents", per=3, hits=2000, width=1000, unit="ms"),
     "memory": KernelWorkload("Memory a plugin", per=1000, hits=2, unit="KB"),
 }
@@ -120,19 +134,24 @@ class Goal(NamedTuple):
     note: str = ""
 
 
+_ON_TRIO = {"steps-20": 4, "steps-200": 10, "burst": 5, "paced": 2, "sessions": 5, COLD_START: 4}
+
 GOALS = (
-    Goal("steps-20", 3),
-    Goal("steps-200", 7),
+    Goal("steps-20", 3.5),
+    Goal("steps-200", 9),
     Goal("burst", 5),
     Goal("paced", 2),
-    Goal("sessions", 3),
+    Goal("sessions", 4),
     Goal("sessions", 2, "rss", note="peak memory"),
-    Goal(COLD_START, 2.5),
-    Goal("steps-20", 0.8, rivals=("snaffle",), subject="snaffle-aio", note="snaffle.aio"),
-    Goal("emit", 2),
+    Goal(COLD_START, 4),
+    Goal(DURABLE, 10, rivals=("langgraph-sqlite",)),
+    *(Goal(name, factor, subject="snaffle-trio", note="trio") for name, factor in _ON_TRIO.items()),
+    Goal(COLD_START, 4, subject="snaffle-run", note="snaffle run"),
+    Goal("emit", 1),
     Goal("waterfall", 1, rivals=("cordis",), note="against Node"),
     Goal("waterfall", 3, rivals=("deepseek-cordis",), note="against Python"),
     Goal("load", 2),
+    Goal("task", 2),
     Goal("swap", 2),
     Goal("memory", 2, "heap"),
 )

@@ -1,11 +1,21 @@
 """What the agent drivers share. Run one as `python -m benchmarks.agents.PEER WORKLOAD URL`."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Awaitable, Callable
 
-from benchmarks.workloads import COLD_START, SCRIPTS, TOOL_RESULT, TOOL_SUMMARY, TOOLS, WARM_UP, prompt
+from benchmarks.workloads import (
+    COLD_START,
+    DURABLE,
+    SCRIPTS,
+    TOOL_RESULT,
+    TOOL_SUMMARY,
+    TOOLS,
+    WARM_UP,
+    prompt,
+)
 
 OnText = Callable[[str], None]
 Turn = Callable[[str, OnText], Awaitable[str]]
@@ -35,6 +45,11 @@ FUNCTIONS = [make_tool(table) for table in range(TOOLS)]
 
 def base_url() -> str:
     return sys.argv[2]
+
+
+def log_file() -> str | None:
+    """Return the SQLite file that a peer is to keep its sessions in, if the workload asks for that."""
+    return os.path.expanduser("~/sessions.db") if sys.argv[1] == DURABLE else None
 
 
 async def on_asyncio(job: Job, count: int) -> None:

@@ -4,12 +4,16 @@ import uuid
 from agno.agent import Agent, RunContentEvent, RunOutput
 from agno.models.openai.like import OpenAILike
 
-from benchmarks.agents import FUNCTIONS, OnText, base_url, measure
+from benchmarks.agents import FUNCTIONS, OnText, base_url, log_file, measure
 from benchmarks.workloads import INSTRUCTIONS
 
-agent = Agent(
-    model=OpenAILike(id="x", base_url=base_url()), tools=FUNCTIONS, instructions=INSTRUCTIONS, telemetry=False
-)
+db = None
+if path := log_file():
+    from agno.db.sqlite import SqliteDb
+
+    db = SqliteDb(db_file=path)
+model = OpenAILike(id="x", base_url=base_url())
+agent = Agent(model=model, tools=FUNCTIONS, instructions=INSTRUCTIONS, db=db, telemetry=False)
 
 
 async def turn(prompt: str, on_text: OnText) -> str:

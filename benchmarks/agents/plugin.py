@@ -1,4 +1,4 @@
-"""The tools as a Snaffle plugin, for both of its APIs and for `snaffle run`."""
+"""The tools as a Snaffle plugin, for `snaffle run`."""
 
 from benchmarks.agents import FUNCTIONS
 from snaffle import Tools, tool

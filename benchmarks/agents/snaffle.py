@@ -1,27 +1,27 @@
-import contextlib
+"""Snaffle as the peers are run: in an asyncio program, with the tools and the events on its loop."""
 
-import trio
+import asyncio
 
-from benchmarks.agents import OnText, base_url, measure, on_trio, plugin
-from benchmarks.workloads import MAX_STEPS
-from snaffle import open_harness
+from benchmarks.agents import FUNCTIONS, OnText, base_url, measure
+from benchmarks.workloads import INSTRUCTIONS, MAX_STEPS
+from snaffle.aio import open_harness
 from snaffle.services.llm import TextDelta
 
 
 async def main() -> None:
-    async with open_harness(
-        profile="minimal", plugins=[plugin], model="compatible/x", base_url=base_url()
-    ) as harness:
+    async with open_harness(profile="minimal", model="compatible/x", base_url=base_url()) as harness:
 
         async def turn(prompt: str, on_text: OnText) -> str:
             def on_event(event: object) -> None:
                 if isinstance(event, TextDelta):
                     on_text(event.text)
 
-            async with contextlib.aclosing(await harness.agent(max_steps=MAX_STEPS)) as agent:
+            async with harness.agent(
+                instructions=INSTRUCTIONS, tools=FUNCTIONS, max_steps=MAX_STEPS
+            ) as agent:
                 return (await agent.run(prompt, on_event=on_event)).text
 
-        await measure(turn, on_trio)
+        await measure(turn)
 
 
-trio.run(main)
+asyncio.run(main())

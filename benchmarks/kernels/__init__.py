@@ -6,10 +6,13 @@ operations inside `with meter:`. Every listener, setup and cleanup calls `hit`, 
 - emit: `width` plugins listen to one event.
 - waterfall: `width` plugins wrap one async call.
 - load: a plugin with a listener and a cleanup comes and goes. An emit at the end must reach nobody.
+- task: a plugin comes, its task starts to wait, and the plugin goes. Unloading waits for the task to end.
 - swap: a provider is replaced, and its `width` dependents each clean up and start again.
 - memory: `count` plugins, as in load, stay. An emit at the end must reach them all.
 """
 
+import asyncio
+import contextlib
 import gc
 import json
 import sys
@@ -20,6 +23,8 @@ from collections.abc import Awaitable, Callable
 from benchmarks.workloads import KERNEL
 
 _hits = 0
+started: list[Callable[[], object]] = []
+"""What the next `work` calls once it runs."""
 
 
 def hit() -> None:
@@ -40,6 +45,28 @@ def listener() -> Callable[[object], None]:
 async def innermost(*event: object) -> None:
     """The call that a waterfall wraps."""
     hit()
+
+
+async def work(forever: Callable[[], Awaitable[object]]) -> None:
+    """Be a plugin's task: say that it has started, and wait until it is cancelled."""
+    hit()
+    started.pop()()
+    try:
+        await forever()
+    finally:
+        hit()
+
+
+def start_on_asyncio() -> Callable[[], Awaitable[None]]:
+    """Start `work` for a kernel that owns no tasks, and return the cleanup that ends it."""
+    task = asyncio.create_task(work(asyncio.Future))
+
+    async def stop() -> None:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    return stop
 
 
 class Meter:

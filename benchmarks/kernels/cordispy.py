@@ -1,10 +1,10 @@
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from cordispy import Context, plugin
 from cordispy.plugins import events_plugin
 
-from benchmarks.kernels import Meter, hit, listener, measure
+from benchmarks.kernels import Meter, hit, listener, measure, start_on_asyncio, started
 
 
 @plugin(inject=["bus"])
@@ -23,6 +23,11 @@ def provider(ctx: Context, config: None) -> None:
 def dependent(ctx: Context, config: None) -> Callable[[], None]:
     hit()
     return hit
+
+
+@plugin()
+def worker(ctx: Context, config: None) -> Callable[[], Awaitable[None]]:
+    return start_on_asyncio()
 
 
 async def with_bus() -> Context:
@@ -50,6 +55,16 @@ async def load(count: int, width: int, meter: Meter) -> None:
         root.get("bus").emit("ping", 0)
 
 
+async def task(count: int, width: int, meter: Meter) -> None:
+    root = Context()
+    with meter:
+        for _ in range(count):
+            started.append((running := asyncio.Event()).set)
+            fiber = await root.use(worker).wait()
+            await running.wait()
+            await fiber.retire()
+
+
 async def swap(count: int, width: int, meter: Meter) -> None:
     root = Context()
     fiber = root.use(provider)
@@ -71,4 +86,4 @@ async def memory(count: int, width: int, meter: Meter) -> None:
         root.get("bus").emit("ping", 0)
 
 
-asyncio.run(measure(emit, load, swap, memory))
+asyncio.run(measure(emit, load, task, swap, memory))

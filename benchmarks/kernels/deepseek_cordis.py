@@ -3,7 +3,7 @@ from collections.abc import Awaitable, Callable
 
 from deepseek_cordis import Context
 
-from benchmarks.kernels import Meter, hit, innermost, listener, measure
+from benchmarks.kernels import Meter, hit, innermost, listener, measure, start_on_asyncio, started
 
 
 def observer(ctx: Context, config: None) -> Callable[[], None]:
@@ -27,6 +27,10 @@ def provider(ctx: Context, config: None) -> None:
 def dependent(ctx: Context, config: None) -> Callable[[], None]:
     hit()
     return hit
+
+
+def worker(ctx: Context, config: None) -> Callable[[], Awaitable[None]]:
+    return start_on_asyncio()
 
 
 async def emit(count: int, width: int, meter: Meter) -> None:
@@ -56,6 +60,16 @@ async def load(count: int, width: int, meter: Meter) -> None:
         root.emit("ping", 0)
 
 
+async def task(count: int, width: int, meter: Meter) -> None:
+    root = Context()
+    with meter:
+        for _ in range(count):
+            started.append((running := asyncio.Event()).set)
+            fiber = await root.plugin(worker)
+            await running.wait()
+            await fiber.dispose()
+
+
 async def swap(count: int, width: int, meter: Meter) -> None:
     root = Context()
     fiber = await root.plugin(provider)
@@ -76,4 +90,4 @@ async def memory(count: int, width: int, meter: Meter) -> None:
         root.emit("ping", 0)
 
 
-asyncio.run(measure(emit, waterfall, load, swap, memory))
+asyncio.run(measure(emit, waterfall, load, task, swap, memory))

@@ -1,7 +1,7 @@
 import attrs
 import trio
 
-from benchmarks.kernels import Meter, hit, innermost, listener, measure
+from benchmarks.kernels import Meter, hit, innermost, listener, measure, started, work
 from snaffle.kernel import Context, Emit, Next, Waterfall, open_kernel
 
 
@@ -31,6 +31,10 @@ def wrapper(ctx: Context) -> None:
         return await next(event)
 
     ctx.on(Ask, middleware)
+
+
+def worker(ctx: Context) -> None:
+    ctx.spawn(work, trio.sleep_forever)
 
 
 def provider(ctx: Context) -> None:
@@ -69,6 +73,16 @@ async def load(count: int, width: int, meter: Meter) -> None:
             kernel.emit(Ping(0))
 
 
+async def task(count: int, width: int, meter: Meter) -> None:
+    async with open_kernel() as kernel:
+        with meter:
+            for _ in range(count):
+                started.append((running := trio.Event()).set)
+                plugin = await kernel.load(worker)
+                await running.wait()
+                await plugin.unload()
+
+
 async def swap(count: int, width: int, meter: Meter) -> None:
     async with open_kernel() as kernel:
         plugin = await kernel.load(provider)
@@ -89,4 +103,4 @@ async def memory(count: int, width: int, meter: Meter) -> None:
             kernel.emit(Ping(0))
 
 
-trio.run(measure, emit, waterfall, load, swap, memory)
+trio.run(measure, emit, waterfall, load, task, swap, memory)
