@@ -85,6 +85,8 @@ def standing(site: Site, log: Log, use: ToolUse) -> Standing:
     job = next((job for job in site.jobs.of(log.id) if job.call.call_id == id), None)
     if job and job.state == "running":
         return Standing("running", output_of(job), job.id)
+    if job and job.state == "killed":
+        return Standing("stopped", output_of(job))
     end = use.job_end or (end_of(job) if job else None)
     return Standing(end.status, Tail(end.output, end.dropped)) if end else Standing("started")
 

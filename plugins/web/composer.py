@@ -9,6 +9,7 @@ from starlette.responses import Response
 from snaffle.kernel import SnaffleError
 from snaffle.plugins.web.api import folder
 from snaffle.plugins.web.attachments import File, content_of
+from snaffle.plugins.web.conversations import Duplicate
 from snaffle.plugins.web.messages import Body, json, read
 from snaffle.plugins.web.site import Routes, Site
 from snaffle.services.commands import is_command
@@ -32,12 +33,13 @@ class Said(Body, frozen=True):
 
 
 async def say(site: Site, request: Request) -> Response:
-    """Take a message."""
+    """Take a message or a command. A first message that is refused leaves no session behind."""
     said, session = await read(request, Said), request.path_params["session"]
     if is_command(said.text):
         return await _command(site, session, said)
     content = content_of(said.text, said.files, site.mask)
     start_in = None if said.workspace is None else folder(site, said.workspace)
+    duplicate = False
     try:
         async with site.conversations.use(session, said.model, start_in) as conversation:
             agent = conversation.agent
@@ -53,6 +55,8 @@ async def say(site: Site, request: Request) -> Response:
                 can_be_held=True,
                 unless_after=said.unless_after,
             )
+    except Duplicate:
+        duplicate = True
     except SnaffleError:
         if (
             start_in
@@ -61,7 +65,8 @@ async def say(site: Site, request: Request) -> Response:
         ):
             await site.conversations.delete(session)
         raise
-    return json({"session": session, "model": said.model or agent.model, "seq": len(agent.session.events)})
+    model, seq = said.model or agent.model, len(agent.session.events)
+    return json({"session": session, "model": model, "seq": seq, "duplicate": duplicate})
 
 
 async def _command(site: Site, session: str, said: Said) -> Response:

@@ -28,6 +28,10 @@ from snaffle.support.tracebacks import describe
 MAX_WAITING = 100
 
 
+class Duplicate(Exception):
+    """A message that is being sent again had arrived the first time."""
+
+
 @attrs.define(eq=False)
 class Queued:
     """A stored message that waits for its turn, and the reply once `done` is set."""
@@ -154,7 +158,7 @@ class Conversations:
         """Queue a turn. With `steer`, join the running one instead, if there is one, and return None.
 
         Either way the message is on disk when this returns. A sender that got no answer tries again with
-        `unless_after`, the last seq that it knew of, and then a message that did arrive is not taken twice.
+        `unless_after`, the last seq that it knew of, and gets `Duplicate` if the message did arrive.
         """
         if not content:
             raise SnaffleError("The message is empty.")
@@ -163,7 +167,7 @@ class Conversations:
             agent = conversation.agent
             if unless_after is not None and _has_arrived(content, agent, unless_after):
                 await agent.session.flush(sync=True)
-                return None
+                raise Duplicate
             # An idle session always takes one, whose turn clears what an earlier process left waiting.
             if conversation.busy and len(agent.session.history.queued) >= MAX_WAITING:
                 raise HTTPException(429, f"At most {MAX_WAITING} messages can wait in a session.")
@@ -347,8 +351,9 @@ class Conversations:
 
 
 def _has_arrived(content: Sequence[Content], agent: Agent, after: int) -> bool:
+    """Only the first block counts, as a file that the text names may have changed since."""
     since = agent.session.events[after:]
     taken_back = {event.queued for event in since if type(event) is UserUnqueued}
     return any(
-        type(e) is UserQueued and e.content == tuple(content) and e.seq not in taken_back for e in since
+        type(e) is UserQueued and e.content[0] == content[0] and e.seq not in taken_back for e in since
     )

@@ -14,6 +14,8 @@ from snaffle.services.cards import Card, TerminalCard
 from snaffle.services.content import text_of
 from snaffle.services.jobs import Job, JobEnded, Jobs
 from snaffle.services.log import PluginEvent
+from snaffle.services.sessions import Session
+from snaffle.services.store import StoreError
 
 JOB_END = "web/job-end"
 
@@ -64,8 +66,13 @@ class Background:
         if agent and from_browser.get():
             with contextlib.suppress(SnaffleError):  # The session, or this plugin, has closed.
                 agent.session.append(PluginEvent(JOB_END, msgspec.to_builtins(end_of(job))), self._ctx.name)
-                self._ctx.spawn(agent.session.flush)
+                self._ctx.spawn(_store, agent.session)
         self._activity.touch()
+
+
+async def _store(session: Session) -> None:
+    with contextlib.suppress(StoreError):  # The session's next flush tries again.
+        await session.flush()
 
 
 def end_of(job: Job) -> JobEnd:

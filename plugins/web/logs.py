@@ -39,10 +39,9 @@ from snaffle.services.log import (
 )
 from snaffle.services.sessions import Deleted, Logged, Sessions
 from snaffle.services.tools.call import BACKGROUND
+from snaffle.services.undo import WRITES
 from snaffle.support.threads import in_thread
 
-WRITES = "undo/writes"
-"""The plugin event which says that a turn may change files."""
 FOLLOW_SECONDS = 0.1
 """The pause between reads of the store. Our own events come sooner, on the bus."""
 
@@ -118,8 +117,8 @@ class Log:
         self.reading, self.pricing = trio.Lock(), trio.Lock()
         self._ahead: dict[int, SessionEvent] = {}
         self._place = 0, 0
-        self._prompts = 0
-        self._prompt = 0
+        self._prompt_count = 0
+        self._prompt_turn = 0
         """The turn in which the latest prompt was given."""
         self._writes = False
 
@@ -138,7 +137,7 @@ class Log:
     @property
     def has_turn(self) -> bool:
         """Whether any turn has not been undone."""
-        return self._prompts > len(self.undone)
+        return self._prompt_count > len(self.undone)
 
     def is_undone(self, seq: int) -> bool:
         """Say whether an event is part of a turn that was taken back."""
@@ -160,12 +159,12 @@ class Log:
                 self._place, self.in_turn, self.ending = (event.turn, 0), True, None
                 self.redoable = 0
                 if not event.continues:
-                    self._prompt, self._writes = event.turn, False
-                    self._prompts += 1
+                    self._prompt_turn, self._writes = event.turn, False
+                    self._prompt_count += 1
             case TurnEnd():
                 self.in_turn, self.ending = False, event
                 if self._writes and event.reason != "paused":
-                    self.wrote[event.seq] = self._prompt
+                    self.wrote[event.seq] = self._prompt_turn
             case PluginEvent(name) if name == WRITES:
                 self._writes = True
             case StepStart():

@@ -139,10 +139,18 @@ def compact(value: object) -> str:
 
 
 def diff_lines(diff: str) -> list[tuple[str, str]]:
-    """Give each line its kind. `--- a` names a file only before the first hunk: after it, it is a change."""
+    """Give each line its kind. `--- a` names a file only before its first hunk: after it, it is a change."""
     lines = diff.removesuffix("\n").split("\n")
-    named = len(lines) > 1 and lines[0].startswith("--- ") and lines[1].startswith("+++ ")
-    return [(_DIFF_LINES.get(line[:1], "same"), line) for line in lines[2 if named else 0 :]]
+    in_header = len(lines) > 1 and lines[0].startswith("--- ") and lines[1].startswith("+++ ")
+    kinds = []
+    for line in lines:
+        if line.startswith("diff --git "):
+            in_header = True
+            kinds.append(("file", line.rpartition(" b/")[2]))
+        elif not (in_header and line.startswith(("--- ", "+++ ", "index "))):
+            kinds.append((_DIFF_LINES.get(line[:1], "same"), line))
+            in_header = in_header and not line.startswith(("@", "+", "-", " "))
+    return kinds
 
 
 def image_url(image: Image) -> str:

@@ -22,7 +22,8 @@ async function perform(element, body, form) {
   try {
     const answer = await api(method, path, body);
     // The stream may have taken the element out of the page by now, so this does not wait for "answered".
-    for (const field of $$("[data-keep]", element.closest(".approval") ?? element)) fill(field, field.defaultValue);
+    const settled = body.choice === "later" ? [] : $$("[data-keep]", element.closest(".approval") ?? element);
+    for (const field of settled) fill(field, field.defaultValue);
     form?.closest("dialog")?.close();
     for (const secret of form ? $$("[type=password]", form) : []) secret.value = "";
     const announce = () => element.dispatchEvent(new CustomEvent("answered", { bubbles: true, detail: answer }));

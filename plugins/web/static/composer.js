@@ -25,7 +25,8 @@ function hint() {
 function setFiles(wanted) {
   files = wanted;
   const chips = files.map((file) => {
-    const chip = Object.assign(document.createElement("button"), { type: "button", textContent: file.name });
+    const chip = Object.assign(document.createElement("button"), { type: "button" });
+    chip.append(Object.assign(document.createElement("span"), { textContent: file.name }));
     chip.ariaLabel = chip.title = `Remove ${file.name}`;
     chip.onclick = () => setFiles(files.filter((other) => other !== file));
     if (/\.(png|jpe?g|gif|webp)$/i.test(file.name)) {
@@ -105,9 +106,13 @@ async function deliver(body) {
       const answer = await api("POST", `/ui/sessions/${attempt.id}/say`, { ...body, unless_after });
       remember("attempt", null);
       if (session) acknowledged = answer.seq;
+      if (answer.duplicate && !tries) toast("That message had already arrived, so it was not sent again.");
       return answer;
     } catch (error) {
-      if (error.status) throw error;
+      if (error.status) {
+        if (unless_after === null) remember("attempt", null);
+        throw error;
+      }
       if (tries === 2) throw new Error(`${error.message} Send the message again: it will not run twice.`);
       await new Promise((resolve) => setTimeout(resolve, 500));
     }

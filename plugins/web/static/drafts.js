@@ -4,12 +4,15 @@ import { $$, on } from "./dom.js";
 
 const prefix = `draft ${document.body.dataset.session} `;
 
-export const recall = (name) => localStorage.getItem(prefix + name);
+// Two tabs may each have a draft of their own. A tab with none takes the latest of any tab.
+export const recall = (name) => sessionStorage.getItem(prefix + name) ?? localStorage.getItem(prefix + name);
 
 export function remember(name, text) {
-  localStorage.removeItem(prefix + name);
+  const key = prefix + name;
+  if (localStorage.getItem(key) === sessionStorage.getItem(key)) localStorage.removeItem(key);
+  sessionStorage.removeItem(key);
   try {
-    if (text !== null) localStorage.setItem(prefix + name, text);
+    if (text !== null) for (const storage of [sessionStorage, localStorage]) storage.setItem(key, text);
   } catch {
     // The storage is full. The text is still in its field, and can be sent.
   }
@@ -20,11 +23,14 @@ export function fill(field, text) {
   remember(field.dataset.keep, text === field.defaultValue ? null : text);
 }
 
-// Fills the fields that have a draft. With `all`, the others go back to their defaults.
-export function restore(all) {
-  for (const field of $$("[data-keep]")) {
-    const text = recall(field.dataset.keep) ?? (all ? field.defaultValue : field.value);
-    if (field.value !== text) field.value = text;
+const restored = new WeakSet();
+
+// Gives each field that is new to the page its draft.
+export function restore() {
+  for (const field of $$("[data-keep]").filter((field) => !restored.has(field))) {
+    restored.add(field);
+    const text = recall(field.dataset.keep) ?? field.value;
+    if (text !== field.defaultValue) fill(field, text);
   }
 }
 
@@ -37,9 +43,13 @@ export const rememberFiles = async (files) =>
 
 on("input", "[data-keep]", (field) => fill(field, field.value));
 on("answered", "#delete", () => {
-  for (const key of Object.keys(localStorage)) if (key.startsWith(prefix)) localStorage.removeItem(key);
+  for (const storage of [sessionStorage, localStorage]) {
+    for (const key of Object.keys(storage)) if (key.startsWith(prefix)) storage.removeItem(key);
+  }
   rememberFiles([]);
 });
-addEventListener("storage", ({ key }) => key?.startsWith(prefix) && restore(true));
-addEventListener("pageshow", ({ persisted }) => persisted && restore(true));
+addEventListener("pageshow", ({ persisted }) => {
+  if (!persisted) return;
+  for (const field of $$("[data-keep]")) field.value = recall(field.dataset.keep) ?? field.defaultValue;
+});
 restore();

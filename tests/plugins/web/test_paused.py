@@ -1,6 +1,9 @@
+import base64
+
 import trio
 
 from snaffle.plugins.context import ask_user
+from snaffle.services.llm import ModelError
 from snaffle.testing import call
 from tests.plugins.web.rig import NO_LOCAL, ask_first, open_rig
 
@@ -39,3 +42,21 @@ async def test_an_open_question_can_be_put_off():
             await rig.ok("POST", f"{path}/resume", answers={asked["call_id"]: "Ada"})
             assert (await stream.until("tool/result"))["content"][0]["text"] == "Ada"
             await stream.until("turn/end", reason="completed")
+
+
+async def test_a_failed_turn_goes_on_with_no_new_message_and_a_finished_one_does_not():
+    def fail(request):
+        raise ModelError("No credit.")
+
+    async with open_rig([fail, "Done."]) as rig:
+        path = f"/api/sessions/{(id := await rig.session())}/resume"
+        await rig.refused("POST", path, 409)
+        files = [{"name": "a.txt", "data": base64.b64encode(b"One.").decode()}]
+        assert (await rig.say(id, "Read it.", files=files, wait=True))["reason"] == "error"
+        assert (await rig.ok("POST", path, wait=True))["text"] == "Done."
+        await rig.refused("POST", path, 409)
+        [said] = await rig.events(id, "user/message")
+    assert [block["text"] for block in said["content"]] == [
+        "Read it.",
+        '\n\n<file name="a.txt">\nOne.\n</file>',
+    ]

@@ -41,7 +41,14 @@ def test_what_is_typed_outlasts_its_tab(open_ui, model):
     expect(page.get_by_label("Your answer")).to_have_value("Os")
     page.get_by_label("Your answer").press("Escape")
     expect(page.locator("#message")).to_have_value("And a hotel.\n\nHalf a thou")
-    expect(reopen(page).locator("#message")).to_have_value("And a hotel.\n\nHalf a thou")
+    page = reopen(page)
+    expect(page.locator("#message")).to_have_value("And a hotel.\n\nHalf a thou")
+    other = page.context.new_page()
+    other.goto(page.url)
+    ready(other)
+    other.locator("#message").fill("Another tab's.")
+    page.reload()
+    expect(page.locator("#message")).to_have_value("And a hotel.\n\nHalf a thou")
 
 
 def test_a_new_session_runs_where_its_page_says(open_ui, model, tmp_path):
@@ -97,6 +104,7 @@ def test_a_message_runs_once_despite_a_double_click_or_a_lost_response(open_ui, 
     expect(page.locator(".toast")).to_contain_text("it will not run twice")
     page.reload()
     say(page, "Second.")
+    expect(page.locator(".toast")).to_contain_text("had already arrived")
     idle(page)
     page.locator("#message").fill("Third.")
     box = page.get_by_role("button", name="Send").bounding_box()
@@ -268,7 +276,7 @@ def test_a_plan_is_accepted_and_its_changes_are_shown_undone_and_redone(open_ui,
     assert not (written := tmp_path / "a.txt").exists()
     press(page, "Accept")
     press(page, "Show changes")
-    expect(page.locator("#output .added").last).to_have_text("+<one>")
+    expect(page.locator("#output :is(.file, .added)")).to_have_text(["a.txt", "+<one>"])
     expect(page.get_by_label("Plan", exact=True)).not_to_be_checked()
     expect(page.locator("#meter")).to_contain_text("$0.08")
     press(page, "Undo")
@@ -289,6 +297,8 @@ def test_an_approval_waits_for_another_server_and_can_be_kept(open_ui, model, tm
     say(page, "Greet them.")
     press(page, "Later")
     expect(page.locator(".note.paused")).to_be_visible()
+    say(page, "/model compatible/y")
+    expect(page.locator("#output")).to_contain_text("compatible/y")
     page.server.terminate()
     page.server.wait()
     page = open_ui(GREET, rules)
@@ -299,6 +309,7 @@ def test_an_approval_waits_for_another_server_and_can_be_kept(open_ui, model, tm
     page.get_by_role("button", name="Always allow").click()
     expect(page.locator(".reply")).to_have_text("Done.")
     expect(page.locator(".tool.done")).to_have_count(3)
+    assert model.requests[-1].body["model"] == "y"
 
 
 def test_the_calls_that_a_tool_makes_are_shown_inside_it(open_ui, model, tmp_path):
