@@ -117,7 +117,7 @@ def test_the_workspace_tools_cards_and_approvals(open_ui, model, tmp_path, tmp_p
     expect(read.locator(".listing pre")).to_have_text(["1", "total = int(1.9)"])
     expect(edit.locator(".added")).to_have_text("+total = round(1.9)")
     expect(bash.get_by_role("img", name="failed")).to_be_visible()
-    expect(bash.locator(".ansi-1, .exit")).to_have_text(["red", "exit status 3"])
+    expect(bash.locator(".terminal")).to_have_text(f"{command} red exit status 3")
 
 
 def test_questions_and_the_way_to_a_subagent(open_ui, model):
@@ -225,7 +225,7 @@ def test_a_lost_connection_resumes(open_ui, model):
         page.wait_for_timeout(50)
     page.unroute("**/*")
     expect(page.locator("#transcript > *")).to_contain_text(["Go.", "Asking.", "Hello, Ada!", "Done."])
-    expect(page.locator("#transcript > *")).to_have_count(4)
+    expect(page.locator("#transcript > :not(.turn)")).to_have_count(4)
     expect(page.locator("#offline")).to_be_hidden()
 
 
