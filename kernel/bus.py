@@ -33,6 +33,7 @@ class Bus:
     def __init__(self) -> None:
         self.listeners: dict[type[Event], dict[Listener, None]] = {}
         self._sorted: dict[type[Event], tuple[Listener, ...]] = {}
+        self._behind: dict[Gate, dict[type[Event], tuple[Listener, ...]]] = {}
 
     def add(self, scope: Scope, event: type[Event], fn: Callable[..., Any]) -> Listener:
         """Register a listener, or raise `PluginError` if it could never work."""
@@ -48,7 +49,7 @@ class Bus:
             )
         listener = Listener(scope, "listener", event.event_name, self._remove, event.gate, event=event, fn=fn)
         self.listeners.setdefault(event, {})[listener] = None
-        self._sorted.pop(event, None)
+        self._changed(event)
         return listener
 
     def _remove(self, listener: Listener) -> None:
@@ -56,7 +57,12 @@ class Bus:
         del self.listeners[listener.event][listener]
         if not self.listeners[listener.event]:
             del self.listeners[listener.event]
-        self._sorted.pop(listener.event, None)
+        self._changed(listener.event)
+
+    def _changed(self, event: type[Event]) -> None:
+        self._sorted.pop(event, None)
+        if event.gate:
+            self._behind.pop(event.gate, None)
 
     def in_order(self, event: type[Event]) -> tuple[Listener, ...]:
         """Return an event's listeners in the order of the tree, where a reloaded plugin keeps its place."""
@@ -69,14 +75,17 @@ class Bus:
     def forget_order(self) -> None:
         """Sort again at the next dispatch, as plugins have changed places."""
         self._sorted.clear()
+        self._behind.clear()
 
     def behind(self, gate: Gate) -> dict[type[Event], tuple[Listener, ...]]:
         """Return the listeners of each event that has this gate."""
-        return {event: self.in_order(event) for event in self.listeners if event.gate and event.gate == gate}
+        if gate not in self._behind:
+            self._behind[gate] = {each: self.in_order(each) for each in self.listeners if each.gate == gate}
+        return self._behind[gate]
 
     def emit(self, event: Emit) -> None:
         """Call each observer, and report those that raise."""
-        for listener in self.in_order(type(event)):
+        for listener in self._sorted.get(type(event)) or self.in_order(type(event)):
             try:
                 listener.fn(event)
             except BaseException as error:

@@ -65,6 +65,8 @@ class FileWriter:
         """What the first write starts with, once any torn line is cut. None after that write."""
         self._folders: Sequence[Path] = (self._path.parent, *store.unsynced)
         self._lost: str | None = None
+        self._synced = False
+        """Nothing has been written since the last sync."""
 
     def is_empty(self) -> bool:
         """Say whether the log has no line yet."""
@@ -85,6 +87,9 @@ class FileWriter:
         if self._lost:
             raise StoreError(self._lost)
         try:
+            if sync and self._synced and not lines and title is None:
+                return
+            self._synced = False
             if sync or sum(map(len, lines)) > _LARGE:
                 await in_thread(self._write, lines, sync, title)
             else:
@@ -112,7 +117,7 @@ class FileWriter:
             self._keep_title(title, sync)
         if sync:
             self._sync()
-        self._size, self._mend = end, None
+        self._size, self._mend, self._synced = end, None, sync
 
     def _sync(self) -> None:
         try:

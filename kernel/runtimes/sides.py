@@ -4,8 +4,10 @@ import abc
 import collections
 import contextlib
 import contextvars
+import math
 import queue
 import threading
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
@@ -77,6 +79,14 @@ class Side(abc.ABC):
                 self._mail_due = False
                 self._mail.clear()
                 raise
+
+    def leave(self, job: Job) -> None:
+        """Like `notify`, but wake nobody. The job goes with the next post, or when a `Courier` sends it."""
+        self._mail.append(job)
+
+    def has_mail_left(self) -> bool:
+        """Say whether a job is waiting, with no wake-up on its way."""
+        return bool(self._mail) and not self._mail_due
 
     def notify(self, job: Job) -> None:
         """Like `post`, for news that nobody misses if this side has ended."""
@@ -170,6 +180,29 @@ class TrioSide(Side):
         context = contextvars.copy_context()
         context.run(thread_waiter.set, trio.lowlevel.current_task())
         return context
+
+
+class Courier(trio.abc.Instrument):
+    """Sends the jobs that trio's thread has left for a side, once trio is about to sleep.
+
+    Two threads that run at once fight over the interpreter's lock, which costs more than most jobs do.
+    """
+
+    PATIENCE = 0.002
+    """Seconds after which the jobs go although trio is still busy."""
+
+    def __init__(self, to: Side) -> None:
+        self._to = to
+        self._due = math.inf
+
+    def before_io_wait(self, timeout: float) -> None:
+        if not self._to.has_mail_left():
+            self._due = math.inf
+        elif timeout or (now := time.monotonic()) >= self._due:
+            self._due = math.inf
+            self._to.notify(lambda: None)
+        else:
+            self._due = min(self._due, now + self.PATIENCE)
 
 
 def _closed() -> Unloaded:

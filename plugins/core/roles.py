@@ -19,7 +19,7 @@ from snaffle.services.llm import Llm
 from snaffle.services.log import AgentSetup, AssistantMessage, ToolResult
 from snaffle.services.model_settings import ModelSettings
 from snaffle.services.roles import Role, RoleOptions, Roles, check_type
-from snaffle.services.tools import Call, Tool, ToolError, ToolExpected, Tools, tool
+from snaffle.services.tools import Call, Tool, ToolError, ToolExpected, Tools, as_tool, tool
 
 MAIN = AgentSetup().role
 TRANSFER = "transfer_to_"
@@ -155,7 +155,7 @@ class CastRoles:
             if name not in known and (name in self._seen or not await self._ctx.serial(ToolExpected(name))):
                 raise ConfigError(f'There is no shared tool named "{name}".{suggest(name, known)}')
         own = [
-            _as_tool(each) if isinstance(each, Role) else tool(each)
+            _subagent(each) if isinstance(each, Role) else as_tool(each)
             for each in given
             if not isinstance(each, str)
         ]
@@ -243,7 +243,7 @@ def _transfer(target: Role | str) -> Tool:
     return transfer
 
 
-def _as_tool(role: Role) -> Tool:
+def _subagent(role: Role) -> Tool:
     description = role.description or f"Give a task to the agent {role.name}, and get its report."
 
     @tool(name=role.name, description=description, timeout=math.inf, parallel=True, read_only=True)

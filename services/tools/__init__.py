@@ -1,7 +1,7 @@
 """What a tool is, the contracts of the `tools` and `tool-registry` services, and the events of a call."""
 
 from snaffle.services.tools.call import Call, Outcome, Progress, current_call
-from snaffle.services.tools.definition import Match, Matcher, Tool, ToolError, define_tool, tool
+from snaffle.services.tools.definition import Match, Matcher, Tool, ToolError, as_tool, define_tool, tool
 from snaffle.services.tools.hints import shape_of
 from snaffle.services.tools.pausing import Pause, Resumed
 from snaffle.services.tools.registry import ToolEntry, ToolRegistry
@@ -53,6 +53,7 @@ __all__ = [
     "ToolExpected",
     "ToolRegistry",
     "Tools",
+    "as_tool",
     "current_call",
     "define_tool",
     "json_shape",

@@ -174,5 +174,23 @@ def tool(
     return decorate(fn) if fn else decorate
 
 
+def as_tool(given: Callable[..., Any]) -> Tool:
+    """Return the tool that an entry of `tools=` stands for.
+
+    Reading a function costs as much as a step, and a server gives the same ones to every agent. So a
+    function keeps its tool, which then lasts no longer than it does.
+    """
+    if isinstance(given, Tool):
+        return given
+    if not inspect.isfunction(given):
+        return tool(given)
+    # A wrapper has a copy of its function's attributes, and a function may be renamed between agents.
+    basis = given, given.__name__, given.__doc__
+    read_from, made = getattr(given, "__snaffle_tool__", (None, None))
+    if made is None or made.fault or read_from != basis:
+        vars(given)["__snaffle_tool__"] = basis, (made := tool(given))
+    return made
+
+
 def _blocks(fn: Callable[..., Any]) -> bool:
     return not (inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__))

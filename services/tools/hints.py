@@ -171,6 +171,7 @@ def _unbound_signature(fn: Any) -> tuple[inspect.Signature, Any]:
     return signature.replace(parameters=unbound), inner
 
 
+@functools.lru_cache(maxsize=1024)  # Methods and closures are read anew for each agent.
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     if ":" not in text and "---" not in text:  # It has no sections, so the parser need not be imported.
         return text.strip(), {}

@@ -8,7 +8,7 @@ import attrs
 
 from snaffle.kernel.runtimes.crossing import RULES, Crossing, carried
 from snaffle.services.tools.call import Call, running
-from snaffle.services.tools.definition import Tool, tool
+from snaffle.services.tools.definition import Tool, as_tool
 
 
 async def run_at_home(crossing: Crossing, fn: Callable[[], Any]) -> Any:
@@ -46,7 +46,7 @@ def _carry_tool(given: Tool, crossing: Crossing) -> Tool:
 def _carry_tools(tools: Any, crossing: Crossing) -> Any:
     """A function in `tools=` stands for a tool, and crosses as one."""
     if isinstance(tools, list | tuple) and any(map(callable, tools)):
-        tools = [tool(each) if callable(each) and not isinstance(each, Tool) else each for each in tools]
+        tools = [as_tool(each) if callable(each) else each for each in tools]
     return crossing.carry(tools)
 
 

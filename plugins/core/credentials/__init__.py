@@ -46,7 +46,11 @@ class LocalCredentials(Service):
         return _exported(variable) or value_of(self._keys.find(variable)) or None
 
     def key_for(self, variable: str, url: str) -> str | None:
-        if not _exported(variable) and isinstance(key := self._keys.find(variable), Key) and not key.origins:
+        exported = _exported(variable)
+        stored = "" if exported else self._keys.find(variable)
+        if not (exported or stored):
+            return None
+        if isinstance(stored, Key) and not stored.origins:
             self._keys.bind(variable, [url])
         self._current()  # Learn the key now: an answer may quote it after it has been replaced.
         return None if self.withheld(variable, url) else self.get(variable)

@@ -151,10 +151,14 @@ class _Remote:
 
         refused = self.settings.refuses or ()
         refuse(request, [name for name in refused if name != "documents"])
-        if "documents" in refused and any(
-            isinstance(b, Document) for m in request.messages for b in m.content
-        ):
-            raise HistoryRefused(f"{request.model} does not take PDFs.", "documents")
+        if "documents" in refused:
+            checked = request.memo.get(Document, ())  # So that a step looks only at its new messages.
+            start = len(checked) if request.messages[: len(checked)] == checked else 0
+            if any(
+                isinstance(block, Document) for each in request.messages[start:] for block in each.content
+            ):
+                raise HistoryRefused(f"{request.model} does not take PDFs.", "documents")
+            request.memo[Document] = tuple(request.messages)
 
     def _toolset(self, request: Request) -> "Toolset":
         """A gateway passes schemas on, so the model's name counts as well as the provider."""

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 
 import attrs
 
@@ -40,11 +40,14 @@ class Enforcer:
         self._priced: set[str] = set()
         """The models that are known to have a price."""
 
-    async def before_step(self, event: PreStep) -> TurnEnd | None:
-        """End the turn if any budget over it is spent."""
-        for _, budget, account in self._limits(event.agent):
+    def before_step(self, event: PreStep) -> Awaitable[TurnEnd | None] | None:
+        """End the turn if any budget over it is spent. Without a budget there is nothing to await."""
+        return self._check(event.agent) if any(self._limits(event.agent)) else None
+
+    async def _check(self, agent: Agent) -> TurnEnd | None:
+        for _, budget, account in self._limits(agent):
             if budget.cost is not None:
-                await self._price(event.agent.model, account)
+                await self._price(agent.model, account)
                 if account.cost >= budget.cost:
                     return _spent(f"${budget.cost:g}", f"${account.cost:.4g}")
             if budget.tokens is not None and account.tokens >= budget.tokens:

@@ -37,7 +37,7 @@ class TurnStream(Generic[T_co]):
         self._source, self._crossing, self._finish = source, crossing, finish
         self._batch: deque[StreamEvent] = deque()
         self._more = asyncio.Event()
-        self._wake = partial(crossing.away.notify, self._more.set)
+        self._wake = partial(crossing.away.leave, self._more.set)
 
     @property
     def reply(self) -> Reply[T_co] | None:

@@ -17,7 +17,7 @@ import trio
 from snaffle.kernel import Event, SnaffleError
 from snaffle.kernel.runtimes.crossing import Crossing, Held
 from snaffle.kernel.runtimes.loop import LoopSide, to_loop
-from snaffle.kernel.runtimes.sides import Runtimes, TrioSide, using_runtimes
+from snaffle.kernel.runtimes.sides import Courier, Runtimes, TrioSide, using_runtimes
 from snaffle.services.tools import Call, run_at_home
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ async def open_in_trio(
         await closing.wait()
 
     def run() -> None:
-        trio.run(main)
+        trio.run(main, instruments=[Courier(host)])
         host.notify(ended.set)
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=[run], name="snaffle", daemon=True)
