@@ -6,9 +6,14 @@ system task that catches whatever comes out of it.
 """
 
 import contextvars
+import functools
+import inspect
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import trio
+
+from snaffle.kernel.errors import PluginError
 
 Job = Callable[[], Awaitable[None]]
 
@@ -31,7 +36,7 @@ class PluginNursery:
     def start_soon(self, job: Job, name: str) -> None:
         """Start a child, with a copy of the caller's context variables."""
         if self.nursery:
-            self.nursery.start_soon(job, name=name)
+            trio.Nursery.start_soon(self.nursery, job, name=name)  # A job catches its own exceptions.
         else:
             self._queued.append((contextvars.copy_context(), job, name))
 
@@ -57,6 +62,8 @@ class PluginNursery:
         try:
             async with trio.open_nursery() as self.nursery:
                 self.nursery.cancel_scope.shield = True
+                for method in (self.nursery.start_soon, self.nursery.start):
+                    setattr(self.nursery, method.__name__, functools.partial(_start_guarded, method))
                 self._start_queued()
                 try:
                     await self._closed.wait()
@@ -69,4 +76,27 @@ class PluginNursery:
                 self.nursery.cancel_scope.cancel()
         except BaseException as raised:
             error = raised
+        del vars(self.nursery)["start_soon"], vars(self.nursery)["start"]  # They refer back to it.
         on_end(error)
+
+
+def _start_guarded(start: Callable[..., Any], async_fn: Any, *args: object, name: object = None) -> Any:
+    """Start a child whose exception has a `repr`. trio asks for that, and ends the whole run if it raises."""
+
+    def guarded(*args: object, **keywords: object) -> Any:
+        pending = async_fn(*args, **keywords)
+        return _with_printable_error(pending) if inspect.isawaitable(pending) else pending
+
+    # What is no async function is left for trio to refuse.
+    return start(guarded if callable(async_fn) else async_fn, *args, name=async_fn if name is None else name)
+
+
+async def _with_printable_error(pending: Awaitable[object]) -> None:
+    try:
+        await pending
+    except BaseException as error:
+        try:
+            repr(error)
+        except BaseException:
+            raise PluginError(f"A task raised {type(error).__name__}, whose repr() fails.") from error
+        raise

@@ -36,16 +36,20 @@ class Unprintable:
 
 
 @pytest.mark.parametrize("kind", [RuntimeError, SystemExit])
-@pytest.mark.parametrize("how", ["spawn", "start_soon"])
+@pytest.mark.parametrize("how", ["spawn", "start_soon", "start"])
 async def test_law_22_whatever_a_task_raises_fails_its_plugin_and_not_the_host(kernel, how, kind):
-    error = kind("failed", Unprintable() if how == "spawn" else "trio itself calls repr on this")
+    error = kind("failed", Unprintable())
 
-    async def crash():
+    async def crash(task_status=trio.TASK_STATUS_IGNORED):
+        task_status.started()
         await trio.sleep(1)
         raise error
 
-    def plugin(ctx: Context, nursery: trio.Nursery):
-        (ctx.spawn if how == "spawn" else nursery.start_soon)(crash)
+    async def plugin(ctx: Context, nursery: trio.Nursery):
+        if how == "start":
+            await nursery.start(crash)
+        else:
+            (ctx.spawn if how == "spawn" else nursery.start_soon)(crash)
 
     handle = await kernel.load(plugin)
     await trio.sleep(2)
