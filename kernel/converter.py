@@ -264,8 +264,8 @@ def _record(kind: Any, converter: cattrs.Converter) -> Hook:
             return raw
         if not isinstance(raw, Mapping):
             raise _WrongKind(_KINDS[Mapping], raw)
-        if hasattr(cls, "from_config"):  # The class reads its own keys, and may call `convert` for its parts.
-            return cls.from_config(raw)
+        if hasattr(cls, "from_snaffle_config"):  # It reads its own keys, and may `convert` its parts.
+            return cls.from_snaffle_config(raw)
         if getattr(cls, "model_config", {}).get("extra") != "allow":
             for key in raw:
                 if key not in fields:

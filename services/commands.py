@@ -32,9 +32,10 @@ class Commands(Protocol):
             commands.register("where", "Show the workspace.", where)
     """
 
-    def register(self, name: str, help: str, run: RunCommand) -> Handle:
+    def register(self, name: str, help: str, run: RunCommand, *, fallback: bool = False) -> Handle:
         """Add `/name` until the handle is undone or the calling plugin unloads.
 
+        A `fallback` does not take the name: it gives way while another command has it.
         Raises `PluginError` if the name is taken, or is not one that `parse_command` would find.
         """
 

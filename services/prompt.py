@@ -10,9 +10,6 @@ from snaffle.services.log import Section, ToolSchema
 SectionText = str | Callable[[Agent], str | None]
 """Fixed text, or a function that is called at each step and may return None to say nothing."""
 
-ToolChoice = Callable[[Agent, tuple[ToolSchema, ...]], tuple[ToolSchema, ...]]
-"""Gets the tools that an agent would be offered at its next step, and returns those to offer."""
-
 
 class Prompt(Protocol):
     """Puts together what the model is told before the conversation. Plugins add sections to it:
@@ -25,13 +22,6 @@ class Prompt(Protocol):
         """Add to the system prompt, until the handle is undone or the calling plugin is unloaded.
 
         An implementation learns who is calling from `for_plugin`, as `snaffle.Service` describes.
-        """
-
-    def narrow(self, choose: ToolChoice, *, order: int = 0) -> Handle:
-        """Let `choose` leave tools out of each step's offer, until the calling plugin is unloaded.
-
-        What is left out can still be called: to forbid a tool, use `Tools.restrict`. Choices are made by
-        `order`, and then as they were added. A step is quick if the tuple stays the same object.
         """
 
     def sections(self, agent: Agent) -> tuple[Section, ...]:

@@ -9,7 +9,7 @@ from snaffle import Context, Prompt, Tools
 from snaffle.kernel import Handle
 from snaffle.services.agents import Agent
 from snaffle.services.log import Section, ToolSchema
-from snaffle.services.prompt import SectionText, ToolChoice
+from snaffle.services.prompt import SectionText
 
 
 @dataclass
@@ -32,7 +32,6 @@ class TaggedPrompt:
     caller: Context
     offered: Tools
     parts: list[Part] = field(default_factory=list)
-    choices: list[tuple[int, ToolChoice]] = field(default_factory=list)
 
     gate_methods = ()  # No method here makes its caller a policy, so tool calls need not wait for one.
 
@@ -46,13 +45,6 @@ class TaggedPrompt:
         self.parts.append(part)
         return handle
 
-    def narrow(self, choose: ToolChoice, *, order: int = 0) -> Handle:
-        handle = self.caller.register(
-            lambda: self.choices.remove((order, choose)), "choice of tools", self.caller.name
-        )
-        self.choices.append((order, choose))
-        return handle
-
     def sections(self, agent: Agent) -> tuple[Section, ...]:
         return tuple(
             Section(part.name, f"<{tag(part.name)}>\n{text}\n</{tag(part.name)}>", part.owner)
@@ -61,10 +53,7 @@ class TaggedPrompt:
         )
 
     def tools(self, agent: Agent) -> tuple[ToolSchema, ...]:
-        offered = self.offered.schemas(agent)
-        for _, choose in sorted(self.choices, key=lambda choice: choice[0]):
-            offered = choose(agent, offered)
-        return offered
+        return self.offered.schemas(agent)
 
 
 def tag(name: str) -> str:

@@ -25,8 +25,7 @@ class BriefRegistry:
 
     def add(self, entry: ToolEntry) -> ToolEntry | None:
         for other in self._brief:
-            apart = entry.agent and other.agent and entry.agent is not other.agent
-            if other.tool.name == entry.tool.name and not apart:
+            if entry.clashes(other):
                 return other
         sentence = re.split(r"(?<=[.!?])\s|\n\n", entry.schema.description, maxsplit=1)[0]
         schema = msgspec.structs.replace(entry.schema, description=sentence)
@@ -43,7 +42,9 @@ class BriefRegistry:
         return next((entry for entry in self.offered(agent) if entry.tool.name == name), None)
 
     def offered(self, agent: Agent | None) -> Sequence[ToolEntry]:
-        return [entry for entry in self.entries() if entry.agent in (None, agent)]
+        shared_then_own = [entry for whose in (None, agent) for entry in self._brief if entry.agent is whose]
+        by_name = {entry.tool.name: self._brief[entry] for entry in shared_then_own}
+        return [by_name[name] for name in sorted(by_name)]
 
 
 def apply(ctx: Context) -> None:

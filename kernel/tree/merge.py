@@ -99,7 +99,13 @@ def _insert(rows: dict[str, Row], entries: list[Any], place: Origin, group: str 
 
 
 def _add(rows: dict[str, Row], row: Row) -> None:
-    if first := rows.get(row.id):
+    if (first := rows.get(row.id)) and first.spare_id and first.name != row.name:
+        moved = attrs.evolve(first, id=first.spare_id, spare_id=None)
+        others = [moved if each is first else each for each in rows.values()]
+        rows.clear()
+        for each in others:
+            _add(rows, each)
+    elif first:
         raise row.origin.at("id").error(
             f'the id "{row.id}" is taken ({first.origin}). Choose another, or change that row with'
             f' "- id: {row.id}" outside "insert".'

@@ -61,6 +61,8 @@ class Row:
     """`origin.at("name")` and `origin.at("config", "key")` say where each value was set."""
     process: bool | Mapping[str, Any] = False
     """Whether it runs in a process of its own, or the options of that process, as written."""
+    spare_id: str | None = None
+    """The id that a profile's row moves to if a patch inserts another plugin under its own."""
 
 
 @attrs.frozen

@@ -15,7 +15,6 @@ from snaffle.plugins.code_mode.signatures import python_names, signature
 from snaffle.services.agents import Agent
 from snaffle.services.cards import GenericCard
 from snaffle.services.log import ToolSchema
-from snaffle.services.prompt import Prompt
 from snaffle.services.tools import Call, ToolEntry, ToolRegistry, Tools, tool
 from snaffle.support.extras import require
 
@@ -92,7 +91,7 @@ class CodeMode:
         }
 
 
-def apply(tools: Tools, registry: ToolRegistry, prompt: Prompt, config: Config) -> None:
+def apply(tools: Tools, registry: ToolRegistry, config: Config) -> None:
     """Offer `run_code`."""
     require("code", "pydantic_monty")
     mode = CodeMode(tools, registry, config)
@@ -102,4 +101,4 @@ def apply(tools: Tools, registry: ToolRegistry, prompt: Prompt, config: Config) 
         present_call=lambda arguments: GenericCard("Python", arguments["code"]),
     )
     tools.register(define(mode.run_code))
-    prompt.narrow(mode.choose, order=_AFTER_SEARCH)
+    tools.narrow(mode.choose, order=_AFTER_SEARCH)

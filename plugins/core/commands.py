@@ -1,5 +1,6 @@
 """The default `commands` service."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,18 +22,21 @@ class CommandRegistry(Service):
 
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
-        self._entries: dict[str, _Entry] = {}
+        self._ordinary: dict[str, _Entry] = {}
+        self._fallbacks: dict[str, _Entry] = {}
+        self._entries = ChainMap(self._ordinary, self._fallbacks)
 
-    def register(self, name: str, help: str, run: RunCommand) -> Handle:
+    def register(self, name: str, help: str, run: RunCommand, *, fallback: bool = False) -> Handle:
         """Add `/name` for as long as the calling plugin is loaded."""
         if parse_command(f"/{name}") != (name, ""):
             raise PluginError(
                 f'{self.owner.name}: name a command in lower case, with no slash, not "{name}".'
             )
-        if taken := self._entries.get(name):
+        entries = self._fallbacks if fallback else self._ordinary
+        if taken := entries.get(name):
             raise PluginError(f"{self.owner.name} and {taken.owner.name} both register /{name}.")
-        handle = self.owner.register(lambda: self._entries.pop(name), "command", f"/{name}")
-        self._entries[name] = _Entry(help, run, self.owner)
+        handle = self.owner.register(lambda: entries.pop(name), "command", f"/{name}")
+        entries[name] = _Entry(help, run, self.owner)
         return handle
 
     def list(self) -> Sequence[SlashCommand]:

@@ -58,4 +58,4 @@ def apply(ctx: Context, llm: Llm, commands: Commands | None) -> None:
 
     ctx.provide(Meter, meter)
     if commands:
-        commands.register("cost", "Show this session's cost, tokens and context.", cost)
+        commands.register("cost", "Show this session's cost, tokens and context.", cost, fallback=True)

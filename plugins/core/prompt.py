@@ -5,7 +5,7 @@ import attrs
 from snaffle.kernel import Context, Handle, PluginError, Service
 from snaffle.services.agents import Agent
 from snaffle.services.log import Section, ToolSchema
-from snaffle.services.prompt import Prompt, SectionText, ToolChoice
+from snaffle.services.prompt import Prompt, SectionText
 from snaffle.services.tools import Tools
 
 
@@ -33,7 +33,6 @@ class SectionedPrompt(Service):
         super().__init__(ctx)
         self._tools = tools
         self._entries: list[_Entry] = []
-        self._choices: list[tuple[int, ToolChoice]] = []
 
     def section(self, name: str, text: SectionText, *, order: int = 0) -> Handle:
         """Add a section that belongs to the calling plugin."""
@@ -48,19 +47,6 @@ class SectionedPrompt(Service):
         self._entries.sort(key=lambda entry: (entry.order, entry.name))
         return handle
 
-    def narrow(self, choose: ToolChoice, *, order: int = 0) -> Handle:
-        """Add a choice of tools that belongs to the calling plugin."""
-        if not (callable(choose) and type(order) is int):
-            raise PluginError(
-                f"{self.owner.name}: narrow() takes a function of the agent and its tools,"
-                " and a whole number for order."
-            )
-        choice = order, choose
-        handle = self.owner.register(lambda: self._choices.remove(choice), "choice of tools", self.owner.name)
-        self._choices.append(choice)
-        self._choices.sort(key=lambda choice: choice[0])
-        return handle
-
     def sections(self, agent: Agent) -> tuple[Section, ...]:
         """Return the sections that have text for this agent."""
         return tuple(
@@ -70,11 +56,8 @@ class SectionedPrompt(Service):
         )
 
     def tools(self, agent: Agent) -> tuple[ToolSchema, ...]:
-        """Offer every tool that the agent can see, less those that plugins leave out."""
-        offered = self._tools.schemas(agent)
-        for _, choose in self._choices:
-            offered = choose(agent, offered)
-        return offered
+        """Offer every tool that the agent can see."""
+        return self._tools.schemas(agent)
 
 
 def apply(ctx: Context, tools: Tools, config: Config) -> None:

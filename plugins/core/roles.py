@@ -83,6 +83,9 @@ class CastRoles:
         cast = self._casts[agent] = _Cast(parts, settings, budget)
         self._play(agent, cast, parts.get(stored.role) or parts[first.name])
 
+    def _gives_way(self, name: str) -> bool:
+        return any(each.fallback and each.tool.name == name for each in self._tools.list())
+
     def _forget(self, event: AgentClosed) -> None:
         self._casts.pop(event.agent, None)
         self._functions.pop(event.agent, None)
@@ -164,7 +167,7 @@ class CastRoles:
         for each in own:
             if each.fault:
                 raise ConfigError(f'The tool "{each.name}" cannot be used: {each.fault}')
-            if each.name in known or names.count(each.name) > 1:
+            if names.count(each.name) > 1 or (each.name in known and not self._gives_way(each.name)):
                 raise ConfigError(f'Two tools are named "{each.name}". Rename yours with @tool(name=...).')
         self._seen.update(names)
         below: set[str] = set()

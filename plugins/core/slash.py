@@ -52,7 +52,7 @@ def apply(ctx: Context, commands: Commands, llm: Llm, tree: Tree) -> None:
         )
 
     commands.register("help", "List the commands.", help)
-    commands.register("jobs", "List the background jobs, or stop one: /jobs stop ID", jobs)
+    commands.register("jobs", "List the background jobs, or stop one: /jobs stop ID", jobs, fallback=True)
     commands.register("model", "Show the model, or change it: /model PROVIDER/NAME", model)
     commands.register("plugins", "List the plugins and their states.", plugins)
 

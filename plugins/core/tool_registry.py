@@ -18,7 +18,8 @@ class Registry:
 
     def add(self, entry: ToolEntry) -> ToolEntry | None:
         name, agent = entry.tool.name, entry.agent
-        rival = self.find(name, agent) if agent else next(iter(self._by_name.get(name, {}).values()), None)
+        namesakes = [self.find(name, agent)] if agent else self._by_name.get(name, {}).values()
+        rival = next((other for other in namesakes if other and entry.clashes(other)), None)
         if not rival:
             self._by_name.setdefault(name, {})[agent] = entry
             self._by_agent.setdefault(agent, {})[name] = entry

@@ -48,7 +48,7 @@ class Config:
     file: Path | None = None
 
     @classmethod
-    def from_config(cls, raw: Mapping[str, Any]) -> Self:
+    def from_snaffle_config(cls, raw: Mapping[str, Any]) -> Self:
         """Check a row's config in whichever shape it has."""
         if isinstance(raw.get("file"), str | Path):
             if others := [key for key in raw if key != "file"]:

@@ -114,10 +114,12 @@ def apply(ctx: Context, tools: Tools, commands: Commands, prompt: Prompt) -> Non
 
     ctx.on(PreExecute, judge)
     ctx.on(Guard, objection)  # The mode may have changed while the call waited for an approval.
-    tools.register(propose, unneeded=_cannot_propose)
+    tools.register(propose, unneeded=_cannot_propose, fallback=True)
     prompt.section("plan", _instructions)
-    commands.register("mode", "Show this session's mode, or change it: /mode NAME", mode)
-    commands.register("plan", "Let the agent only read until you accept its plan: /plan [accept|off]", plan)
+    commands.register("mode", "Show this session's mode, or change it: /mode NAME", mode, fallback=True)
+    commands.register(
+        "plan", "Let the agent only read until you accept its plan: /plan [accept|off]", plan, fallback=True
+    )
 
 
 def _cannot_propose(agent: Agent | None) -> str | None:

@@ -28,6 +28,17 @@ class ToolEntry:
     """The one agent that has it. None if all agents share it."""
     unneeded: Callable[[Agent | None], str | None] | None = None
     """As given to `Tools.register`. `Tools` applies it, so a registry need not."""
+    fallback: bool = False
+    """Whether it is a shared tool that gives way to another of its name."""
+
+    def clashes(self, other: ToolEntry) -> bool:
+        """Say whether a registry must refuse to hold both entries.
+
+        Two agents may each have a tool of one name, and an agent's own tool may hide a fallback.
+        """
+        return self.tool.name == other.tool.name and (
+            self.agent is other.agent or any(not (each.agent or each.fallback) for each in (self, other))
+        )
 
 
 class ToolRegistry(Protocol):
@@ -38,10 +49,7 @@ class ToolRegistry(Protocol):
     """
 
     def add(self, entry: ToolEntry) -> ToolEntry | None:
-        """Keep `entry` and return None. If it clashes with another, keep nothing and return that one.
-
-        Two entries clash if they have one name, unless they belong to two different agents.
-        """
+        """Keep `entry` and return None. If it `clashes` with another, keep nothing and return that one."""
 
     def remove(self, entry: ToolEntry) -> None:
         """Forget an entry that was added."""
@@ -50,7 +58,7 @@ class ToolRegistry(Protocol):
         """Return every entry, of every agent, in order of name."""
 
     def find(self, name: str, agent: Agent | None) -> ToolEntry | None:
-        """Return the entry that a call of `name` by `agent` goes to: the agent's own, or a shared one."""
+        """Return the entry that a call of `name` by `agent` goes to: the agent's own, else a shared one."""
 
     def offered(self, agent: Agent | None) -> Sequence[ToolEntry]:
         """Return the entries to tell this agent's model about, in order of name. It is asked at each step.

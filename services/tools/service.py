@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from snaffle.services.agents import Agent
     from snaffle.services.approval import Answer
 
+ToolChoice = Callable[["Agent", tuple[ToolSchema, ...]], tuple[ToolSchema, ...]]
+"""Gets the tools that an agent would be offered at its next step, and returns those to offer."""
+
 
 @attrs.frozen
 class Listing:
@@ -28,6 +31,8 @@ class Listing:
     hidden: str | None
     """Why the agent cannot call it, or None if it can."""
     schema: ToolSchema
+    fallback: bool = False
+    """Whether it would give way to another tool of its name."""
 
 
 class Tools(Protocol):
@@ -46,15 +51,29 @@ class Tools(Protocol):
         *,
         agent: Agent | None = None,
         unneeded: Callable[[Agent | None], str | None] | None = None,
+        fallback: bool = False,
     ) -> Handle:
         """Offer a tool to every agent, or to `agent` alone. Raises `PluginError` for a faulty one.
 
         `unneeded` is for a helper that only gives an agent its own results, as `job_output` does. It is
         hidden while the function returns a reason, and restrictions do not apply to it.
+
+        A shared tool that is a `fallback` gives way wherever another tool has its name, and returns when
+        that one goes.
         """
 
     def restrict(self, agent: Agent, names: Iterable[str]) -> Handle:
         """Hide all other tools from `agent` and its descendants. The caller then counts as a policy."""
+
+    def narrow(self, choose: ToolChoice, *, order: int = 0) -> Handle:
+        """Let `choose` leave tools out of each step's offer, until the calling plugin is unloaded.
+
+        What is left out can still be called: to forbid a tool, use `restrict`. Choices are made by
+        `order`, and then as they were added. A step is quick if the tuple stays the same object.
+        """
+
+    def narrowed(self, agent: Agent, offered: tuple[ToolSchema, ...]) -> tuple[ToolSchema, ...]:
+        """Return what the choices given to `narrow` leave of a step's offer."""
 
     def guard(self, check: Callable[[Call], Awaitable[str | None] | str | None]) -> Handle:
         """Add a last check of every call. `check(call)`, sync or async, returns a reason to deny, or None."""

@@ -2,6 +2,12 @@
 
 from snaffle.kernel.tree import Row
 
+
+def _yielding(id: str, name: str, disabled: bool = False) -> Row:
+    """Make a row whose id a user's patch may already use. This one then becomes `builtin-ID`."""
+    return Row(id, name, disabled=disabled, spare_id=f"builtin-{id}")
+
+
 STEERING = {"id": "steering", "disabled": False}
 """The override for a front end in which a person types while the agent works."""
 
@@ -12,24 +18,24 @@ _SPINE = (
     Row("llm", "snaffle.plugins.core.llm"),
     Row("approval", "snaffle.plugins.core.approval"),
     Row("jobs", "snaffle.plugins.core.jobs"),
-    Row("tool-registry", "snaffle.plugins.core.tool_registry"),
+    _yielding("tool-registry", "snaffle.plugins.core.tool_registry"),
     Row("tools", "snaffle.plugins.core.tools"),
     Row("prompt", "snaffle.plugins.core.prompt"),
     Row("agent-loop", "snaffle.plugins.core.loop"),
-    Row("roles", "snaffle.plugins.core.roles"),
-    Row("agents", "snaffle.plugins.core.agents"),
+    _yielding("roles", "snaffle.plugins.core.roles"),
+    _yielding("agents", "snaffle.plugins.core.agents"),
     Row("commands", "snaffle.plugins.core.commands"),
     Row("slash", "snaffle.plugins.core.slash"),
-    Row("meter", "snaffle.plugins.core.meter"),
+    _yielding("meter", "snaffle.plugins.core.meter"),
 )
 
 _MODELS = (
     Row("model", "snaffle.plugins.models.default_model"),
     Row("providers", "snaffle.plugins.models.providers"),
     Row("local", "snaffle.plugins.models.local"),
-    Row("replies", "snaffle.plugins.models.replies"),
+    _yielding("replies", "snaffle.plugins.models.replies"),
     Row("retry", "snaffle.plugins.models.retry"),
-    Row("budget", "snaffle.plugins.policies.budget"),  # First, so that a spent budget pays for no summary.
+    _yielding("budget", "snaffle.plugins.policies.budget"),  # First: a spent budget buys no summary.
     Row("compaction", "snaffle.plugins.models.compaction"),
 )
 
@@ -41,36 +47,36 @@ _UPKEEP = (
 # A timeout bounds all retries together. Results go up these rows, so they are masked before they are cut.
 _POLICIES = (
     Row("permissions", "snaffle.plugins.policies.permissions"),
-    Row("steering", "snaffle.plugins.policies.steering", disabled=True),
+    _yielding("steering", "snaffle.plugins.policies.steering", disabled=True),
     Row("timeouts", "snaffle.plugins.policies.timeouts"),
     Row("tool-retry", "snaffle.plugins.policies.tool_retry"),
     Row("result-limits", "snaffle.plugins.policies.result_limits"),
     Row("secrets", "snaffle.plugins.policies.secret_masking"),
     Row("repeated-failures", "snaffle.plugins.policies.repeated_failures"),
-    Row("repeated-results", "snaffle.plugins.policies.repeated_results"),
+    _yielding("repeated-results", "snaffle.plugins.policies.repeated_results"),
     Row("job-tools", "snaffle.plugins.core.job_tools"),
-    Row("tool-search", "snaffle.plugins.context.tool_search"),
+    _yielding("tool-search", "snaffle.plugins.context.tool_search"),
 )
 
 _WORKSPACE = (
-    Row("modes", "snaffle.plugins.policies.modes"),  # First, so that a refusal names plan mode.
+    _yielding("modes", "snaffle.plugins.policies.modes"),  # First, so that a refusal names plan mode.
     Row("fs", "snaffle.plugins.workspace.fs"),
     Row("shell", "snaffle.plugins.workspace.shell"),
     Row("sandbox", "snaffle.plugins.workspace.sandbox"),
     Row("files", "snaffle.plugins.workspace.files"),
     Row("search", "snaffle.plugins.workspace.search"),
     Row("bash", "snaffle.plugins.workspace.bash"),
-    Row("web-fetch", "snaffle.plugins.context.web_fetch"),
+    _yielding("web-fetch", "snaffle.plugins.context.web_fetch"),
     Row("todo", "snaffle.plugins.context.todo"),
     Row("ask-user", "snaffle.plugins.context.ask_user"),
     Row("subagent", "snaffle.plugins.context.subagent"),
     Row("agents-md", "snaffle.plugins.context.agents_md"),
     Row("skills", "snaffle.plugins.context.skills"),
-    Row("mentions", "snaffle.plugins.context.mentions"),
+    _yielding("mentions", "snaffle.plugins.context.mentions"),
 )
 
 # Before the policies, so that a snapshot does not count towards a tool's timeout.
-_UNDO = Row("undo", "snaffle.plugins.workspace.undo", disabled=True)
+_UNDO = _yielding("undo", "snaffle.plugins.workspace.undo", disabled=True)
 
 UNDO = {"id": "undo", "disabled": False, "optional": True}
 """The override with which chat and the web UI turn undo on."""

@@ -124,3 +124,19 @@ async def test_an_installed_package_is_loaded_by_its_entry_point_and_only_when_a
         assert "count_words" not in [schema.name for schema in harness.tools.schemas()]
     async with open_harness(profile="minimal", patches=[package / "patch.yml"]) as harness:
         assert (await harness.tools.call("count_words", {"text": "a b c"})).content[0].text == "3"
+
+
+def test_a_prompt_of_three_methods_will_do(snaffle, tmp_path):
+    (tmp_path / "fixed.py").write_text(
+        "from snaffle import Context, Prompt, Tools\n"
+        "from snaffle.services.log import Section\n"
+        "class Fixed:\n"
+        "    def __init__(self, tools): self.tools = tools.schemas\n"
+        "    def section(self, name, text, *, order=0): pass\n"
+        "    def sections(self, agent): return (Section('fixed', 'Be brief.', 'prompt'),)\n"
+        "def apply(ctx: Context, tools: Tools): ctx.provide(Prompt, Fixed(tools))"
+    )
+    (tmp_path / "fixed.yml").write_text("- {id: prompt, name: ./fixed.py}")
+    with ModelServer(["Aye."]) as server:
+        done = snaffle("run", "--patch", "fixed.yml", "Hello.", server=server)
+    assert (done.stdout, server.requests[0].system) == ("Aye.\n", "Be brief."), done.stderr

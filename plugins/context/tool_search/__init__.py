@@ -18,7 +18,6 @@ import msgspec
 from snaffle.kernel import Context
 from snaffle.services.agents import Agent, AgentOpened
 from snaffle.services.log import PluginEvent, ToolResult, ToolSchema
-from snaffle.services.prompt import Prompt
 from snaffle.services.tools import Call, ToolEntry, ToolRegistry, Tools, tool
 from snaffle.support.threads import in_thread
 
@@ -200,8 +199,8 @@ def _list(found: Iterable[ToolSchema]) -> str:
     return "\n".join(f"{each.name}: {' '.join(each.description[:200].split())}" for each in found)
 
 
-def apply(ctx: Context, tools: Tools, registry: ToolRegistry, prompt: Prompt, config: Config) -> None:
+def apply(ctx: Context, tools: Tools, registry: ToolRegistry, config: Config) -> None:
     """Narrow the offer of each agent that has too many tools."""
     searcher = ToolSearch(ctx, tools, registry, config)
     ctx.on(AgentOpened, searcher.notice)
-    prompt.narrow(searcher.choose)
+    tools.narrow(searcher.choose)

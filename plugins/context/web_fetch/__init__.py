@@ -72,7 +72,7 @@ def apply(ctx: Context, tools: Tools, config: Config) -> None:
         return Ask(reason, unless_allowed=True, covers=f"fetching from {host}")
 
     ctx.on(PreExecute, ask)
-    tools.register(web_fetch)
+    tools.register(web_fetch, fallback=True)
 
 
 def _match(call: Call, patterns: Sequence[str]) -> Match:

@@ -223,7 +223,8 @@ class Steps:
         if type(last := history.messages[-1]) is AssistantMessage:
             # Providers refuse a request that ends in a reply, or take it as the start of their own.
             session.append(UserMessage((_GO_ON if last.finish != "stopped" else CUT,)), "agent")
-        offer = PromptSnapshot(agent.model, tuple(map(_checked, prompt.sections(agent))), prompt.tools(agent))
+        sections = tuple(map(_checked, prompt.sections(agent)))
+        offer = PromptSnapshot(agent.model, sections, self._spine.tools.narrowed(agent, prompt.tools(agent)))
         if not history.holds(offer := self.offer(offer)):
             session.append(offer, "agent")
         session.append(StepStart(history.step + 1), "agent")

@@ -14,6 +14,7 @@ import msgspec
 import trio
 
 from snaffle.kernel import Context, Handle, PluginError, Service, SnaffleError, suggest, ungroup
+from snaffle.plugins.core.tools.fallbacks import Fallbacks
 from snaffle.plugins.core.tools.journal import Journal
 from snaffle.plugins.core.tools.nesting import Siblings
 from snaffle.plugins.core.tools.outcomes import encode, present, with_non_finite
@@ -39,6 +40,7 @@ from snaffle.services.tools import (
 from snaffle.services.tools.call import BACKGROUND, Trace, running
 from snaffle.services.tools.conversion import Converter
 from snaffle.services.tools.schemas import Invalid
+from snaffle.services.tools.service import ToolChoice
 from snaffle.services.tools.stages import POLICY
 from snaffle.support.nesting import MAX_DEPTH, too_deep
 
@@ -67,8 +69,10 @@ class PipelineTools(Service):
     ) -> None:
         super().__init__(ctx)
         self._registry = registry
+        self._fallbacks = Fallbacks(registry)
         self._visibility = Visibility(registry)
         self._pipeline = Pipeline(ctx, policies, jobs, new_trace, self._withdrawn)
+        self._choices: list[tuple[int, ToolChoice]] = []
         self._has_jobs = jobs is not None
         self._new_trace = new_trace
         self._max_parallel = max_parallel
@@ -82,6 +86,7 @@ class PipelineTools(Service):
         *,
         agent: Agent | None = None,
         unneeded: Callable[[Agent | None], str | None] | None = None,
+        fallback: bool = False,
     ) -> Handle:
         plugin = self.owner.name
         if not isinstance(definition, Tool):
@@ -98,14 +103,14 @@ class PipelineTools(Service):
         if definition.background and self._has_jobs:
             parameters["properties"] = {**parameters.get("properties", {}), BACKGROUND: _BACKGROUND}
         schema = ToolSchema(name, well_formed(definition.description), parameters, plugin)
-        entry = ToolEntry(definition, self.owner, schema, agent, unneeded)
-        if rival := self._registry.add(entry):
+        entry = ToolEntry(definition, self.owner, schema, agent, unneeded, fallback and not agent)
+        if rival := self._fallbacks.add(entry):
             raise PluginError(
                 f'{plugin}: a tool named "{name}" is already registered, by {rival.owner.name}.'
             )
 
         def withdraw() -> None:
-            self._registry.remove(entry)
+            self._fallbacks.remove(entry)
             self._visibility.forget(agent)
 
         try:
@@ -127,6 +132,23 @@ class PipelineTools(Service):
         keeper = self.owner.keep(POLICY)
         self._visibility.restrict(restriction)
         return handle
+
+    def narrow(self, choose: ToolChoice, *, order: int = 0) -> Handle:
+        if not (callable(choose) and type(order) is int):
+            raise PluginError(
+                f"{self.owner.name}: narrow() takes a function of the agent and its tools,"
+                " and a whole number for order."
+            )
+        choice = order, choose
+        handle = self.owner.register(lambda: self._choices.remove(choice), "choice of tools", self.owner.name)
+        self._choices.append(choice)
+        self._choices.sort(key=lambda choice: choice[0])
+        return handle
+
+    def narrowed(self, agent: Agent, offered: tuple[ToolSchema, ...]) -> tuple[ToolSchema, ...]:
+        for _, choose in self._choices:
+            offered = choose(agent, offered)
+        return offered
 
     def guard(self, check: Callable[[Call], Any]) -> Handle:
         if not callable(check):
@@ -205,7 +227,13 @@ class PipelineTools(Service):
 
     def list(self, agent: Agent | None = None) -> Sequence[Listing]:
         return [
-            Listing(entry.tool, entry.owner.name, self._visibility.hidden(entry, agent), entry.schema)
+            Listing(
+                entry.tool,
+                entry.owner.name,
+                self._visibility.hidden(entry, agent),
+                entry.schema,
+                entry.fallback,
+            )
             for entry in self._registry.entries()
         ]
 

@@ -243,9 +243,13 @@ def apply(ctx: Context, config: Config, host: Host, sandbox: Sandbox, commands: 
         text = await service.diff(agent, int(argument) if argument else None)
         return text if len(text) <= _MAX_DIFF else f"{text[:_MAX_DIFF]}\n[The rest is too long to show.]"
 
-    commands.register("undo", "Put the files and the conversation back to before the last turn.", undo)
-    commands.register("redo", "Bring back the turn that was undone.", redo)
-    commands.register("diff", "Show what the last turn changed, or another: /diff NUMBER", diff)
+    commands.register(
+        "undo", "Put the files and the conversation back to before the last turn.", undo, fallback=True
+    )
+    commands.register("redo", "Bring back the turn that was undone.", redo, fallback=True)
+    commands.register(
+        "diff", "Show what the last turn changed, or another: /diff NUMBER", diff, fallback=True
+    )
 
 
 def _refs(agent: Agent, start: int) -> tuple[str, str]:

@@ -64,7 +64,7 @@ class _ChildCommands(Service):
         super().__init__(ctx)
         self._outlet = outlet
 
-    def register(self, name: str, help: str, run: Callable[..., Any]) -> Handle:
+    def register(self, name: str, help: str, run: Callable[..., Any], *, fallback: bool = False) -> Handle:
         owner = self.owner
 
         async def serve(line: tuple[RemoteAgent, str]) -> Any:
@@ -72,15 +72,18 @@ class _ChildCommands(Service):
                 return await run(*line)
 
         return self._outlet.offer(
-            owner, "command", name, (name, help), {"": (serve, tuple[RemoteAgent, str])}
+            owner, "command", name, (name, help, fallback), {"": (serve, tuple[RemoteAgent, str])}
         )
 
 
-def _mount_command(remote: Remote, _: Context, commands: Commands, id: str, body: tuple[str, str]) -> Handle:
+def _mount_command(
+    remote: Remote, _: Context, commands: Commands, id: str, body: tuple[str, str, bool]
+) -> Handle:
     async def run(agent: Agent, argument: str) -> Any:
         return await remote.ask(id, (RemoteAgent.of(agent), argument), str)
 
-    return commands.register(*body, run)
+    name, help, fallback = body
+    return commands.register(name, help, run, fallback=fallback)
 
 
 CROSSINGS = {
@@ -89,7 +92,7 @@ CROSSINGS = {
         "section", tuple[str, str | None, int], _mount_section, "snaffle.services.prompt.Prompt", _ChildPrompt
     ),
     "command": Crossing(
-        "command", tuple[str, str], _mount_command, "snaffle.services.commands.Commands", _ChildCommands
+        "command", tuple[str, str, bool], _mount_command, "snaffle.services.commands.Commands", _ChildCommands
     ),
     "listener": Crossing("policy", str, mount_listener),
     "service": Crossing("service", Name, mount_service),

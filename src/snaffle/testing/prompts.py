@@ -93,8 +93,8 @@ class PromptContract:
     async def test_a_plugin_can_narrow_the_offer_while_it_is_loaded(self, bench: _Bench) -> None:
         def greet() -> None: ...
 
-        def guest(prompt: Prompt) -> None:
-            prompt.narrow(lambda _, offered: tuple(each for each in offered if each.name != "greet"))
+        def guest(tools: Tools) -> None:
+            tools.narrow(lambda _, offered: tuple(each for each in offered if each.name != "greet"))
 
         async with bench.open() as (harness, _, agent):
             harness.tools.register(tool(greet))
@@ -106,9 +106,9 @@ class PromptContract:
     async def test_choices_of_tools_are_made_by_their_order(self, bench: _Bench) -> None:
         def greet() -> None: ...
 
-        def guest(prompt: Prompt, tools: Tools) -> None:
-            prompt.narrow(lambda _, offered: (), order=1)
-            prompt.narrow(lambda agent, offered: tools.schemas(agent))
+        def guest(tools: Tools) -> None:
+            tools.narrow(lambda _, offered: (), order=1)
+            tools.narrow(lambda agent, offered: tools.schemas(agent))
 
         async with bench.open() as (harness, _, agent):
             harness.tools.register(tool(greet))

@@ -123,6 +123,21 @@ class ToolRegistryContract:
                 harness.tools.register(_saying("a", "second"), agent=agent if then_own else None)
             assert (len(registry.entries()), await _answer(harness, "a", agent)) == (1, "first")
 
+    async def test_a_fallback_gives_way_and_returns(self, registry: ToolRegistry, tmp_path: Path) -> None:
+        async with _open(registry, tmp_path) as harness:
+            agent, other = await harness.agent(), await harness.agent()
+            shared = harness.tools.register(_saying("a", "shared"))
+            harness.tools.register(_saying("a", "fallback"), fallback=True)
+            assert await _answer(harness, "a", agent) == "shared"
+            shared.undo()
+            own = harness.tools.register(_saying("a", "own"), agent=agent)
+            with pytest.raises(PluginError, match="already registered"):
+                harness.tools.register(_saying("a", "shared"))
+            assert [await _answer(harness, "a", each) for each in (agent, other)] == ["own", "fallback"]
+            assert [entry.agent for entry in registry.offered(agent)] == [agent]
+            own.undo()
+            assert await _answer(harness, "a", agent) == "fallback"
+
     async def test_restrictions_and_guards_hold(self, registry: ToolRegistry, tmp_path: Path) -> None:
         async with _open(registry, tmp_path) as harness:
             agent = await harness.agent()

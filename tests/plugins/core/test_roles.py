@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from snaffle import Answer, Call, ConfigError, ModelSettings, Prompt, Role, tool
+from snaffle import Answer, Call, ConfigError, ModelSettings, Role, Tools, tool
 from snaffle.plugins.context import subagent
 from snaffle.services.history import request_at
 from snaffle.services.tools import Deny, PreExecute
@@ -108,8 +108,8 @@ async def test_a_forced_tool_is_forced_once_a_turn():
 
 
 async def test_a_forced_tool_is_offered_even_if_a_plugin_would_leave_it_out():
-    def narrow(prompt: Prompt):
-        prompt.narrow(lambda agent, tools: ())
+    def narrow(tools: Tools):
+        tools.narrow(lambda agent, tools: ())
 
     async with scripted([call("clock"), "Noon."], clock, plugins=[narrow]) as (harness, model):
         await (await harness.agent()).run("When?", settings=ModelSettings(tool_choice="clock"))

@@ -109,14 +109,23 @@ class Conversation:
             return await self._answer(argument)
 
         if commands:
-            commands.register("approve", "Let the first call of a paused turn run.", approve)
+            commands.register("approve", "Let the first call of a paused turn run.", approve, fallback=True)
             commands.register(
-                "reject", "Refuse the first call of a paused turn. A reason may follow.", reject
+                "reject",
+                "Refuse the first call of a paused turn. A reason may follow.",
+                reject,
+                fallback=True,
             )
-            commands.register("answer", "Answer the question that a paused turn asks first.", answer)
-            commands.register("clear", "Start a new session. /resume brings this one back.", new)
+            commands.register(
+                "answer", "Answer the question that a paused turn asks first.", answer, fallback=True
+            )
+            commands.register(
+                "clear", "Start a new session. /resume brings this one back.", new, fallback=True
+            )
             commands.register("new", "The same as /clear.", new)
-            commands.register("resume", "Pick an earlier session, or name one: /resume [ID]", resume)
+            commands.register(
+                "resume", "Pick an earlier session, or name one: /resume [ID]", resume, fallback=True
+            )
             commands.register("exit", "Leave. Ctrl-D does the same.", quit)
             commands.register("quit", "The same as /exit.", quit)
 
