@@ -82,8 +82,10 @@ async def _command(site: Site, session: str, said: Said) -> Response:
             if dropped := on_trial and len(agent.session.events) == logged:
                 await agent.aclose()
                 site.sidebar.remove(session)
-    html = site.part("chat.answer", output, said.text.split()[0] == "/diff")
-    return json({"session": None if dropped else session, "model": agent.model, "output": html})
+    name = said.text.split()[0]
+    html = site.part("chat.answer", output, name == "/diff")
+    model = agent.model if name == "/model" else said.model or agent.model  # Else the box keeps its choice.
+    return json({"session": None if dropped else session, "model": model, "output": html})
 
 
 ROUTES: Routes = {"POST /ui/sessions/{session}/say": say}
