@@ -315,3 +315,9 @@ async def test_only_the_sandboxs_own_list_lets_a_command_leave_unasked(work, out
         assert "Denied" in await bench.bash(f"mkdir {outside}/b", unsandboxed=True)
         assert "Denied" in await bench.bash(f"touch c && mkdir {outside}/b", unsandboxed=True)
     assert os.listdir(outside) == ["a"]
+
+
+async def test_a_refusal_tells_the_model_what_to_try_instead(bench, outside):
+    assert "again without unsandboxed" in await bench.bash("true", unsandboxed=True)
+    for said in (await bench.read(outside / "a.ini"), await bench.write(str(outside / "a.ini"), "")):
+        assert said.endswith('a relative path, such as "a.ini".')
