@@ -162,7 +162,7 @@ def _render(_: dict[str, Any], ran: Result) -> str:
 
 def _outcome(ran: Result) -> str:
     if not ran["exit_code"]:
-        return ran["output"] or "[Done, no output.]"
+        return ran["output"] or "[No output.]"
     blocked = ran["sandboxed"] and _BLOCKED.search(ran["output"])
     hint = " If the sandbox is the cause, ask to leave it with unsandboxed=true." if blocked else ""
     return f"{ran['output'].rstrip()}\n[Exit status {ran['exit_code']}.{hint}]".lstrip("\n")

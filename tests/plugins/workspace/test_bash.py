@@ -43,7 +43,7 @@ async def test_output_status_and_card(bench, work):
     result = await bench.call("bash", command=(command := "pwd; echo 错误 >&2; exit 3"))
     assert result.card == TerminalCard(command, f"{work}\n错误\n", 3)
     assert await bench.bash(command) == f"{work}\n错误\n[Exit status 3.]"
-    assert await bench.bash("cat") == "[Done, no output.]"
+    assert await bench.bash("cat") == "[No output.]"
     assert await bench.bash(r"printf 'a\xff'") == r"a\xff"
     assert await bench.bash("yes | head -1") == "y\n"
     assert "Exit status 137" in await bench.bash("kill -9 $$")

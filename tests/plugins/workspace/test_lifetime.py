@@ -108,14 +108,14 @@ def clone(scratch, work, outside):
 async def test_a_command_commits_in_a_project_that_it_made(clone, bench, work):
     await bench.bash("git init -q project; echo a > project/a")
     command = "(cd project && git config user.name Me && git add . && git commit -qm made)"
-    assert await bench.bash(command) == "[Done, no output.]"
+    assert await bench.bash(command) == "[No output.]"
     assert git(work / "project", "log", "--format=%s by %an") == "made by Me\n"
 
 
 @needs_git
 async def test_a_checkout_sets_its_upstream_and_leaves_a_job_guarded(clone, bench, work):
     await start(bench, work, "echo x >> .git/config")
-    assert await bench.bash("git checkout -q feature && git branch -m renamed") == "[Done, no output.]"
+    assert await bench.bash("git checkout -q feature && git branch -m renamed") == "[No output.]"
     assert git(work, "rev-parse", "--abbrev-ref", "renamed@{u}") == "origin/feature\n"
     (work / "go").touch()
     assert "Read-only file system" in await end(bench)
@@ -144,7 +144,7 @@ async def test_commits_work_in_subfolders_worktrees_and_submodules(
     async with open_bench(scratch / workspace) as bench:
         assert (
             await bench.bash(f"(cd {place}; echo b > b; git add b && git commit -qm next)")
-            == "[Done, no output.]"
+            == "[No output.]"
         )
         for name in ("hooks/pre-commit", "config", "config.worktree", "commondir"):
             assert "Read-only" in await bench.bash(
@@ -173,7 +173,7 @@ async def test_several_harnesses_share_a_repository(work):
     async def use():
         async with open_bench(work) as bench:
             for _ in range(8):
-                assert await bench.bash("true") == "[Done, no output.]"
+                assert await bench.bash("true") == "[No output.]"
 
     git(work, "init", "-q")
     before = sorted(os.listdir(work / ".git"))

@@ -28,7 +28,7 @@ def snapshot(folder):
 async def test_a_command_writes_only_in_the_workspace(bench, work, outside):
     put(outside, {"a": "old"})
     (work / "link").symlink_to(outside)
-    assert await bench.bash(f"mkdir d; cp {outside}/a d/b; mv d/b c") == "[Done, no output.]"
+    assert await bench.bash(f"mkdir d; cp {outside}/a d/b; mv d/b c") == "[No output.]"
     for command in (f"echo new > {outside}/a", "echo new > link/b", f"rm {outside}/a", "touch ~/c"):
         assert "unsandboxed=true" in await bench.bash(command)
     assert "Exit status" in await bench.bash(f"ln {outside}/a hard && echo new > hard")
@@ -65,7 +65,7 @@ async def test_no_server_of_the_host_can_be_reached(bench, work, outside, kind):
         with pytest.raises(BlockingIOError):
             server.accept()
         bench.choice = "once"
-        assert await bench.bash(command, unsandboxed=True) == "[Done, no output.]"
+        assert await bench.bash(command, unsandboxed=True) == "[No output.]"
         server.accept()[0].close()
 
 
@@ -124,7 +124,7 @@ async def test_what_would_later_run_outside_cannot_be_changed(work, command):
     (work / ".git/hooks/post-commit").symlink_to("../../scripts/check")
     before = snapshot(work)
     async with open_bench(work, patches=[work / "conf/patch.yml"]) as bench:
-        assert await bench.bash("touch free && rm free") == "[Done, no output.]"
+        assert await bench.bash("touch free && rm free") == "[No output.]"
         assert "Exit status" in await bench.bash(command)
     assert snapshot(work) == before
 
@@ -138,7 +138,7 @@ async def test_commands_ask_while_they_could_repoint_a_link_that_matters(work, o
     (outside / "first.yml").symlink_to(work / "link/patch.yml")
     git(work, "init", "-q")
     async with open_bench(work) as bench:
-        assert await bench.bash("true") == "[Done, no output.]"
+        assert await bench.bash("true") == "[No output.]"
     if key := {"hooks": "core.hooksPath", "include": "include.path"}.get(what):
         git(work, "config", key, "link/hooks" if what == "hooks" else "../link/more")
     patches = {"patch": work / "link/patch.yml", "chain": outside / "first.yml", "plugin": work / "patch.yml"}
@@ -233,7 +233,7 @@ async def test_everyday_git_needs_no_approval(bench, work):
     git(work, "init", "-q")
     commit = "git -c user.name=T -c user.email=t@example.com commit -qm first"
     said = await bench.bash(f"echo a > a && git add . && {commit} && git checkout -qb next && git status -s")
-    assert (said, bench.asked) == ("[Done, no output.]", [])
+    assert (said, bench.asked) == ("[No output.]", [])
     assert git(work, "log", "--format=%s", "next") == "first\n"
 
 
@@ -252,8 +252,8 @@ async def test_a_hook_cannot_be_planted_where_there_is_no_repository_yet(bench, 
 @needs_git
 async def test_a_command_can_start_a_repository_which_is_then_protected(bench, work):
     commit = "git -c user.name=T -c user.email=t@example.com commit -qm next --allow-empty"
-    assert await bench.bash(f"ls -A; git init -q 2>/dev/null && {commit}") == "[Done, no output.]"
-    assert await bench.bash(commit) == "[Done, no output.]"
+    assert await bench.bash(f"ls -A; git init -q 2>/dev/null && {commit}") == "[No output.]"
+    assert await bench.bash(commit) == "[No output.]"
     assert "Read-only" in await bench.bash("touch .git/hooks/pre-commit")
     assert git(work, "log", "--format=%s") == "next\nnext\n"
 
