@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 BIN := .venv/bin
 HOSTED := $(DEEPSEEK_API_KEY)$(OPENAI_API_KEY)$(ANTHROPIC_API_KEY)
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 .PRECIOUS: .venv/.with-%
 
 demo: $(if $(HOSTED),.venv/.with-nothing,.venv/.with-local)
@@ -19,6 +19,11 @@ lint: .venv/.with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.with-docs
+	$(BIN)/python docs/build_site.py
+	$(BIN)/zensical build --strict --config-file build/manual/mkdocs.yml
+	@echo "To read it: $(BIN)/python -m http.server --bind 127.0.0.1 --directory build/manual/site"
 
 .venv/.with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".$(if $(filter nothing,$*),,[$*])"
