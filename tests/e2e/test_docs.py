@@ -13,7 +13,9 @@ from snaffle.harness import build_tree
 from tests.model_server import ModelServer, call
 
 REPO = Path(__file__).parents[2]
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+MANUAL = sorted((REPO / "docs").glob("*.md"))
+PAGES = [*sorted(REPO.glob("*.md")), *MANUAL]
+CHINESE = REPO / "docs/tutorials.zh.md"
 BLOCK = re.compile(r"^(<!-- fragment -->\n+)?```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -21,6 +23,7 @@ def samples(language):
     return [
         pytest.param(found[3], id=f"{page.name}:{found.string.count(chr(10), 0, found.start()) + 1}")
         for page in PAGES
+        if page != CHINESE  # Its samples are the English ones, as a test below checks.
         for found in BLOCK.finditer(page.read_text())
         if found[2] == language and not found[1]
     ]
@@ -56,7 +59,8 @@ def test_python_sample_runs(source, tmp_path, home):
         (home / "patch.yml").write_text(json.dumps(patch))
         commands = [["-m", "pytest", "-o", "trio_mode=true", sample] if is_test else [sample]]
         if re.search(r"^(async )?def apply", source, re.MULTILINE) and not (is_test or ".run(" in source):
-            (tmp_path / "load.yml").write_text("- insert: [{id: sample, name: ./sample.py}]")
+            swap, insert = "- {id: agent-loop, name: ./sample.py}", "- insert: [{id: x, name: ./sample.py}]"
+            (tmp_path / "load.yml").write_text(swap if "provide(Loop" in source else insert)
             commands.append(["-m", "snaffle", "run", "--patch", "load.yml", "Hello."])
         for command in commands:
             done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
@@ -79,3 +83,16 @@ async def test_yaml_sample_is_a_valid_patch(source, tmp_path, home, monkeypatch)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", BLOCK.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_page_is_in_the_readme_and_the_site():
+    readme, site = (REPO / "README.md").read_text(), (REPO / "docs/site.yml").read_text()
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in MANUAL if page.name not in re.findall(r"[\w.-]+\.md", site)] == []
+
+
+def test_the_chinese_tutorials_show_the_files_and_commands_of_the_first_three_english_ones():
+    english = re.split(r"^## ", (REPO / "docs/tutorials.md").read_text(), flags=re.MULTILINE)
+    first_three = "".join(part for part in english if re.match(r"[123]\. ", part))
+    assert "count_codepoints" in first_three
+    assert BLOCK.findall(CHINESE.read_text()) == BLOCK.findall(first_three)
