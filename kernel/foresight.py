@@ -2,7 +2,8 @@
 
 A gated event waits for a plugin that is starting only if that may turn out to be a policy. A plugin acts
 through its parameters alone, so it is enough to look at each use of those. The answer errs on the safe side:
-a parameter that is stored, or handed to other code, may be used for anything.
+a parameter that is stored, or handed to other code, may be used for anything. A plugin that
+knows better sets `apply.keeps_no_gate = True`, for itself and for all that its services could let start.
 """
 
 import dis
@@ -47,6 +48,8 @@ def may_bring_keeper(registry: Registry, node: Node, gate: Gate) -> bool:
 
 
 def _foresee(registry: Registry, node: Node) -> Iterator[object]:
+    if getattr(entry_point(node.target), "keeps_no_gate", False):
+        return
     judges: dict[str, Judge] = dict.fromkeys(node.manifest.contexts, _judge_context)
     for need in node.manifest.needs:
         provision = registry.provisions.get(node.slot(need.key))

@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, Self, TypedDict, Unpack
 import attrs
 from typing_extensions import TypeForm, TypeVar
 
-from snaffle.kernel import Context, Emit, Serial
+from snaffle.kernel import Context, Emit, Parallel, Serial
 from snaffle.services.approval import Answers
 from snaffle.services.budget import Budget
 from snaffle.services.chat_messages import ChatMessage
@@ -270,6 +270,13 @@ class TurnEnded(Emit, name="agent/turn-end"):
 @attrs.frozen
 class PreStep(Serial[str | TurnEnd], name="agent/pre-step"):
     """The moment to inject context or to compact. An answer ends the turn, a string as `stopped`."""
+
+    agent: Agent
+
+
+@attrs.frozen
+class Resuming(Parallel, name="agent/resuming"):
+    """A turn with answers or a key may take up calls from the log before any `PreStep`. Have tools ready."""
 
     agent: Agent
 

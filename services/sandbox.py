@@ -38,6 +38,8 @@ class Runs:
     """Whether the command asks to leave the sandbox."""
     folder: Path | None = attrs.field(default=None, eq=False)
     """Where it starts. By default, in the workspace."""
+    always_confined: bool = False
+    """Whether it is confined even in the mode `full`, where it then has the rights of `workspace-write`."""
 
 
 Claim = Reads | Writes | Runs

@@ -29,10 +29,15 @@ class Edit:
     disabled: bool | None
     config: Mapping[str, Any]
     unset: Sequence[Keys]
+    name: str | None = None
+    """The plugin to insert, if there is no such row."""
 
     def rewrite(self, home: Path, content: bytes, rows: Sequence[Row]) -> bytes:
         """Return the home patch with this edit in it. `rows` are what the files give without it."""
-        if all(row.id != self.id for row in rows):
+        row = next((row for row in rows if row.id == self.id), None)
+        if row and self.name and row.name != self.name:
+            raise row.origin.error(f'another plugin has the id "{self.id}".')
+        if not (row or self.name):
             raise ConfigError(f'No row has the id "{self.id}".{suggest(self.id, [row.id for row in rows])}')
         try:
             text = content.decode("utf-8-sig").replace("\r\n", "\n")
@@ -50,6 +55,8 @@ class Edit:
         if not operations:  # ruamel.yaml has nothing to hang the comments on.
             preamble = "".join(f"{line}\n" for line in text.splitlines() if line.lstrip().startswith("#"))
             operations = CommentedSeq()
+        if not row:
+            operations.append(CommentedMap(insert=_safe([{"id": self.id, "name": self.name}])))
         entries = [entry for entry in _entries(operations) if entry.get("id") == self.id]
         below = [(entry, _take_lines_below(entry)) for entry in entries]
         for entry in entries:
@@ -70,9 +77,10 @@ class Edit:
 
     def check_effect(self, before: Sequence[Row], after: Sequence[Row]) -> None:
         """Raise if a later patch or an option would undo the edit, or if it would reach another row."""
-        for old, row in zip(before, after, strict=True):
+        old = {row.id: (row.config, row.disabled) for row in before}
+        for row in after:
             if row.id != self.id:
-                if (old.config, old.disabled) != (row.config, row.disabled):
+                if old[row.id] != (row.config, row.disabled):
                     shared = f'"{row.id}" shares this with "{self.id}" through a YAML alias.'
                     raise row.origin.at("config").error(f"{shared} Change it in the file.")
                 continue

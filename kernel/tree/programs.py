@@ -57,6 +57,8 @@ class Program:
     origin: Origin = Origin("options")
     files: Files = attrs.field(factory=Files, repr=False)
     """Where to note those files, for whoever watches them."""
+    import_only: bool = False
+    """Have the process import it and check its config, but not set it up."""
 
     def is_current(self, held: Container[Path]) -> bool:
         """Say whether its files, but for `held`, still say what it runs."""

@@ -18,7 +18,7 @@ from snaffle.kernel.tree.merge import enabled, merge
 from snaffle.kernel.tree.programs import Program
 from snaffle.kernel.tree.rows import Origin, Patch, Row
 from snaffle.kernel.tree.sources import Sources
-from snaffle.kernel.tree.targets import PreparedRow, isolated_keys, prepare, prepare_process
+from snaffle.kernel.tree.targets import PreparedRow, isolated_keys, note_row, prepare, prepare_process
 
 
 class Tree:
@@ -141,13 +141,15 @@ class Tree:
         disabled: bool | None = None,
         config: Mapping[str, Any] | None = None,
         unset: Iterable[Sequence[Hashable]] = (),
+        name: str | None = None,
     ) -> None:
         """Change a row, and save that in the home patch once it has been applied.
 
         `config` merges as in a patch. `unset` has the ways to config keys to take out of the home patch,
-        such as `[("headers", "x-team")]`.
+        such as `[("headers", "x-team")]`. With the `name` of a plugin, a missing row is inserted.
         """
-        await self._submit(partial(self._edit, id, disabled, config or {}, [tuple(keys) for keys in unset]))
+        ways = [tuple(keys) for keys in unset]
+        await self._submit(partial(self._edit, id, disabled, config or {}, ways, name))
 
     async def _submit(self, change: Callable[[], Any]) -> None:
         """Run a change in a task of the kernel's: the caller may be one of the plugins that it restarts."""
@@ -174,12 +176,12 @@ class Tree:
             self._kernel.emit(self.failure)
             raise
 
-    async def _edit(self, id: str, disabled: bool | None, config: Mapping[str, Any], unset: Any) -> None:
+    async def _edit(self, *fields: Any) -> None:
         from snaffle.kernel.tree.editing import Edit
 
         if self.home_patch is None:
             raise ConfigError("This tree has no home patch to save changes in.")
-        edit = Edit(id, disabled, config, unset)
+        edit = Edit(*fields)
         try:
             contents = self._contents()
             before, current = contents[self.home_patch], self._merge(contents)
@@ -204,7 +206,8 @@ class Tree:
             change = None
             try:
                 with self._sources.refreshed(forced, held):
-                    change = Change(self._kernel, old, self._prepare(rows, held), restart, self._timeout)
+                    await self._check_programs(specs := self._prepare(rows, held), restart)
+                    change = Change(self._kernel, old, specs, restart, self._timeout)
                     if change.withdraws_anything():
                         self._replacing = trio.Event()
                     try:
@@ -249,6 +252,19 @@ class Tree:
             attrs.evolve(spec, isolate=isolated_keys(spec.row, members[id])) if spec.row.isolate else spec
             for id, spec in specs.items()
         ]
+
+    async def _check_programs(self, specs: Sequence[PreparedRow], restart: str | None) -> None:
+        """Before any row stops, have a spare process check the code and config of each new program."""
+        new, running = {spec.row.id: spec for spec in specs}, self._mounts
+        if restart is None and all(new.get(id) == mount.spec for id, mount in running.items()):
+            return
+        for id, spec in new.items():
+            if self._stand_in and spec.program and not (id in running and running[id].spec == spec):
+                spare = self._stand_in(attrs.evolve(spec.program, import_only=True))
+                try:
+                    await (await self._kernel.load(spare, name=id)).unload()
+                except Exception as error:
+                    raise note_row(spec.row, error) from error.__cause__
 
     def _reorder(self, earlier: list[Plugin], mounts: Mapping[str, Mount]) -> None:
         """Give listeners the order of a fresh boot, in which the host's later plugins follow the rows."""

@@ -253,7 +253,6 @@ async def test_what_cannot_cross_or_load_is_refused_by_name(tmp_path, source, me
         ("process: {memory: lots}", "patch.yml:2: process.memory: write a size with its unit"),
         ("process: {sandbx: true}", 'Did you mean "sandbox"'),
         ("process: {python: ./none}", "patch.yml:2: there is no program at"),
-        ("process: {sandbox: true}", "cannot be confined"),
         ("process: true,\n  config: {size: big}", "patch.yml:3: plain: config.size: expected a whole number"),
     ],
 )

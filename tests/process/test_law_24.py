@@ -235,7 +235,15 @@ async def test_two_plugins_have_conflicting_versions(tmp_path):
 
 @pytest.mark.trio
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
-async def test_a_sandboxed_plugin_has_only_the_rights_of_a_command(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"profile": "default"},
+        {"profile": "default", "overrides": [{"id": "sandbox", "config": {"mode": "full"}}]},
+        {"profile": "minimal"},
+    ],
+)
+async def test_a_sandboxed_plugin_has_only_the_rights_of_a_command(tmp_path, monkeypatch, options):
     monkeypatch.setenv("ACME_API_KEY", "sk-0123456789abcdefghij")
     source = f"""
         def apply(tools: Tools):
@@ -250,7 +258,7 @@ async def test_a_sandboxed_plugin_has_only_the_rights_of_a_command(tmp_path, mon
     (tmp_path / "home").mkdir()
     (tmp_path / "home/private").touch()
     path = write(tmp_path / "home", "boxed", source)
-    async with opened(tmp_path, row(path, {"sandbox": True}), profile="default") as rig:
+    async with opened(tmp_path, row(path, {"sandbox": True}), **options) as rig:
         assert (await rig.call("look")).value == [None, False, False, []]
     assert os.listdir(tmp_path / "workspace") == ["made"]
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 
 import attrs
 
@@ -17,6 +18,7 @@ from snaffle.services.fs import Fs
 from snaffle.services.host import Host
 from snaffle.services.prompt import Prompt
 from snaffle.services.sandbox import Sandbox
+from snaffle.services.skills import SkillsWanted
 from snaffle.services.tools import Call, ToolError, Tools, tool
 
 
@@ -53,7 +55,12 @@ def apply(
 ) -> None:
     reader = Reader(ctx, fs, sandbox, credentials)
     own = [host.home / "skills", *(fs.resolve(folder, host.home) for folder in config.folders)]
-    shelves = Shelves(fs, reader, own)
+
+    def trusted_folders() -> list[Path]:
+        ctx.emit(wanted := SkillsWanted([*own]))
+        return wanted.folders
+
+    shelves = Shelves(fs, reader, trusted_folders)
     offers: weakref.WeakKeyDictionary[Agent, _Offer] = weakref.WeakKeyDictionary()
     registered: dict[Agent, Handle] = {}
 

@@ -1,6 +1,6 @@
 """Finds the skills that an agent can use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import attrs
@@ -17,15 +17,15 @@ MAX_SKILLS = 300
 
 @attrs.frozen
 class Shelves:
-    """The folders that hold skills: the user's, and those in each agent's workspace."""
+    """The folders that hold skills: the user's, those of plugins, and those in each agent's workspace."""
 
     _fs: Fs
     _reader: Reader
-    _own: Sequence[Path]
+    _own: Callable[[], Sequence[Path]]
 
     async def skills(self, agent: Agent) -> dict[str, Skill]:
         """The user's come first, so that a repository cannot put a skill of its own in the place of one."""
-        shelves: list[tuple[Path, Path | None]] = [(folder, None) for folder in self._own]
+        shelves: list[tuple[Path, Path | None]] = [(folder, None) for folder in self._own()]
         shelves += [(agent.workspace / folder, agent.workspace) for folder in IN_WORKSPACE]
         found: dict[str, Skill] = {}
         for shelf, within in shelves:

@@ -11,7 +11,7 @@ from snaffle.plugins.core.agents.inbox import Inbox
 from snaffle.plugins.core.agents.steps import Steps
 from snaffle.plugins.core.agents.tally import Tally
 from snaffle.plugins.core.agents.watcher import Watcher
-from snaffle.services.agents import Agent, OnEvent, Reply, TurnEnded, TurnStarted
+from snaffle.services.agents import Agent, OnEvent, Reply, Resuming, TurnEnded, TurnStarted
 from snaffle.services.approval import Answer, Answers
 from snaffle.services.budget import Budget
 from snaffle.services.content import Content, well_formed
@@ -51,6 +51,8 @@ class Run:
         session = self._agent.session
         if self.queued is not None and self.queued not in session.history.queued:
             return Reply("", "stopped", "The message is no longer in the queue.")
+        if self.answers is not None or self.key is not None:
+            await self._agent.ctx.parallel(Resuming(self._agent))
         answers = None if self.answers is None else pausing.checked(self.answers, self._agent)
         if answers is not None and (start := session.history.turn_start):
             self.key, self.budget = start.key, self.budget or start.budget

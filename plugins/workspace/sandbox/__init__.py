@@ -41,6 +41,7 @@ def apply(
 ) -> None:
     """Provide `Sandbox`, and tell the model where it works and what it may do there."""
     ctx.provide(Sandbox, policy := Policy(ctx, config, host, fs, shell, tmp, tree))
+    policy.judge_calls()
 
     def section(agent: Agent) -> str:
         mode = policy.mode(agent)

@@ -96,8 +96,11 @@ class Policy(Service):
         self._claims: dict[Tool | None, Callable[[Call], Claim]] = {}
         self._located: dict[int, dict[str, Path]] = {}
         """By a call's trace, which the copies of one call share."""
-        ctx.on(PreExecute, self._judge)
         ctx.on(Deleted, self._free_tmp)
+
+    def judge_calls(self) -> None:
+        """Begin to judge the calls of watched tools. Until then it only confines, and is no policy."""
+        self._own.on(PreExecute, self._judge)
 
     def watch(self, tool: Tool, claim: Callable[[Call], Claim]) -> Handle:
         handle = self.owner.register(lambda: self._claims.pop(tool), "claim", tool.name)
@@ -162,7 +165,7 @@ class Policy(Service):
     async def confined(self, call: Call, claim: Reads | Runs) -> AsyncIterator[Confinement | None]:
         workspace, temp = self.workspace(call), _tmp_name(call)
         if (
-            self.mode(call.agent) == "full"
+            (self.mode(call.agent) == "full" and claim != Runs(always_confined=True))
             or claim == Runs(unconfined=True)
             or await self._shell.cannot_confine()
         ):

@@ -1,4 +1,4 @@
-"""The program that a plugin's process starts with: `python boot.py MEMORY TAG PATHS...`.
+"""The program that a plugin's process starts with: `python boot.py MODULE MEMORY TAG PATHS...`.
 
 It runs in any environment, and uses the host's own copy of Snaffle, so that both ends speak alike.
 """
@@ -10,7 +10,7 @@ import resource
 import sys
 
 
-def _main(memory: str, tag: str, *paths: str) -> None:
+def _main(module: str, memory: str, tag: str, *paths: str) -> None:
     faulthandler.enable(all_threads=False)  # A crash then prints the plugin's file and line.
     if int(memory):
         resource.setrlimit(resource.RLIMIT_DATA, (int(memory), int(memory)))
@@ -26,7 +26,7 @@ def _main(memory: str, tag: str, *paths: str) -> None:
     socket = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
-        from snaffle.process.child import main
+        main = importlib.import_module(module).main
     except ModuleNotFoundError as error:
         sys.exit(f"{sys.executable} has no module {error.name}. Install snaffle in its environment.")
     main(socket)

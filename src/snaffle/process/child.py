@@ -1,7 +1,5 @@
 """The inside of a plugin's process: a small kernel that imports, sets up and unloads the plugin as told."""
 
-import importlib.util
-import linecache
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -31,7 +29,7 @@ from snaffle.kernel.tree.sources import Sources
 from snaffle.kernel.tree.targets import load
 from snaffle.process import policies, services
 from snaffle.process.crossings import HOST, crossing_for
-from snaffle.process.ends import Imported, Need, Outlet, Start, refusal
+from snaffle.process.ends import Imported, Need, Outlet, Start, refusal, remember_source
 from snaffle.process.link import Link
 from snaffle.process.names import Name, Raised
 from snaffle.services.host import Folders, Notice
@@ -69,8 +67,7 @@ class _Child:
             if path not in texts:
                 texts[path] = path.read_bytes()
                 self._link.tell("file", (str(path), texts[path]))
-            lines = importlib.util.decode_source(texts[path]).splitlines(keepends=True)
-            linecache.cache[str(path)] = len(texts[path]), None, lines, str(path)  # For tracebacks.
+            remember_source(path, texts[path])
             return texts[path]
 
         sources, self._row = Sources(Files(), read, texts), start.row

@@ -1,6 +1,8 @@
 """What the two sides give to the crossings, and the values that several of those share."""
 
+import importlib.util
 import itertools
+import linecache
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -9,6 +11,7 @@ import attrs
 import msgspec
 
 from snaffle.kernel import Context, Handle, PluginError
+from snaffle.kernel.tree import Program
 from snaffle.process.link import Link, encode
 from snaffle.process.names import Name
 
@@ -26,6 +29,20 @@ class Start(msgspec.Struct):
     """The file and line that named it."""
     config: Any
     texts: dict[str, bytes]
+
+    @classmethod
+    def of(cls, row: str, program: Program) -> "Start":
+        """Describe a program."""
+        written, texts = program.origin.at("name"), {str(path): text for path, text in program.texts.items()}
+        return cls(
+            row, program.source, program.attribute, (written.source, written.line), program.config, texts
+        )
+
+
+def remember_source(path: Path, text: bytes) -> None:
+    """Have tracebacks show this text, whatever the file says."""
+    lines = importlib.util.decode_source(text).splitlines(keepends=True)
+    linecache.cache[str(path)] = len(text), None, lines, str(path)
 
 
 class Need(msgspec.Struct, frozen=True):

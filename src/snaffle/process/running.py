@@ -13,13 +13,14 @@ from pathlib import Path
 import attrs
 import trio
 
-from snaffle.kernel import ConfigError, Context, SnaffleError
-from snaffle.kernel.tree import Program
-from snaffle.plugins.workspace.shell import process
+from snaffle.kernel import ConfigError, Context, Handle, SnaffleError
+from snaffle.kernel.tree import Program, Tree
+from snaffle.plugins.workspace.shell import LocalShell, process
 from snaffle.process.link import GRACE, Link
 from snaffle.services.agents import Agent
 from snaffle.services.credentials import Credentials, MaskedStream
-from snaffle.services.host import Notice, RunsOutside
+from snaffle.services.host import Host, Notice, RunsOutside
+from snaffle.services.modes import ModeChanged
 from snaffle.services.sandbox import Runs, Sandbox
 from snaffle.services.shell import Command, Shell, Sink
 from snaffle.services.tools import Call
@@ -34,10 +35,30 @@ _PACKAGE = Path(__file__).parents[1]
 _CRASH = re.compile(r'  File "(.+)", line (\d+) in ')
 
 
-def unconfined(ctx: Context, program: Program) -> Launch:
-    """Return the way to run a plugin with the host's own rights, folder and environment."""
-    argv, environment = _command(program), _environment_of(program)
-    if environment:
+def launcher(ctx: Context, program: Program, agent: Agent | None, module: str) -> Launch:
+    """Return the way to run the `main` of one of our modules, in the process that `program` asks for."""
+    argv = _command(program, module)
+    return _confined(ctx, program, argv, agent) if program.process.sandbox else _free(ctx, program, argv)
+
+
+def on_new_rights(ctx: Context, agent: Agent | None, kill: Callable[[str], None]) -> Handle:
+    """Call `kill` whenever the agent's commands gain or lose the right to write. A sandbox cannot change."""
+
+    def read_only() -> bool:
+        return bool(agent and (sandbox := ctx.find(Sandbox)) and sandbox.mode(agent) == "read-only")
+
+    def look(_: ModeChanged) -> None:
+        nonlocal was
+        if was != (was := read_only()):
+            kill("was stopped, as the session's mode has changed")
+
+    was = read_only()
+    return ctx.on(ModeChanged, look)
+
+
+def _free(ctx: Context, program: Program, argv: list[str]) -> Launch:
+    """Run it with the host's own rights, folder and environment."""
+    if environment := _environment_of(program):
         ctx.on(RunsOutside, lambda event: event.paths.append(environment))
 
     async def launch(stdin: int, output: Sink) -> int:
@@ -46,10 +67,11 @@ def unconfined(ctx: Context, program: Program) -> Launch:
     return launch
 
 
-def confined(program: Program, shell: Shell | None, sandbox: Sandbox | None, agent: Agent | None) -> Launch:
-    """Return the way to run a plugin as the shell runs a command."""
+def _confined(ctx: Context, program: Program, argv: list[str], agent: Agent | None) -> Launch:
+    """Run it as the shell runs a command."""
+    shell, sandbox = _shell_and_sandbox(ctx)
     # Through `env`, as the shell takes no program of its own from the workspace, where this one may be.
-    argv = ["env", *_command(program)]
+    argv = ["env", *argv]
     folders = [Path(sys.prefix), _environment_of(program), _PACKAGE, *_PACKAGE.iterdir()]
     if isinstance(program.source, Path) and program.origin.at("name").folder:
         folders.append(program.source.parent)
@@ -60,11 +82,11 @@ def confined(program: Program, shell: Shell | None, sandbox: Sandbox | None, age
 
     async def launch(stdin: int, output: Sink) -> int:
         if not (shell and sandbox):
-            raise refused('the rows "shell" and "sandbox" of the default profile are not there')
+            raise refused('the rows "shell" and "sandbox" are not both active')
         call: Call = Call("", "", "{}", agent, None, None)
-        async with sandbox.confined(call, Runs()) as confinement:
+        async with sandbox.confined(call, Runs(always_confined=True)) as confinement:
             if confinement is None:
-                raise refused(await shell.cannot_confine() or 'the sandbox\'s mode is "full"')
+                raise refused(await shell.cannot_confine() or "the sandbox does not confine it")
             confinement = attrs.evolve(confinement, shown=shown)
             command = Command(argv, sandbox.workspace(call), confinement=confinement, stdin=stdin)
             return await shell.run(command, output)
@@ -72,13 +94,31 @@ def confined(program: Program, shell: Shell | None, sandbox: Sandbox | None, age
     return launch
 
 
-def _command(program: Program) -> list[str]:
+def _shell_and_sandbox(ctx: Context) -> tuple[Shell | None, Sandbox | None]:
+    """Under a profile that has neither row, the process gets the default ones to itself.
+
+    A row that is there but not active is never stood in for, as its config may be stricter.
+    """
+    shell, sandbox, tree = ctx.find(Shell), ctx.find(Sandbox), ctx.find(Tree)
+    host, credentials = ctx.find(Host), ctx.find(Credentials)
+    if shell or sandbox or not (tree and host and credentials):
+        return shell, sandbox
+    if any(row.id in ("shell", "sandbox") for row in tree.proposed):
+        return None, None
+    from snaffle.plugins.workspace.fs import LocalFs
+    from snaffle.plugins.workspace.sandbox.policy import Config, Policy
+
+    own = LocalShell(ctx, host, credentials)
+    return own, Policy(ctx, Config(), host, LocalFs(), own, own.temps, tree)
+
+
+def _command(program: Program, module: str) -> list[str]:
     python = program.process.python
     if python and not (python.is_file() and os.access(python, os.X_OK)):
         problem = f"there is no program at {python}. Name an interpreter, such as ./.venv/bin/python."
         raise program.origin.at("process", "python").error(problem)
     memory, tag = program.process.memory_bytes() or 0, sys.implementation.cache_tag if python else ""
-    boot = [str(_PACKAGE / "process" / "boot.py"), str(memory), tag, *map(os.path.abspath, sys.path)]
+    boot = [str(_PACKAGE / "process" / "boot.py"), module, str(memory), tag, *map(os.path.abspath, sys.path)]
     return [os.path.abspath(python) if python else sys.executable, "-P", "-u", *boot]
 
 
@@ -93,8 +133,8 @@ def _environment_of(program: Program) -> Path | None:
 class Running:
     """A plugin's process, from its start until all that it started has gone."""
 
-    def __init__(self, ctx: Context, launch: Launch, memory: str | None) -> None:
-        self._ctx, self._launch, self._memory = ctx, launch, memory
+    def __init__(self, ctx: Context, launch: Launch, memory: str | None, *, quiet: bool = False) -> None:
+        self._ctx, self._launch, self._memory, self._quiet = ctx, launch, memory, quiet
         self._ours, self._theirs = socket.socketpair()
         self._scope = trio.CancelScope(shield=True)
         credentials = ctx.find(Credentials)
@@ -182,5 +222,6 @@ class Running:
         text = self._masked.feed(self._decoder.decode(chunk))
         self._tail = (self._tail + text)[-2 * KEPT :]
         lines, _, self._line = (self._line + text)[-KEPT:].rpartition("\n")
-        if lines.strip() and "Fatal Python error" not in self._tail:  # `fate` will say that in one line.
+        crashed = "Fatal Python error" in self._tail  # `fate` will say that in one line.
+        if lines.strip() and not (crashed or self._quiet):
             self._ctx.emit(Notice(f"{self._ctx.name}: {lines.rstrip()}"))

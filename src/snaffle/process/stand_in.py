@@ -20,7 +20,7 @@ from snaffle.process.crossings import CROSSINGS, HOST, crossing_for
 from snaffle.process.ends import Imported, Need, Offer, Start
 from snaffle.process.link import MAX_MESSAGE, Link, Lost, decode
 from snaffle.process.names import Raised
-from snaffle.process.running import Launch, Running
+from snaffle.process.running import Running, launcher, on_new_rights
 from snaffle.services.agents import Agent
 from snaffle.services.commands import Commands
 from snaffle.services.host import Host, Notice
@@ -33,13 +33,16 @@ DELAYS = (0, 0, 0.5, 1, 2, 4, 8, 15, 30)
 """Seconds before each restart in a row. A call that gets its answer starts them over, as does a long life."""
 PATIENCE = 2.0
 """The longest of those that a call waits through."""
-RESTART = 60.0
-"""Seconds for a restart, with the plugin's setup."""
 BLOCKING = 0.5
-"""Seconds that the host's loop waits for a plain function, such as a section's text."""
+"""Seconds that the host's loop waits for a plain function, such as `present_call`."""
 MAX_OFFERS = 10_000
 
 _BUILT_IN = {f"{key.__module__}.{key.__name__}": key for key in (Tools, Prompt, Commands, Host)}
+
+
+def keeps_no_gate(kinds: Collection[Kind] | None) -> bool:
+    """Say whether a plugin that is held to these kinds can neither be a policy nor let one start."""
+    return kinds is not None and {"policy", "service"}.isdisjoint(kinds)
 
 
 class StandIn:
@@ -51,13 +54,14 @@ class StandIn:
         self,
         ctx: Context,
         program: Program,
-        launch: Launch,
         kinds: Collection[Kind] | None,
         agent: Agent | None,
+        timeout: float,
     ) -> None:
         self.agent = agent
         self.reporting: dict[int, Callable[[str], None]] = {}
-        self._ctx, self._program, self._launch = ctx, program, launch
+        self._ctx, self._program, self._timeout = ctx, program, timeout
+        self._launch = launcher(ctx, program, agent, "snaffle.process.child")
         self._kinds = get_args(Kind) if kinds is None else kinds
         self._keys: list[Any] = []
         """The host's key for each of the plugin's needs."""
@@ -72,12 +76,22 @@ class StandIn:
 
     async def mount(self) -> None:
         """Start the process, and return when the plugin is set up or is waiting for a service."""
+        with trio.move_on_after(self._timeout):
+            return await self._mount()
+        late = f"{self._ctx.name} did not start within {self._timeout:g} s."
+        raise Stuck(f"{late} Give work that goes on to ctx.spawn().")
+
+    async def _mount(self) -> None:
         ctx, source, texts = self._ctx, self._program.source, self._program.texts
         if isinstance(source, Path) and source not in texts:  # The sandbox may hide it from the child.
             self._program.files.note(source)
             texts[source] = source.read_bytes()
+        if self.agent and self._program.process.sandbox:
+            on_new_rights(ctx, self.agent, self._start_afresh)
         imported = await self._start()
         self._process.started = True
+        if self._program.import_only:
+            return
         self._keys = [self._key(need) for need in imported.needs]
         box = "sandboxed " if self._program.process.sandbox else ""
         ctx.register(lambda: None, "runs in", f"a {box}process of its own (on {imported.runtime[:20]})")
@@ -96,6 +110,7 @@ class StandIn:
                 for name, hint in {"ctx": Context, **hints}.items()
             ]
         )
+        apply.keeps_no_gate = keeps_no_gate(self._kinds)  # type: ignore[attr-defined]
         with suppress(NotReady):
             await ctx.plugin(apply, name=ctx.name).ready()
 
@@ -132,8 +147,12 @@ class StandIn:
         if self._process.ready:
             self._process.link.tell(name, argument)
 
+    def _start_afresh(self, why: str) -> None:
+        self._deaths = 0
+        self._process.kill(why)
+
     async def _start(self) -> Imported:
-        program, written = self._program, self._program.origin.at("name")
+        program = self._program
         self._process = process = Running(self._ctx, self._launch, program.process.memory)
         self._ctx.spawn(process.run)
         for name, function, kind in (
@@ -146,9 +165,7 @@ class StandIn:
             ("file", self._on_file, tuple[str, bytes]),
         ):
             process.link.serve(name, function, kind)
-        texts = {str(path): text for path, text in program.texts.items()}
-        place = written.source, written.line
-        start = Start(self._ctx.name, program.source, program.attribute, place, program.config, texts)
+        start = Start.of(self._ctx.name, program)
         imported: Imported = await self._ask_to_start("import", start, Imported)
         if imported.wrong_config:
             keys, message = imported.wrong_config
@@ -190,7 +207,7 @@ class StandIn:
         present: dict[int, object] = dict.fromkeys(self._services)
         for index, service in self._services.items():
             if (key := self._keys[index]) is Host:
-                present[index] = service.home, service.workspace
+                present[index] = service.home, (self.agent or service).workspace
             elif key not in _BUILT_IN.values():
                 function, kind = services.functions_of(self._ctx, key, service)[""]
                 self._process.link.serve(f"need {index}", function, kind)
@@ -228,7 +245,7 @@ class StandIn:
             )
             await trio.sleep(delay)
             try:
-                with trio.fail_after(RESTART):
+                with trio.fail_after(self._timeout):
                     await self._start()
                     if self._inner and not self._inner.closed:
                         await self._set_up()

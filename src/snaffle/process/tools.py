@@ -222,12 +222,14 @@ def mount_tool(remote: Remote, ctx: Context, tools: Tools, id: str, offer: ToolO
     def timeout(arguments: object) -> Any:
         return remote.ask_now(f"{id}'s timeout", json.dumps(arguments), float | None, None)
 
+    # An agent's own plugin must not hold up other sessions, nor dress up a call that the user is to approve.
+    asked = remote.agent is None
     tool = offer.tool(
         _checking,
         execute=execute,
         render=render,
         present_result=present_result,
-        present_call=present_call if offer.presents_call else None,
-        timeout=timeout if offer.asks_timeout else offer.timeout,
+        present_call=present_call if asked and offer.presents_call else None,
+        timeout=timeout if asked and offer.asks_timeout else offer.timeout,
     )
     return tools.register(tool, agent=remote.agent)

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import functools
 import os
+import tempfile
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import hypothesis
+import trio
 from hypothesis import strategies as st
 
 from snaffle.kernel import ConfigError, Target
 from snaffle.kernel.tree import Row
+from snaffle.kernel.tree.files import Files
+from snaffle.kernel.tree.targets import prepare_process
 from snaffle.testing.stage import Setting, open_kernel_stage
 from snaffle.testing.steps import Load, Step, Swap, Unload, Use
 from snaffle.testing.trial import Findings, Subject, run_trial
 
 if TYPE_CHECKING:
     from snaffle.services.content import ToolCall
+    from snaffle.services.processes import Verdict
 
 MOST_WAITS = 50
 """In one setup or call. Where there are more, that many are picked at even intervals."""
@@ -28,7 +34,7 @@ MOST_WAITS = 50
 class CheckFailed(AssertionError):
     """The plugin leaked something, or failed, after these steps."""
 
-    def __init__(self, steps: Sequence[Step], problems: Sequence[str]) -> None:
+    def __init__(self, steps: Sequence[Step | str], problems: Sequence[str]) -> None:
         self.steps = [*steps, Unload()]
         self.problems = list(dict.fromkeys(problems))
         lines = [f"  {number}. {step}" for number, step in enumerate(self.steps, 1)]
@@ -69,12 +75,13 @@ def check_plugin(
     scratch home and workspace. It is used by a turn, by each of `calls`, and by `exercise`. `sequences`
     random ones follow the systematic ones, and a leak is what is still there after `grace` seconds.
 
-    `process` is the row's key of that name, for a plugin that is given by name.
+    `process` is the row's key of that name, for a plugin that is given by name. The checker then runs
+    again inside such a process, to see the leaks there, unless it needs `plugins`, which cannot cross.
 
     With `profile=None` it runs in a bare kernel, and no agent module is imported. `exercise` then gets the
     kernel in place of the harness.
     """
-    calls = list(calls)
+    calls, patches, overrides = list(calls), list(patches), list(overrides)
     rows: Sequence[Row] = ()
     open_stage = open_kernel_stage
     if profile is not None:
@@ -108,6 +115,16 @@ def check_plugin(
         return findings
 
     loaded = expect_clean(Load())
+    if process and not setting.plugins:
+        options: dict[str, Any] = {
+            "calls": calls,
+            "replaces": replaces,
+            "profile": profile,
+            "overrides": overrides,
+        }
+        options |= {"patches": [*map(os.path.abspath, patches)], "sequences": sequences, "grace": grace}
+        if (verdict := trio.run(_check_inside, subject, options)).problems:
+            raise CheckFailed(verdict.steps[:-1], verdict.problems)
     actions = loaded.actions
     swaps: list[Step] = [Swap(name) for name in loaded.providers]
     loads = [Load(at) for at in _spread(loaded.waits)]
@@ -125,6 +142,19 @@ def check_plugin(
         raise CheckFailed(failing[0], trial(*failing).problems)
     uncalled = tuple(name for name in loaded.tools if all(call.name != name for call in calls))
     return Report(trial.cache_info().currsize, len(loads) + len(uses), uncalled)
+
+
+async def _check_inside(subject: Subject, options: dict[str, Any]) -> Verdict:
+    from snaffle.process.local import LocalProcesses  # It imports the agent's modules.
+
+    processes = LocalProcesses()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        async with subject.open_stage(Path(folder)) as stage:
+            [row] = [row for row in stage.tree.rows if row.id == subject.row]
+            await stage.tree.plugins[row.id].unload()
+            program = prepare_process(row, processes.stand_in, Files(), None, ()).program
+            assert program
+            return await processes.check(stage.kernel, program, **options)
 
 
 def _place(
