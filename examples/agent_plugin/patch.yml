@@ -1,0 +1,3 @@
+- insert:
+    - id: plugin-tools
+      name: snaffle.plugins.plugin_tools
