@@ -79,7 +79,8 @@ def relink(page: Path, linked: set[Path]) -> str:
             linked.add(path)
         return f"]({address(path)}"
 
-    return CODE_OR_LINK.sub(replace, page.read_text("utf-8"))
+    # In a table, GitHub needs a backslash before a bar in code, and Zensical would show it.
+    return CODE_OR_LINK.sub(replace, page.read_text("utf-8")).replace(r" \| ", " | ")
 
 
 def listing(path: Path) -> str:

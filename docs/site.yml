@@ -27,11 +27,12 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
-            show_attribute_values: false
             show_if_no_docstring: true
+            show_labels: false
             show_root_toc_entry: false
             show_signature_annotations: true
             show_source: false
+            signature_crossrefs: true
 
 nav:
   - Home: index.md

@@ -1,10 +1,12 @@
 """The `llm` service: a registry of model providers, and the `llm/stream` waterfall around them.
 
-SnaffleError
-├── NoModel             nothing was sent
-└── ModelError          a request failed
-    ├── ContextOverflow
-    └── Unsupported     the provider cannot take a setting or a kind of content
+Its errors are:
+
+    SnaffleError
+    ├── NoModel             nothing was sent
+    └── ModelError          a request failed
+        ├── ContextOverflow
+        └── Unsupported     the provider cannot take a setting or a kind of content
 """
 
 from collections.abc import Awaitable, Callable, Sequence
