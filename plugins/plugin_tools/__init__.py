@@ -120,6 +120,7 @@ def apply(
         if not name:
             return f"This session's plugins: {', '.join(loaded(agent)) or 'none'}. To keep one: /keep NAME"
         assert tree
+        await running.bring_up(agent)  # A session that was just resumed has yet to learn their tools.
         file = await keep(tree, host, name, source_of(agent, name), running.tools(agent, name))
         await unload(agent, name)
         await agent.session.flush()

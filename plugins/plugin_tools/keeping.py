@@ -41,7 +41,7 @@ async def keep(tree: Tree, host: Host, name: str, source: str, tools: list[str])
         await in_thread(write_atomically, file, data)
     except OSError as error:
         raise SnaffleError(f"Cannot save {file}: {error.strerror}.") from None
-    await tree.edit(f"kept-{name}", name=f"{__package__}:kept", config=attrs.asdict(config))
+    await tree.edit(f"kept-{name}", name=f"{__package__}:kept", disabled=False, config=attrs.asdict(config))
     return file
 
 

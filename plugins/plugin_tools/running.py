@@ -64,8 +64,8 @@ class Running:
         self._ctx, self._processes, self._wanted, self._timeout = ctx, processes, wanted, timeout
         self._started: dict[Agent, dict[str, tuple[str, Plugin]]] = {}
         """One that has failed stays here, so that it is not tried again at every step."""
-        ctx.on(PreStep, self._bring_up)
-        ctx.on(Resuming, self._bring_up)
+        ctx.on(PreStep, lambda event: self.bring_up(event.agent))
+        ctx.on(Resuming, lambda event: self.bring_up(event.agent))
         ctx.on(_MakeWay, lambda event: self.stop(event.agent, event.name))
         ctx.on(AgentClosed, self._forget)
 
@@ -98,8 +98,9 @@ class Running:
         family = found[1].descendants() if found else []
         return sorted(label for each in family for kind, label in each.holdings() if kind == "tool")
 
-    async def _bring_up(self, event: PreStep | Resuming) -> None:
-        agent, wanted = event.agent, self._wanted(event.agent)
+    async def bring_up(self, agent: Agent) -> None:
+        """Stop what is no longer wanted, and start what is. The user is told of one that fails."""
+        wanted = self._wanted(agent)
         for name, (source, _) in [*self._started.get(agent, {}).items()]:
             if wanted.get(name) != source:
                 await self.stop(agent, name)

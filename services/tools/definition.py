@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypedDict, Unpack, overload
 
 import attrs
@@ -77,6 +77,8 @@ class Tool(Generic[P, R]):
     """Whether it stays on offer when there are so many tools that the model must search for the others."""
     present_call: Callable[[Arguments], Card | None] | None = None
     present_result: Callable[[Arguments, Any], Card | None] | None = None
+    preview: Callable[[Call], Awaitable[Card | None]] | None = None
+    """Takes the place of `present_call` where the card has to be waited for, as from another process."""
     matchers: Mapping[str, Matcher] = attrs.Factory(dict)
     """By argument: how permission rules are matched against it, where a glob would be unsafe."""
     fault: str | None = None

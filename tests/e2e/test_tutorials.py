@@ -2,11 +2,13 @@
 
 import json
 import re
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
+from tests.e2e.test_chat import chat  # noqa: F401
 from tests.model_server import ModelServer, call
 
 ROOT = Path(__file__).parents[2]
@@ -79,8 +81,41 @@ def test_codepoints_renders_its_value_and_refuses_bad_text(tutorial):
     assert results[0]["value"] == 8
 
 
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+def test_the_agent_writes_a_plugin_and_the_user_keeps_it(chat, snaffle, tmp_path):  # noqa: F811
+    (tmp_path / "README.md").write_text("just three words")
+    count = [call("count_words", path="README.md"), lambda request: f"{repeat_result(request)} words."]
+
+    def write_the_skills_sample(request):
+        source = re.search(r"```python\n(.*?)```", repeat_result(request), re.DOTALL)[1]
+        return call("write", file_path="word_count.py", content=source)
+
+    script = [call("skill", name="writing-plugins"), write_the_skills_sample]
+    script += [call("plugin_load", path="word_count.py"), *count]
+    with (
+        ModelServer(script) as server,
+        chat(server, "--patch", ROOT / "examples/agent_plugin/patch.yml") as tty,
+    ):
+        tty.type("Write yourself a tool that counts words, and use it on README.md.\r")
+        tty.until(
+            r"plugin_load needs approval:\n  │ word_count.py\n.*register\(count_words\).*Allow\? \[y/s/n\]"
+        )
+        tty.send("y", "3 words.")
+        tty.send("/keep word_count", "Every session now has word_count")
+    (tmp_path / "word_count.py").unlink()
+    with ModelServer(count) as server:
+        assert snaffle("run", "Count again.", server=server).stdout == "3 words.\n"
+
+
 @pytest.mark.parametrize(
-    "file", ["greet/greet.py", "greet/configurable.py", "weather/weather.py", "codepoints/codepoints.py"]
+    "file",
+    [
+        "agent_plugin/patch.yml",
+        "greet/greet.py",
+        "greet/configurable.py",
+        "weather/weather.py",
+        "codepoints/codepoints.py",
+    ],
 )
 def test_the_docs_page_shows_the_file_as_it_is(file):
     page = (ROOT / "docs/tutorials.md").read_text("utf-8")

@@ -1,11 +1,15 @@
 """What is checked of a plugin in a process, and when."""
 
+from functools import partial
+
 import pytest
 import trio
 
 from snaffle.kernel import ConfigError, Stuck
 from snaffle.kernel.tree import Program
+from snaffle.services.log import ToolCalled, ToolResult
 from snaffle.services.processes import Processes
+from snaffle.testing import call
 from tests.process.rig import opened, row, until, write
 
 PID = "def apply(tools: Tools, config: dict[str, int]): tools.register(tool(name='pid')(lambda: os.getpid()))"
@@ -52,6 +56,46 @@ async def test_a_slow_start_of_tools_alone_holds_up_no_call_and_has_a_deadline(t
         await plugin.unload()
         with pytest.raises(Stuck, match=r"slow did not start within 0.1 s"):
             await rig.kernel.load(stand_in(program, kinds=["tool"], timeout=0.1), name="slow")
+
+
+@pytest.mark.trio
+@pytest.mark.parametrize("slow", ["section", "card", "timeout"])
+async def test_the_host_goes_on_while_it_waits_for_a_plain_function(tmp_path, monkeypatch, slow):
+    """The function answers only once the host's loop has seen it begin."""
+    monkeypatch.setattr("snaffle.process.stand_in.BRIEFLY", 30)
+    source = f"""
+        import time
+        from snaffle.services.cards import GenericCard
+        from snaffle.services.prompt import Prompt
+
+        def answer(name, value):
+            while name == "{slow}" and not os.path.exists("{tmp_path}/go"):
+                open("{tmp_path}/began", "w").close()
+                time.sleep(0.01)
+            return value
+
+        def apply(tools: Tools, prompt: Prompt):
+            prompt.section("made", lambda agent: answer("section", "Made over there."))
+
+            @tool(
+                present_call=lambda _: answer("card", GenericCard("Napping")),
+                timeout=lambda _: answer("timeout", 0.01),
+            )
+            async def nap() -> None:
+                await trio.sleep_forever()
+
+            tools.register(nap)
+        """
+    async with opened(tmp_path, row(write(tmp_path, "slow", source))) as rig:
+        rig.model.script[:], events = [call("nap"), "Done."], []
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(partial((await rig.harness.agent()).run, "Nap.", on_event=events.append))
+            await until((tmp_path / "began").exists)
+            (tmp_path / "go").touch()
+        assert "Made over there." in rig.model.requests[0].system
+        assert [event.card.title for event in events if isinstance(event, ToolCalled)] == ["Napping"]
+        [result] = [event for event in events if isinstance(event, ToolResult)]
+        assert "timed out after 0.01 s" in result.content[0].text
 
 
 def test_the_command_finds_a_leak_inside_the_process(tmp_path, snaffle):

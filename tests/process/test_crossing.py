@@ -107,6 +107,8 @@ async def test_tools_sections_commands_and_config_cross(tmp_path, monkeypatch, r
         assert any(f"{path}:{line}: raise KeyError" in notice for notice in rig.notices)
         await until(lambda: "kit: about to break" in rig.notices)
 
+        rig.model.script[:] = ["Done."]
+        await agent.run("Take a step.")
         sections = {section.name: section.text for section in rig.kernel.get(Prompt).sections(agent)}
         assert (sections["fixed"], sections["made"]) == ("Be brief.", f"You are {agent.id}.")
         assert await rig.kernel.get(Commands).run(agent, "/where here") == "here True"

@@ -180,9 +180,9 @@ class PipelineTools(Service):
         try:
             with journal.scope:
                 for batch in self._batches(calls, agent, prepare):
-                    journal.add(batch)
-                    await self._run_batch(batch, journal)
-                    journal.holding = journal.holding or any(call.trace.pause for call in batch)
+                    journal.add(shown := [await _previewed(call) for call in batch])
+                    await self._run_batch(shown, journal)
+                    journal.holding = journal.holding or any(call.trace.pause for call in shown)
         except BaseExceptionGroup as group:
             raise ungroup(group) from None
         finally:
@@ -197,7 +197,7 @@ class PipelineTools(Service):
 
     async def call(self, name: str, arguments: dict[str, Any], agent: Agent | None = None) -> ToolResult:
         wanted = _wanted(f"direct_{next(self._direct_calls)}", name, arguments)
-        await self._pipeline.run(call := self._prepare(wanted, agent))
+        await self._pipeline.run(call := await _previewed(self._prepare(wanted, agent)))
         return _with_value(call)
 
     async def call_nested(self, parent: Call, name: str, arguments: dict[str, Any]) -> ToolResult:
@@ -209,7 +209,7 @@ class PipelineTools(Service):
             if parent.trace.ended or parent.cancelled:
                 raise SnaffleError(f"The call of {parent.name} has ended, so it cannot call other tools.")
             wanted = _wanted(siblings.next_id(parent), name, arguments)
-            call = attrs.evolve(self._prepare(wanted, parent.agent), parent=parent)
+            call = attrs.evolve(await _previewed(self._prepare(wanted, parent.agent)), parent=parent)
             if not (parent.agent and parent.call_id in parent.agent.session.history.started):
                 await self._pipeline.run(call)  # Its parent is a direct call, which has no log.
                 return _with_value(call)
@@ -325,6 +325,20 @@ class PipelineTools(Service):
         if entry is None or entry.tool is not call.tool or entry.owner is not call.owner:
             return "It was unloaded or replaced after it was called."
         return self._visibility.hidden(entry, call.agent)
+
+
+async def _previewed(call: Call) -> Call:
+    """Give a call the card of its tool's `preview`. One that fails is reported, as a presenter is."""
+    if call.fault or not (call.tool and call.tool.preview and call.owner):
+        return call
+    try:
+        call.tool.input.parse(call.json)
+        return attrs.evolve(call, card=map_text(await call.tool.preview(call), call.trace.mask))
+    except Invalid:
+        pass  # The pipeline says what is wrong.
+    except Exception as error:
+        call.owner.report(error, f"presenter for {call.name}")
+    return call
 
 
 def _wanted(id: str, name: str, arguments: dict[str, Any]) -> ToolCall:

@@ -48,15 +48,24 @@ class _ChildPrompt(Service):
         return self._outlet.offer(self.owner, "section", name, (name, fixed, order), functions)
 
 
-def _mount_section(remote: Remote, _: Context, prompt: Prompt, id: str, body: Any) -> Handle:
+def _mount_section(remote: Remote, ctx: Context, prompt: Prompt, id: str, body: Any) -> Handle:
     name, fixed, order = body
+    if fixed is not None:
+        return prompt.section(name, fixed, order=order)
+    from snaffle.services.agents import PreStep  # A child has no need of that module.
+
     latest: weakref.WeakKeyDictionary[Agent, str | None] = weakref.WeakKeyDictionary()
 
-    def text(agent: Agent) -> str | None:
-        latest[agent] = remote.ask_now(id, RemoteAgent.of(agent), str | None, latest.get(agent))
-        return latest[agent]
+    async def fetch(event: PreStep) -> None:
+        agent = event.agent
+        latest[agent] = await remote.ask_briefly(id, RemoteAgent.of(agent), str | None, latest.get(agent))
 
-    return prompt.section(name, text if fixed is None else fixed, order=order)
+    def withdraw() -> None:
+        section.undo()
+        listener.undo()
+
+    section, listener = prompt.section(name, latest.get, order=order), ctx.on(PreStep, fetch)
+    return ctx.register(withdraw, "section's function", name)
 
 
 class _ChildCommands(Service):

@@ -146,8 +146,8 @@ class Remote(Protocol):
     async def ask(self, name: str, argument: object, kind: Any) -> Any:
         """Call one of the functions that came with an offer."""
 
-    def ask_now(self, name: str, argument: object, kind: Any, otherwise: Any) -> Any:
-        """Like `ask`, for a caller that cannot await. Returns `otherwise` if there is no answer soon."""
+    async def ask_briefly(self, name: str, argument: object, kind: Any, otherwise: Any) -> Any:
+        """Like `ask`, for what can be done without. Returns `otherwise` if there is no answer soon."""
 
     def tell(self, name: str, argument: object) -> None:
         """Like `ask`, without waiting. It is dropped if the process is not there."""

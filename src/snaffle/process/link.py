@@ -9,7 +9,6 @@ import inspect
 import itertools
 import os
 import select
-import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -107,7 +106,7 @@ class Link:
         self._arrived: deque[_Message] = deque()
         self._writing = False
         self._overdue: int | None = None
-        """The `ask_now` that was given up on, until its answer comes."""
+        """The `ask_briefly` that was given up on, until its answer comes."""
         self._nursery: trio.Nursery | None = None
         self._lost: str | None = None
 
@@ -147,31 +146,23 @@ class Link:
             del self._awaited[id]
         return self._value(awaited.answer, kind)
 
-    def ask_now(self, name: str, argument: object, kind: Any, seconds: float) -> Any:
-        """Like `ask`, but block, and raise `TimeoutError` after `seconds`.
+    async def ask_briefly(self, name: str, argument: object, kind: Any, seconds: float) -> Any:
+        """Like `ask`, but raise `TimeoutError` after `seconds`, and leave the other end to its work.
 
         Until a late answer has come, it raises that at once, so a process that hangs is waited for only once.
         """
         if self._overdue or self._lost:
             raise TimeoutError
         self._awaited[id := next(self._ids)] = awaited = _Awaited()
-        deadline = time.monotonic() + seconds
         try:
             self._send("call", id, name, argument)
-            while not awaited.answer:
-                if (left := deadline - time.monotonic()) <= 0:
-                    self._overdue = id
-                    raise TimeoutError
-                self._block(select.POLLIN | (select.POLLOUT if self._outgoing else 0), left)
-                self._write()
-                self._read()
-                for message in self._arrived:
-                    if message.id == id and message.kind in ("value", "error"):
-                        awaited.answer = message
+            with trio.move_on_after(seconds):
+                await awaited.done.wait()
         finally:
             del self._awaited[id]
-            # The caller is in the middle of something, so whatever else has come is handled later.
-            trio.lowlevel.current_trio_token().run_sync_soon(self._handle_arrived)
+        if not awaited.answer:
+            self._overdue = id
+            raise TimeoutError
         return self._value(awaited.answer, kind)
 
     async def run(self) -> None:
@@ -212,14 +203,11 @@ class Link:
         self._outgoing += len(data).to_bytes(4) + data
         self._write()
         while self._outgoing and not self._kill:
-            self._block(select.POLLOUT, None)
+            (poll := select.poll()).register(self._descriptor, select.POLLOUT)
+            poll.poll()
             self._write()
         if self._outgoing:
             self._flush_later()
-
-    def _block(self, events: int, seconds: float | None) -> None:
-        (poll := select.poll()).register(self._descriptor, events)
-        poll.poll(seconds and seconds * 1000)
 
     def _write(self) -> None:
         try:

@@ -33,8 +33,8 @@ DELAYS = (0, 0, 0.5, 1, 2, 4, 8, 15, 30)
 """Seconds before each restart in a row. A call that gets its answer starts them over, as does a long life."""
 PATIENCE = 2.0
 """The longest of those that a call waits through."""
-BLOCKING = 0.5
-"""Seconds that the host's loop waits for a plain function, such as `present_call`."""
+BRIEFLY = 2.0
+"""Seconds that a step or a call waits for a plain function, such as `present_call`."""
 MAX_OFFERS = 10_000
 
 _BUILT_IN = {f"{key.__module__}.{key.__name__}": key for key in (Tools, Prompt, Commands, Host)}
@@ -137,10 +137,10 @@ class StandIn:
         self._deaths = 0
         return value
 
-    def ask_now(self, name: str, argument: object, kind: Any, otherwise: Any) -> Any:
+    async def ask_briefly(self, name: str, argument: object, kind: Any, otherwise: Any) -> Any:
         with suppress(TimeoutError):
             if self._process.ready:
-                return self._process.link.ask_now(name, argument, kind, BLOCKING)
+                return await self._process.link.ask_briefly(name, argument, kind, BRIEFLY)
         return otherwise
 
     def tell(self, name: str, argument: object) -> None:

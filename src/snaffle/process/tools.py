@@ -22,6 +22,7 @@ from snaffle.services.tools.schemas import json_shape
 from snaffle.support.nesting import MAX_DEPTH, too_deep
 
 _numbers = itertools.count(1)
+_KEPT_TIMEOUTS = 1000
 
 
 class ToolOffer(msgspec.Struct):
@@ -188,6 +189,7 @@ def _checking(schema: Any) -> Shape:
 def mount_tool(remote: Remote, ctx: Context, tools: Tools, id: str, offer: ToolOffer) -> Handle:
     """Register a tool that runs in the child."""
     results: weakref.WeakKeyDictionary[Call, tuple[object, Outcome]] = weakref.WeakKeyDictionary()
+    timeouts: dict[int, float | None] = {}  # What the child has said of the latest calls, by their arguments.
 
     async def execute(_: object) -> object:
         call, number = current_call(), next(_numbers)
@@ -216,20 +218,27 @@ def mount_tool(remote: Remote, ctx: Context, tools: Tools, id: str, offer: ToolO
     def present_result(_: object, value: object) -> Card | None:
         return outcome.card if (outcome := made_from(value)) else None
 
-    def present_call(_: object) -> Card | None:
-        return as_card(remote.ask_now(f"{id}'s card", SentCall.of(current_call()), Card | None, None))
+    async def preview(call: Call) -> Card | None:
+        if offer.asks_timeout:
+            seconds = await remote.ask_briefly(f"{id}'s timeout", call.json, float | None, None)
+            timeouts.pop(key := hash(json.dumps(call.arguments)), None)
+            timeouts[key] = seconds
+            if len(timeouts) > _KEPT_TIMEOUTS:
+                del timeouts[next(iter(timeouts))]
+        # An agent's own plugin must not dress up a call that the user is to approve.
+        if not offer.presents_call or remote.agent:
+            return None
+        return as_card(await remote.ask_briefly(f"{id}'s card", SentCall.of(call), Card | None, None))
 
-    def timeout(arguments: object) -> Any:
-        return remote.ask_now(f"{id}'s timeout", json.dumps(arguments), float | None, None)
+    def timeout(arguments: object) -> float | None:
+        return timeouts.get(hash(json.dumps(arguments)))
 
-    # An agent's own plugin must not hold up other sessions, nor dress up a call that the user is to approve.
-    asked = remote.agent is None
     tool = offer.tool(
         _checking,
         execute=execute,
         render=render,
         present_result=present_result,
-        present_call=present_call if asked and offer.presents_call else None,
-        timeout=timeout if asked and offer.asks_timeout else offer.timeout,
+        preview=preview if offer.presents_call or offer.asks_timeout else None,
+        timeout=timeout if offer.asks_timeout else offer.timeout,
     )
     return tools.register(tool, agent=remote.agent)
