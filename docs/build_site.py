@@ -1,7 +1,7 @@
 """Gathers the manual in build/manual, where `make docs` has Zensical build it.
 
-The pages are written to be read in a clone too, so their links are paths in the repository. Each source file that
-they link to becomes a page, as do the README and each module of the API reference.
+The pages are written to be read in a clone too, so their links are paths in the repository. Each source
+file that they link to becomes a page, as do the README and each module of the API reference.
 """
 
 import os
@@ -51,6 +51,8 @@ def main() -> None:
     [section] = [entry["API"] for entry in config["nav"] if "API" in entry]
     section += [{module: f"api/{module}.md"} for module in FRONT_DOORS]
     section.append({"snaffle.services": [{name.split(".")[-1]: f"api/{name}.md"} for name in SERVICES]})
+    options = config["plugins"][-1]["mkdocstrings"]["handlers"]["python"]["options"]
+    options["extensions"] = [str(DOCS / "docstring_examples.py")]
     YAML().dump(config, BUILD / "mkdocs.yml")
 
 
@@ -79,8 +81,9 @@ def relink(page: Path, linked: set[Path]) -> str:
             linked.add(path)
         return f"]({address(path)}"
 
+    text = CODE_OR_LINK.sub(replace, page.read_text("utf-8"))
     # In a table, GitHub needs a backslash before a bar in code, and Zensical would show it.
-    return CODE_OR_LINK.sub(replace, page.read_text("utf-8")).replace(r" \| ", " | ")
+    return re.sub(r"(?m)^\|.*", lambda row: row[0].replace(r"\|", "|"), text)
 
 
 def listing(path: Path) -> str:
