@@ -33,9 +33,10 @@ class Bus:
     def __init__(self) -> None:
         self.listeners: dict[type[Event], dict[Listener, None]] = {}
         self._sorted: dict[type[Event], tuple[Listener, ...]] = {}
+        self._withdraw = self._remove  # Bound once, for all listeners to share.
         self._behind: dict[Gate, dict[type[Event], tuple[Listener, ...]]] = {}
 
-    def add(self, scope: Scope, event: type[Event], fn: Callable[..., Any]) -> Listener:
+    def add(self, scope: Scope, event: Any, fn: Callable[..., Any]) -> Listener:
         """Register a listener, or raise `PluginError` if it could never work."""
         name = scope.node.name
         if not (isinstance(event, type) and issubclass(event, Event)):
@@ -47,7 +48,9 @@ class Bus:
                 f"{name}: {name_of(fn)} is async, but observers of {event.event_name} are not awaited."
                 " Make it a plain def, which can call ctx.spawn()."
             )
-        listener = Listener(scope, "listener", event.event_name, self._remove, event.gate, event=event, fn=fn)
+        listener = Listener(
+            scope, "listener", event.event_name, self._withdraw, event.gate, event=event, fn=fn
+        )
         self.listeners.setdefault(event, {})[listener] = None
         self._changed(event)
         return listener
@@ -154,8 +157,11 @@ async def _ask(listener: Listener, event: Event, timeout: float = math.inf) -> A
     answer = listener.fn(event)
     if answer is None or not inspect.isawaitable(answer):
         return answer
-    with Visit(listener.scope, f"listener for {event.event_name}"), trio.move_on_after(timeout):
-        return await answer
+    with Visit(listener.scope, f"listener for {event.event_name}"):
+        if timeout == math.inf:
+            return await answer
+        with trio.move_on_after(timeout):
+            return await answer
     raise Stuck(f"{name} did not answer {event.event_name} within {timeout:g} s.")
 
 

@@ -18,7 +18,15 @@ from snaffle.kernel.events import Collect, Emit, Event, Failure, Gate, Listenabl
 from snaffle.kernel.lifecycle import Lifecycle
 from snaffle.kernel.manifest import Key, Manifest, Target, key_name, prepare
 from snaffle.kernel.plugin import Plugin
-from snaffle.kernel.state import Handle, Node, Registration, Request, Scope, State, lineage
+from snaffle.kernel.state import (
+    REMOVE,
+    STARTING,
+    Handle,
+    Node,
+    Registration,
+    Scope,
+    lineage,
+)
 from snaffle.kernel.tasks import Task, Visit, run_in_thread
 
 T = TypeVar("T")
@@ -41,6 +49,8 @@ class Context:
         ctx.spawn(db.compact_forever)
     ```
     """
+
+    __slots__ = ("__weakref__", "_life", "_scope")
 
     def __init__(self, life: Lifecycle, scope: Scope) -> None:
         self._life, self._scope = life, scope
@@ -76,7 +86,8 @@ class Context:
 
     def on(self, event: type[Listenable[L]], listener: L) -> Handle:
         """Listen to a class of event. If that has a gate, the plugin keeps the gate."""
-        return self._mirrored(self._life.bus.add(self._scope, cast(Any, event), listener), event, listener)
+        entry = self._life.bus.add(self._scope, event, listener)
+        return self._mirrored(entry, event, listener)
 
     def keep(self, gate: Gate) -> Handle:
         """Keep `gate` as a listener to one of its events does, without listening."""
@@ -177,7 +188,8 @@ class Context:
     async def waterfall(self, event: Waterfall[T], last: Callable[[Any], Awaitable[T]]) -> T:
         """Pass `event` through the middleware to `last`. Raises `Unloaded` if one is lost on the way."""
         await self._wait_at(event.gate)
-        return cast(T, await self._life.bus.waterfall(event, last))
+        answer: T = await self._life.bus.waterfall(event, last)
+        return answer
 
     async def pass_gate(self, gate: Gate) -> object:
         """Wait until `gate` is open, or raise `NotReady`.
@@ -213,7 +225,7 @@ class Context:
         parent, rank = self._scope.node, next(self._life.ranks)
         realms = {**parent.realms, **dict.fromkeys(isolate, rank)} if isolate else parent.realms
         # A parent that kept a gate before it restarted may be about to hand that job to this child.
-        gates = parent.gates if parent.state is State.STARTING else _NO_GATES
+        gates = parent.gates if parent.state is STARTING else _NO_GATES
         node = Node(
             name or manifest.name, target, manifest, config, checked, self._scope, rank, realms, gates
         )
@@ -268,7 +280,7 @@ class Kernel(Context):
             self._life.advance(node)
             await waiting.wait_at_rest(self._life, node)
         except BaseException:
-            node.request = Request.REMOVE
+            node.request = REMOVE
             self._life.advance(node)
             raise
         return cast(Plugin, node.plugin)
@@ -289,7 +301,7 @@ class Kernel(Context):
         while moving := waiting.moving_elsewhere(self._life):
             for node in moving:
                 if node in self._life.moving:
-                    await node.moved.wait()
+                    await node.wait()
 
     @contextmanager
     def hold(self, *, only_lost: bool = False) -> Iterator[None]:

@@ -23,12 +23,12 @@ class Cleanup:
     def __init__(self, scope: Scope, fn: Callable[[], object], label: str) -> None:
         self._scope, self._fn = scope, fn
         self._task: Task[object] | None = None
-        scope.cleanups[self.undo] = label
+        scope.cleanups[self] = label
 
     def undo(self) -> None:
         """Call the function. If it is async, it goes on in a task that has a deadline."""
         scope, life = self._scope, self._scope.life
-        if (name := scope.cleanups.pop(self.undo, None)) is None:
+        if (name := scope.cleanups.pop(self, None)) is None:
             return
         try:
             pending = self._fn()

@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import NamedTuple
 
-import attrs
 import trio
 
 from snaffle.kernel.context import Context, Kernel, view_for
@@ -13,11 +13,16 @@ from snaffle.kernel.lifecycle import Lifecycle
 from snaffle.kernel.manifest import Manifest, Target, entry_point
 from snaffle.kernel.plugin import Plugin, StateChanged
 from snaffle.kernel.runtimes.sides import using_runtimes
-from snaffle.kernel.state import Node, Request, Scope, State
+from snaffle.kernel.state import (
+    REMOVE,
+    REMOVED,
+    STARTING,
+    Node,
+    Scope,
+)
 
 
-@attrs.frozen
-class Setup:
+class Setup(NamedTuple):
     """One setup of a plugin, about to be run. The `runner` of `open_kernel` decides how."""
 
     ctx: Context
@@ -61,11 +66,11 @@ async def open_kernel(
                 scope.error = error if isinstance(error, Exception) else Unloaded("The host was interrupted.")
             raise
         finally:
-            root.request = Request.REMOVE
+            root.request = REMOVE
             life.advance(root)
             with trio.CancelScope(shield=True):
-                while root.state is not State.REMOVED:
-                    await root.moved.wait()
+                while root.state is not REMOVED:
+                    await root.wait()
                 await trio.lowlevel.checkpoint()  # The driver sees the root gone, and ends.
             if life.host_error is not None:  # Whatever the block raised came of being interrupted.
                 raise life.host_error
@@ -74,18 +79,20 @@ async def open_kernel(
 @trio.lowlevel.disable_ki_protection  # Ctrl-C must reach a setup that spins.
 def _set_up(runner: Callable[[Setup], object], life: Lifecycle, scope: Scope) -> object:
     node, manifest, ctx = scope.node, scope.node.manifest, scope.context
-    arguments: dict[str, object] = dict.fromkeys(manifest.contexts, ctx)
+    arguments: dict[str, object] = {}
+    for name in manifest.contexts:
+        arguments[name] = ctx
     for name in manifest.nurseries:
         arguments[name] = life.nursery_of(scope).nursery
     if manifest.config_type is not None:
         arguments["config"] = node.config
-    for need, provision in zip(manifest.needs, scope.uses, strict=True):
-        arguments[need.parameter] = view_for(ctx, provision.value) if provision else None
+    for index, provision in enumerate(scope.uses):
+        arguments[manifest.needs[index].parameter] = view_for(ctx, provision.value) if provision else None
     return runner(Setup(ctx, node.target, manifest, arguments))
 
 
 def _announce(life: Lifecycle, node: Node) -> None:
-    if node.state is State.STARTING and node.scope:
+    if node.state is STARTING and node.scope:
         node.scope.context = Context(life, node.scope)
     if StateChanged in life.bus.listeners:
         life.bus.emit(StateChanged(node.plugin, node.state))

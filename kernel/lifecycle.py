@@ -22,10 +22,25 @@ from snaffle.kernel.events import Failure, Gate
 from snaffle.kernel.manifest import Manifest
 from snaffle.kernel.nursery import PluginNursery
 from snaffle.kernel.registry import Registry
-from snaffle.kernel.state import Handle, Node, Provision, Request, Scope, Signal, State
+from snaffle.kernel.state import (
+    ACTIVE,
+    DRAINING,
+    FAILED,
+    REMOVE,
+    REMOVED,
+    RESTART,
+    RUN,
+    STARTING,
+    STOPPING,
+    WAITING,
+    Handle,
+    Node,
+    Provision,
+    Scope,
+    Signal,
+    State,
+)
 from snaffle.kernel.tasks import Task
-
-WAITING, STARTING, ACTIVE, DRAINING, STOPPING, FAILED, REMOVED = State
 
 
 class Lifecycle:
@@ -54,6 +69,9 @@ class Lifecycle:
         """The plugins that are starting, draining or stopping."""
         self.down: dict[Node, None] = {}
         """The plugins that are waiting or have failed."""
+        self._lists: dict[State, dict[Node, None] | None] = {ACTIVE: None, REMOVED: None}
+        self._lists |= dict.fromkeys([STARTING, DRAINING, STOPPING], self.moving)
+        self._lists |= dict.fromkeys([WAITING, FAILED], self.down)
         self.changed = Signal()
         self.ready_waits: dict[object, tuple[Node, set[Node]]] = {}
         """For each `ready()` that holds up transitions: whom it waits for, and whose those are."""
@@ -75,6 +93,7 @@ class Lifecycle:
         """Put a plugin in the tree, waiting."""
         if node.parent:
             node.parent.admit("child plugin", while_draining=False)
+            node.parent.children = node.parent.children or {}
             node.parent.children[node] = None
         self.registry.watch(node)
         self._move(node, WAITING)
@@ -191,7 +210,7 @@ class Lifecycle:
                 if not self._step_at_rest(node):
                     return
             elif state is STARTING or state is ACTIVE:
-                if node.request is Request.RUN and node.error is None and not self._outdated(scope):
+                if node.request is RUN and node.error is None and not self._outdated(scope):
                     if state is STARTING and not scope.setup:
                         self._activate(scope)
                     return
@@ -205,16 +224,16 @@ class Lifecycle:
             else:
                 self.deadlines.pop(scope, None)
                 if scope.cleanups:
-                    next(reversed(scope.cleanups))()
+                    next(reversed(scope.cleanups)).undo()
                 else:
                     self._finish(scope)
 
     def _step_at_rest(self, node: Node) -> bool:
         """Remove, revive or start a plugin that is not running. Say whether it moved."""
-        if node.request is Request.REMOVE or (node.parent and node.parent.node.state is DRAINING):
+        if node.request is REMOVE or (node.parent and node.parent.node.state is DRAINING):
             self._remove(node)
-        elif node.request is Request.RESTART:
-            node.request, node.error = Request.RUN, None
+        elif node.request is RESTART:
+            node.request, node.error = RUN, None
             if node.state is FAILED:
                 self._move(node, WAITING)
         elif node.state is FAILED:
@@ -222,18 +241,19 @@ class Lifecycle:
         elif self._stops:  # What it needs may be about to go.
             self._starts.append(node)
             return False
-        elif self.registry.missing(node):
+        elif (uses := self.registry.supply(node)) is None:
             return False
         else:
             # Whichever task takes this step, the plugin sees the variables of the one that mounted it.
-            node.variables.copy().run(self._start, node)
+            node.variables.copy().run(self._start, node, uses)
         return True
 
-    def _start(self, node: Node) -> None:
-        uses = tuple([self.registry.find(node, need.key) for need in node.manifest.needs])
+    def _start(self, node: Node, uses: tuple[Provision | None, ...]) -> None:
         node.scope = scope = Scope(self, node, uses)
-        for provision in filter(None, uses):
-            provision.users[scope] = provision.scope.users[scope] = None
+        for provision in uses:
+            if provision:
+                provision.scope.users = provision.scope.users or {}
+                provision.users[scope] = provision.scope.users[scope] = None
         self._move(node, STARTING)
         try:
             # A plugin that takes its nursery cannot be called until that is open.
@@ -241,7 +261,7 @@ class Lifecycle:
             if node.manifest.nurseries or (pending is not None and inspect.isawaitable(pending)):
                 run, ended = partial(self._run_setup, scope, pending), partial(self._end_setup, scope)
                 scope.setup = Task(scope, "setup", run, ended, in_nursery=pending is None)
-            else:
+            elif pending is not None or scope.unawaited_effects:
                 _check_setup(scope, pending)
         except BaseException as error:
             self.fail(scope, self.contain(error), "setup")
@@ -273,7 +293,7 @@ class Lifecycle:
         node = scope.node
         if node.parent and node.parent.node.state is DRAINING:
             return True
-        for need, used in zip(node.manifest.needs, scope.uses, strict=False):
+        for need, used in zip(node.manifest.needs, scope.uses, strict=False) if scope.uses else ():
             current = self.registry.find(node, need.key)
             # An optional service that itself rests on this plugin would vanish with a restart.
             if current is not used and (used or (current and current.scope not in scope.with_dependents())):
@@ -293,13 +313,14 @@ class Lifecycle:
 
     def _close(self, scope: Scope) -> None:
         scope.open = False
-        entries = [*reversed(scope.registrations)]
-        for entry in entries:
-            if isinstance(entry, Listener):  # First, as withdrawing anything else may emit an event.
+        if scope.registrations:
+            entries = [*reversed(scope.registrations)]
+            for entry in entries:
+                if type(entry) is Listener:  # First, as withdrawing anything else may emit an event.
+                    entry.undo()
+            for entry in entries:
                 entry.undo()
-        for entry in entries:
-            entry.undo()
-        for work in [*scope.work.values()]:
+        for work in [*scope.work.values()] if scope.work else ():
             work.interrupt(scope)
         if scope.nursery:
             scope.nursery.close()
@@ -328,16 +349,18 @@ class Lifecycle:
 
     def _finish(self, scope: Scope) -> None:
         node, supports = scope.node, []
-        for provision in filter(None, scope.uses):
-            provision.users.pop(scope, None)
-            provision.scope.users.pop(scope, None)
-            supports.append(provision.scope)
+        for provision in scope.uses:
+            if provision:
+                provision.users.pop(scope, None)
+                provision.scope.users.pop(scope, None)
+                supports.append(provision.scope)
         for support in (*supports, node.parent):
             if support and support.node.state is DRAINING:
-                support.stuck = tuple(dict.fromkeys(support.stuck + scope.stuck))
+                if scope.stuck:
+                    support.stuck = tuple(dict.fromkeys(support.stuck + scope.stuck))
                 self._stops.append(support.node)
         node.scope, scope.uses = None, ()
-        if node.request is Request.REMOVE:
+        if node.request is REMOVE:
             self._remove(node)
         else:
             self._move(node, WAITING if node.error is None else FAILED)
@@ -358,14 +381,13 @@ class Lifecycle:
         self._move(node, REMOVED)
 
     def _move(self, node: Node, state: State) -> None:
-        self.down.pop(node, None)
-        self.moving.pop(node, None)
-        if state is WAITING or state is FAILED:
-            self.down[node] = None
-        elif state is not ACTIVE and state is not REMOVED:
-            self.moving[node] = None
+        if (old := self._lists[node.state]) is not None:
+            del old[node]
+        if (new := self._lists[state]) is not None:
+            new[node] = None
         node.state = state
-        node.moved.notify()
+        if node.awaited is not None:
+            node.notify()
         self._on_move(self, node)
 
 

@@ -179,12 +179,12 @@ def convert(raw: object, kind: Any) -> Any:
 
 def structure_config(plugin: str, config_type: Any, raw: object) -> object:
     """Return `raw` as a plugin's config type, or raise `FieldError`. The result can be passed in again."""
+    if config_type is None and not raw:
+        return None
     subject = f"{plugin}: config"
     if config_type is None:
-        if raw:
-            keys = tuple(raw)[:1] if isinstance(raw, dict) else ()
-            raise FieldError('this plugin takes no config, as its apply has no "config".', keys, subject)
-        return None
+        keys = tuple(raw)[:1] if isinstance(raw, dict) else ()
+        raise FieldError('this plugin takes no config, as its apply has no "config".', keys, subject)
     if isinstance(config_type, type) and attrs.has(config_type):
         if isinstance(raw, config_type):
             return raw

@@ -12,7 +12,14 @@ from snaffle.kernel.errors import Stuck
 from snaffle.kernel.events import Emit
 from snaffle.kernel.lifecycle import Lifecycle
 from snaffle.kernel.manifest import Key, Need, Target, prepare
-from snaffle.kernel.state import Node, Request, State
+from snaffle.kernel.state import (
+    ACTIVE,
+    REMOVE,
+    REMOVED,
+    RESTART,
+    Node,
+    State,
+)
 
 if TYPE_CHECKING:
     from snaffle.kernel.context import Context
@@ -30,6 +37,8 @@ class Plugin:
     await plugin.unload()
     ```
     """
+
+    __slots__ = ("__weakref__", "_life", "_node")
 
     def __init__(self, life: Lifecycle, node: Node) -> None:
         self._life, self._node = life, node
@@ -66,7 +75,7 @@ class Plugin:
     @property
     def active(self) -> bool:
         """True from the end of its setup until it begins to stop."""
-        return self._node.state is State.ACTIVE
+        return self._node.state is ACTIVE
 
     @property
     def error(self) -> BaseException | None:
@@ -126,7 +135,7 @@ class Plugin:
 
     def undo(self) -> None:
         """Ask for the plugin to be unloaded, without waiting."""
-        self._node.request = Request.REMOVE
+        self._node.request = REMOVE
         self._life.schedule(self._node, urgent=True)
 
     async def unload(self) -> None:
@@ -135,7 +144,7 @@ class Plugin:
         Raises `Stuck` if a task, call or cleanup would not end. From inside one of the plugins that are
         being stopped, it does not wait, as that would be to wait for itself.
         """
-        scope, self._node.request = self._node.scope, Request.REMOVE
+        scope, self._node.request = self._node.scope, REMOVE
         self._life.advance(self._node)
         if scope and not await scope.wait_ended():
             return
@@ -154,12 +163,12 @@ class Plugin:
         target = node.target if target is None else target
         config = node.raw_config if config is _SAME else config  # New code has a new config class.
         prepared = prepare(target, config, node.name)
-        if node.state is State.REMOVED:
+        if node.state is REMOVED:
             life.attach(node)
         life.registry.unwatch(node)
         node.target, node.raw_config, (node.manifest, node.config) = target, config, prepared
         life.registry.watch(node)
-        node.request = Request.RESTART
+        node.request = RESTART
         life.advance(node)
         if not scope or await scope.wait_ended():
             await waiting.wait_at_rest(life, node)

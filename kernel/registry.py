@@ -7,7 +7,12 @@ from typing import Any, Protocol
 
 from snaffle.kernel.errors import PluginError
 from snaffle.kernel.manifest import Key, key_name
-from snaffle.kernel.state import Node, Provision, Scope, State
+from snaffle.kernel.state import (
+    ACTIVE,
+    Node,
+    Provision,
+    Scope,
+)
 
 _ADDED_BY_TYPING = {"__init__", "__subclasshook__", "__annotate__", "__annotate_func__"}
 
@@ -38,7 +43,7 @@ class Registry:
             )
         provision = Provision(scope, "service", key_name(key), self._remove, slot=slot, value=value)
         self.provisions[slot] = provision
-        if scope.node.state is State.ACTIVE:
+        if scope.node.state is ACTIVE:
             self.announce(provision)
         return provision
 
@@ -54,8 +59,17 @@ class Registry:
 
     def find(self, node: Node, key: Key) -> Provision | None:
         """Return the service that `node` sees under `key`. It is invisible until its provider is active."""
-        provision = self.provisions.get(node.slot(key))
-        return provision if provision and provision.scope.node.state is State.ACTIVE else None
+        provision = self.provisions.get(node.slot(key) if node.realms else key)
+        return provision if provision and provision.scope.node.state is ACTIVE else None
+
+    def supply(self, node: Node) -> tuple[Provision | None, ...] | None:
+        """Return what each of `node`'s needs would be given, or None if it cannot start."""
+        found = []
+        for need in node.manifest.needs:
+            if not (provision := self.find(node, need.key)) and not need.optional:
+                return None
+            found.append(provision)
+        return tuple(found)
 
     def missing(self, node: Node) -> list[Key]:
         """Return the keys that `node` cannot start without, and does not see."""

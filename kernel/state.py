@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import enum
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import attrs
@@ -21,6 +22,9 @@ from snaffle.kernel.nursery import PluginNursery
 
 thread_waiter = contextvars.ContextVar[trio.lowlevel.Task]("snaffle thread")
 """In a plugin's worker thread or asyncio task, the trio task that waits for it."""
+
+_NONE_YET: Any = MappingProxyType({})
+"""Stands for an empty dict until one is needed, as most plugins never have a user or a child."""
 
 
 class State(enum.StrEnum):
@@ -45,6 +49,11 @@ class Request(enum.Enum):
     RUN = enum.auto()
     RESTART = enum.auto()
     REMOVE = enum.auto()
+
+
+# Looking a member up on its enum is slow in Python 3.11, so the kernel's busy paths use these names.
+WAITING, STARTING, ACTIVE, DRAINING, STOPPING, FAILED, REMOVED = State
+RUN, RESTART, REMOVE = Request
 
 
 class Handle(Protocol):
@@ -72,28 +81,29 @@ class Supervisor(Protocol):
     def nursery_of(self, scope: Scope) -> PluginNursery: ...
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False, weakref_slot=False)
 class Signal:
     """Wakes the tasks that are waiting on it, each time that it is notified."""
 
-    _event: trio.Event | None = None
+    awaited: trio.Event | None = attrs.field(default=None, init=False)
+    """None while nobody waits, and there is then no need to `notify`."""
 
     async def wait(self) -> None:
         """Wait for the next `notify`."""
-        if self._event is None:
-            self._event = trio.Event()
-        await self._event.wait()
+        if self.awaited is None:
+            self.awaited = trio.Event()
+        await self.awaited.wait()
 
     def notify(self) -> None:
         """Wake every waiter."""
-        if self._event is not None:
-            self._event.set()
-            self._event = None
+        if self.awaited is not None:
+            self.awaited.set()
+            self.awaited = None
 
 
-@attrs.define(eq=False, repr=False)
-class Node:
-    """A mounted plugin, through all its runs."""
+@attrs.define(eq=False, repr=False, weakref_slot=False)
+class Node(Signal):
+    """A mounted plugin, through all its runs. As a signal, it is notified each time that it moves."""
 
     name: str
     target: Target
@@ -112,7 +122,6 @@ class Node:
     request: Request = Request.RUN
     error: BaseException | None = None
     scope: Scope | None = None
-    moved: Signal = attrs.Factory(Signal)
     plugin: Any = None
     """The `Plugin` that stands for it."""
 
@@ -151,11 +160,11 @@ class Scope:
     node: Node
     uses: tuple[Provision | None, ...] = ()
     """What each of the plugin's needs was given."""
-    users: dict[Scope, None] = attrs.Factory(dict)
-    children: dict[Node, None] = attrs.Factory(dict)
+    users: dict[Scope, None] = _NONE_YET
+    children: dict[Node, None] = _NONE_YET
     registrations: dict[Registration, None] = attrs.Factory(dict)
-    cleanups: dict[Callable[[], None], str] = attrs.Factory(dict)
-    """The function that runs each cleanup, and its label."""
+    cleanups: dict[Handle, str] = attrs.Factory(dict)
+    """Each cleanup, and its label."""
     work: dict[object, Work] = attrs.Factory(dict)
     setup: Work | None = None
     nursery: PluginNursery | None = None
@@ -170,7 +179,7 @@ class Scope:
 
     def admit(self, what: str, *, while_draining: bool = True) -> None:
         """Raise `Unloaded` if it is too late to add `what`."""
-        if not self.open or (not while_draining and self.node.state is State.DRAINING):
+        if not self.open or (not while_draining and self.node.state is DRAINING):
             raise Unloaded(f"{self.node.name} is unloaded or unloading, so it takes no new {what}.")
 
     def leave(self, token: object) -> None:
@@ -213,7 +222,7 @@ class Scope:
             if any(scope.runs(tasks) for scope in self.with_dependents()):
                 return False
         while self.node.scope is self:
-            await self.node.moved.wait()
+            await self.node.wait()
         return True
 
 

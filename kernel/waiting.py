@@ -7,7 +7,16 @@ from snaffle.kernel.events import Gate
 from snaffle.kernel.foresight import may_bring_keeper
 from snaffle.kernel.lifecycle import Lifecycle
 from snaffle.kernel.manifest import Key, key_name, may_provide
-from snaffle.kernel.state import Node, Scope, State, lineage
+from snaffle.kernel.state import (
+    ACTIVE,
+    DRAINING,
+    FAILED,
+    REMOVED,
+    STARTING,
+    Node,
+    Scope,
+    lineage,
+)
 
 GATE_TIMEOUT = 60.0
 """Seconds that a gated event waits for plugins to start."""
@@ -34,7 +43,7 @@ def _held_up(life: Lifecycle) -> set[Node]:
         node = stack.pop()
         providers = [used.scope for used in node.scope.uses if used] if node.scope else []
         for support in [node.parent, *providers]:
-            if support and support.node.state is State.DRAINING and support.node not in found:
+            if support and support.node.state is DRAINING and support.node not in found:
                 found.add(support.node)
                 stack.append(support.node)
     return found
@@ -46,9 +55,9 @@ async def wait_at_rest(life: Lifecycle, top: Node) -> None:
     while pending:
         node = pending.pop()
         while node in life.moving:
-            await node.moved.wait()
+            await node.wait()
         pending += node.scope.children if node.scope else ()
-    if top.error is not None and top.state is State.FAILED:
+    if top.error is not None and top.state is FAILED:
         raise top.error
     await trio.lowlevel.checkpoint()
 
@@ -61,11 +70,11 @@ async def wait_ready(life: Lifecycle, node: Node) -> None:
     while not _decided(node):
         if not life.moving:
             raise NotReady(explain(life, node))
-        await (node.moved if node in life.moving else life.changed).wait()
+        await (node if node in life.moving else life.changed).wait()
         life.advance()
     if node.error is not None:
         raise node.error
-    if node.state is not State.ACTIVE:
+    if node.state is not ACTIVE:
         raise Unloaded(f"{node.name} was unloaded before it was ready.")
     await trio.lowlevel.checkpoint()
 
@@ -88,7 +97,7 @@ async def _wait_while_holding(life: Lifecycle, node: Node, held: set[Node]) -> N
 
 
 def _decided(node: Node) -> bool:
-    return node.state in (State.ACTIVE, State.FAILED, State.REMOVED)
+    return node.state in (ACTIVE, FAILED, REMOVED)
 
 
 def explain(life: Lifecycle, node: Node) -> str:
@@ -136,12 +145,12 @@ async def wait_at_gate(life: Lifecycle, gate: Gate) -> None:
     while True:
         moving = moving_elsewhere(life)
         absent = [node for node in (*life.down, *life.moving) if gate in node.gates]
-        starting = (node for node in moving if node.state is State.STARTING)
+        starting = (node for node in moving if node.state is STARTING)
         arriving = next((node for node in starting if may_bring_keeper(life.registry, node, gate)), None)
         held = any(gates is None or gate in gates or absent for gates in life.holds.values())
         if not (absent or arriving or held):
             return
-        if not (arriving or held or any(node.state is not State.STARTING for node in moving)):
+        if not (arriving or held or any(node.state is not STARTING for node in moving)):
             keeper = absent[0]
             why = f"is {keeper.state}" if keeper.error is None else f"has failed ({message_of(keeper.error)})"
             raise NotReady(f"The policy plugin {keeper.name} {why}. Reload it, or remove it.")

@@ -1,11 +1,11 @@
-"""The same calls with no kernel: an event and a loop over a list, and closures around a coroutine."""
+"""The same calls with no kernel: a loop over a list, closures around a coroutine, and a trio nursery."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 
 import attrs
+import trio
 
-from benchmarks.kernels import Meter, hit, innermost, listener, measure
+from benchmarks.kernels import Meter, hit, innermost, listener, measure, started, work
 
 Next = Callable[[int], Awaitable[None]]
 
@@ -40,4 +40,14 @@ async def waterfall(count: int, width: int, meter: Meter) -> None:
             await chain(index)
 
 
-asyncio.run(measure(emit, waterfall))
+async def task(count: int, width: int, meter: Meter) -> None:
+    with meter:
+        for _ in range(count):
+            started.append((running := trio.Event()).set)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(work, trio.sleep_forever)
+                await running.wait()
+                nursery.cancel_scope.cancel()
+
+
+trio.run(measure, emit, waterfall, task)

@@ -5,7 +5,7 @@ Only what the model sees gets shorter. The log keeps everything, the requests fo
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 
 import attrs
 import msgspec
@@ -115,22 +115,26 @@ class Compactor:
         self._learned = weakref.WeakKeyDictionary[History, dict[str, int]]()
         """By model, the context that its server turned out to have."""
 
-    async def before_step(self, event: PreStep) -> None:
-        """Compact a history that nears the context."""
+    def before_step(self, event: PreStep) -> Awaitable[None] | None:
+        """Compact a history that nears the context. For any other there is nothing to await."""
         agent, history = event.agent, event.agent.session.history
         if not (window := self._window(agent)) or not history.snapshot:
-            return
+            return None
         gauge, limit = self._gauge(history), self._config.threshold * window
         if (size := gauge.read(history)) < max(limit, gauge.tried_at + _WORTHWHILE * window / 2):
-            return
+            return None
         gauge.tried_at = size
         old = _old(history.messages, self._config.keep * window)
         # Pruning is enough only if it leaves room for a good many steps.
         if size - self._prune(agent, old, window) > (limit + self._config.keep * window) / 2:
-            try:
-                await self._summarise(agent, old, window, _WORTHWHILE * window)
-            except ModelError as error:
-                self._ctx.emit(Notice(f"The history could not be summarised: {error}", "warning"))
+            return self._summarise_or_warn(agent, old, window)
+        return None
+
+    async def _summarise_or_warn(self, agent: Agent, old: Sequence[Message], window: int) -> None:
+        try:
+            await self._summarise(agent, old, window, _WORTHWHILE * window)
+        except ModelError as error:
+            self._ctx.emit(Notice(f"The history could not be summarised: {error}", "warning"))
 
     async def on_failure(self, event: StepFailed) -> bool | None:
         """Take one measure each time the model says that the request is too long, the mildest first."""

@@ -71,7 +71,8 @@ def read_signature(fn: Callable[..., Any], inject: type) -> Signature:
         arguments = with_other_keys(arguments, rest, set(inspect.signature(inner).parameters) - {rest})
     try:
         returns = Any if inspect.isclass(code) else signature.return_annotation
-        output = _returns(resolve(returns, code, {}))
+        hint = resolve(returns, code, {})
+        output = _returns_text() if hint is str else _returns(hint)
     except NameError:
         output = ANYTHING  # The model is not shown it, so the tool is of use all the same.
     except TypeError as error:
@@ -180,6 +181,12 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     doc = docstring_parser.parse(text)
     about = {param.arg_name: param.description for param in doc.params if param.description}
     return (re.sub(_SECTIONS, "", f"{text}\n") if doc.meta else text).strip(), about
+
+
+@functools.cache
+def _returns_text() -> Shape:
+    """Most tools do, so they share one shape."""
+    return _returns(str)
 
 
 def _returns(hint: Any) -> Shape:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import re
 import weakref
@@ -99,7 +98,7 @@ class PipelineTools(Service):
             raise PluginError(f'{plugin}: the tool name "{name}" must be 1 to 64 of a-z, A-Z, 0-9, _ and -.')
         if fault := _fault(definition):
             raise PluginError(f'{plugin}: cannot register the tool "{name}": {fault.removesuffix(".")}.')
-        parameters = map_text(definition.parameters, well_formed)
+        parameters = _well_formed_copy(definition.parameters)
         if definition.background and self._has_jobs:
             parameters["properties"] = {**parameters.get("properties", {}), BACKGROUND: _BACKGROUND}
         schema = ToolSchema(name, well_formed(definition.description), parameters, plugin)
@@ -283,10 +282,11 @@ class PipelineTools(Service):
                 handles[0].undo()
 
         handle = self.owner.register(end, kind, label)
-        with contextlib.ExitStack() as rollback:
-            rollback.callback(handle.undo)
+        try:
             handles.append(agent.ctx.register(handle.undo, kind, label))
-            rollback.pop_all()
+        except BaseException:
+            handle.undo()
+            raise
         return handle
 
     def _prepare(self, wanted: ToolCall, agent: Agent | None) -> Call:
@@ -339,6 +339,14 @@ async def _previewed(call: Call) -> Call:
     except Exception as error:
         call.owner.report(error, f"presenter for {call.name}")
     return call
+
+
+def _well_formed_copy(schema: dict[str, Any]) -> Any:
+    """Copy by way of JSON, as an agent's own tools are registered each time that one opens."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(schema))
+    except (TypeError, ValueError):  # It holds a lone surrogate, say.
+        return map_text(schema, well_formed)
 
 
 def _wanted(id: str, name: str, arguments: dict[str, Any]) -> ToolCall:

@@ -85,10 +85,11 @@ class _Body(httpx2.AsyncByteStream):
     async def aclose(self) -> None:
         # httpx2 nests generators, and leaves the inner ones of a half-read body to the garbage collector.
         # A read that is cancelled ends them all.
-        with trio.CancelScope() as scope, contextlib.suppress(httpx2.TransportError):
-            scope.cancel()
-            async for _ in self._pieces:
-                pass
+        if getattr(self._pieces, "ag_frame", True):  # A generator that has ended has no frame.
+            with trio.CancelScope() as scope, contextlib.suppress(httpx2.TransportError):
+                scope.cancel()
+                async for _ in self._pieces:
+                    pass
         await self._stream.aclose()
         self._on_close()
 

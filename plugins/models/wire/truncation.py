@@ -12,7 +12,8 @@ from snaffle.services.llm import ContextOverflow, OnChunk, Request, Retrying
 from snaffle.services.log import Message, Usage, UserMessage
 
 _CJK = "\u3040-\ud7af"
-_TOKEN = re.compile(rf"[{_CJK}]{{1,3}}|[^\W\d_{_CJK}]{{1,20}}|\d{{1,3}}")
+_TOKEN = rf"[{_CJK}]{{1,3}}|[^\W\d_{_CJK}]{{1,20}}|\d{{1,3}}"
+"""Left for `re` to compile on first use, as that takes milliseconds and only Ollama needs it."""
 _SMALLEST_CONTEXT = 128
 """A lower count is no context's size: the server does not really count."""
 
@@ -44,7 +45,7 @@ def check_all_was_read(request: Request, usage: Usage, on_chunk: OnChunk) -> Non
 
 
 def _count(text: str) -> int:
-    return _TOKEN.subn("", text)[1]
+    return re.subn(_TOKEN, "", text)[1]
 
 
 def _fewest(messages: Sequence[Message]) -> int:

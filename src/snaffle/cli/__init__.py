@@ -1,5 +1,6 @@
 """The `snaffle` command. Each subcommand is a module with a `command`, imported only when it is used."""
 
+import atexit
 import gc
 import os
 import signal
@@ -31,6 +32,7 @@ class _Main(Lazy):
     def invoke(self, ctx: click.Context) -> object:
         # Snaffle makes few cycles, and at the default of 700 the collector takes a fifth of a busy process.
         gc.set_threshold(20_000)
+        atexit.register(gc.freeze)  # Collecting every module's objects would add a tenth to a short run.
         _prepare_streams()
         try:
             os.getcwd()
