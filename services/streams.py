@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import msgspec
 import trio
 
-from snaffle.services.llm import Chunk
+from snaffle.services.llm import Chunk, ReasoningDelta, TextDelta
 from snaffle.services.log import SessionEvent
 
 
@@ -25,6 +25,8 @@ class ToolProgress(msgspec.Struct, frozen=True, tag_field="type", tag="tool/prog
 
 StreamEvent = SessionEvent | Chunk | ToolProgress
 """`match`, `isinstance` and a comparison of `event.type` each narrow this for a type checker."""
+TEXT = (TextDelta, ReasoningDelta)
+"""The events that are pieces of running text."""
 
 
 class EventStream(trio.abc.ReceiveChannel[StreamEvent]):
@@ -35,5 +37,8 @@ class EventStream(trio.abc.ReceiveChannel[StreamEvent]):
         """Wait for an event, and return all that have come. An empty list is the end."""
 
     @abstractmethod
-    def take(self, wake: Callable[[], object]) -> list[StreamEvent] | None:
-        """Like `receive_all`, from any thread. In place of waiting, return None and call `wake` later."""
+    def take(self, wake: Callable[[], object], *, for_text: bool = True) -> list[StreamEvent] | None:
+        """Like `receive_all`, from any thread. In place of waiting, return None and call `wake` later.
+
+        Unless `for_text`, pieces of text and reasoning alone are neither returned nor a reason to wake.
+        """

@@ -13,8 +13,10 @@ import trio.testing
 import snaffle
 from snaffle import Context, ModelError, Tools, Unloaded, aio, tool
 from snaffle.cluster.turn import Turn
+from snaffle.services.llm import TextDelta
 from snaffle.services.tools import Execute
 from snaffle.testing import ScriptedModel, call
+from tests import model_server
 
 request_id = contextvars.ContextVar("request_id")
 
@@ -66,6 +68,29 @@ async def test_host_tools_and_events_run_on_the_hosts_loop_with_its_context():
     assert reply.text == "Done."
     assert results(events) == [(False, "hi True r7 on_loop"), (False, "r7")]
     assert (events[0].type, events[-1].type) == ("turn/start", "turn/end")
+
+
+@in_asyncio
+async def test_quick_text_reaches_the_host_while_the_model_is_silent_and_before_a_tool_runs():
+    hold, shown = model_server.Hold(), []
+    words = [f"w{index} " for index in range(2000)]
+
+    async def look() -> str:
+        """Say what the host has been shown."""
+        return str("".join(shown) == "".join(words * 2))
+
+    def on_event(event):
+        if isinstance(event, TextDelta):
+            shown.append(event.text)
+            if "".join(shown) == "".join(words):
+                hold.release()
+
+    first = model_server.Reply([*words, hold, *words], [model_server.call("look")])
+    with model_server.ModelServer([first, lambda request: request.tool_results[0]]) as server:
+        options = {"profile": "minimal", "model": "compatible/x", "base_url": server.url}
+        async with aio.open_harness(**options) as harness, harness.agent(tools=[look]) as agent:
+            reply = await asyncio.wait_for(agent.run("Go.", on_event=on_event), 60)
+    assert reply.text == "True"
 
 
 @pytest.mark.parametrize("how", ["cancel", "stop", "leave the stream", "close the harness"])

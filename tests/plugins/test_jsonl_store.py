@@ -226,6 +226,16 @@ async def test_a_failed_sync_is_not_papered_over_by_the_next(store, monkeypatch)
     await writer.aclose()
 
 
+async def test_a_sync_is_skipped_only_if_nothing_was_written_since_the_last(store, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(jsonl_store, "_sync_data", lambda fd: sizes.append(os.fstat(fd).st_size))
+    writer = await store.create("a")
+    for lines, sync in [([b"{}"], True), ([], True), ([b"{}"], False), ([], True), ([], True)]:
+        await writer.append(lines, sync=sync)
+    await writer.aclose()
+    assert sizes == [3, 6]
+
+
 async def test_law_20_the_call_and_the_new_folders_are_synced_before_the_tool_runs(home, monkeypatch):
     synced, threads = [], set()
 

@@ -12,7 +12,7 @@ from snaffle.kernel import Unloaded
 from snaffle.services.agents import Agent, TurnStream
 from snaffle.services.llm import ReasoningDelta, TextDelta
 from snaffle.services.log import ToolCalled, ToolResult, ToolStarted
-from snaffle.services.streams import StreamEvent, ToolProgress
+from snaffle.services.streams import TEXT, StreamEvent, ToolProgress
 from snaffle.services.tools import Progress
 
 BACKLOG = 256
@@ -37,6 +37,7 @@ class Feed(TurnStream[Any]):
         self._lock = threading.Lock()
         self._token = trio.lowlevel.current_trio_token()
         self._wake: Callable[[], object] | None = None
+        self._wake_for_text = True
 
     @contextlib.contextmanager
     def showing_progress(self, agent: Agent) -> Iterator[None]:
@@ -63,7 +64,9 @@ class Feed(TurnStream[Any]):
                 self._events[-1] = joined
             else:
                 self._events.append(event)
-            wake, self._wake = self._wake, None
+            wake = None
+            if self._wake_for_text or type(event) not in TEXT:
+                wake, self._wake = self._wake, None
         if wake:
             wake()
         elif self._readers:
@@ -103,12 +106,12 @@ class Feed(TurnStream[Any]):
         except trio.EndOfChannel:
             return []
 
-    def take(self, wake: Callable[[], object]) -> list[StreamEvent] | None:
+    def take(self, wake: Callable[[], object], *, for_text: bool = True) -> list[StreamEvent] | None:
         """Return all that has come. It wakes the kernel's thread only if the turn may be waiting."""
         with self._lock:
-            if self._events or self._ended:
+            if self._ended or any(for_text or type(event) not in TEXT for event in self._events):
                 return self._drain()
-            self._wake = wake
+            self._wake, self._wake_for_text = wake, for_text
             return None
 
     async def aclose(self) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import math
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
@@ -16,13 +18,16 @@ from snaffle.services import agents
 from snaffle.services.agents import Input, OnEvent, Reply, RunOptions, T, T_co
 from snaffle.services.approval import Answers
 from snaffle.services.log import UserQueued
-from snaffle.services.streams import StreamEvent, ToolProgress
+from snaffle.services.streams import TEXT, StreamEvent, ToolProgress
 
 if TYPE_CHECKING:
 
     class _Agent(Proxy, agents.Agent): ...
 else:
     _Agent = Proxy
+
+GATHER = 0.01
+"""Seconds for which text is gathered while it comes quickly, as a wake-up costs more than a piece does."""
 
 
 class TurnStream(Generic[T_co]):
@@ -38,6 +43,8 @@ class TurnStream(Generic[T_co]):
         self._batch: deque[StreamEvent] = deque()
         self._more = asyncio.Event()
         self._wake = partial(crossing.away.leave, self._more.set)
+        self._last_batch = -math.inf
+        self._gathering = False
 
     @property
     def reply(self) -> Reply[T_co] | None:
@@ -59,11 +66,27 @@ class TurnStream(Generic[T_co]):
         if self._batch:
             rest, self._batch = list(self._batch), deque()
             return rest
-        while (events := self._source.take(self._wake)) is None:
+        events = await self._gather() if self._gathering else None
+        while events is None and (events := self._source.take(self._wake)) is None:
             await self._more.wait()
             self._more.clear()
+        earlier, self._last_batch = self._last_batch, time.monotonic()
+        quick = self._last_batch - earlier < len(events) * GATHER / 2
+        self._gathering = quick and type(events[-1]) in TEXT
         if not events and self.reply is None:
             await self._finish()  # It raises what the turn raised.
+        return events
+
+    async def _gather(self) -> list[StreamEvent] | None:
+        """Let text pile up until `GATHER` after the last batch. Any other event ends the wait."""
+        if (events := self._source.take(self._wake, for_text=False)) is None:
+            delay = self._last_batch + GATHER - time.monotonic()
+            timer = asyncio.get_running_loop().call_later(delay, self._more.set)
+            try:
+                await self._more.wait()
+            finally:
+                timer.cancel()
+            self._more.clear()
         return events
 
 

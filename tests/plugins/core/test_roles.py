@@ -1,12 +1,14 @@
 """An agent's own instructions, tools, deps and settings, and several agents together."""
 
+import functools
+
 import pytest
 import trio
 
 from snaffle import Answer, Call, ConfigError, ModelSettings, Role, Tools, tool
 from snaffle.plugins.context import subagent
 from snaffle.services.history import request_at
-from snaffle.services.tools import Deny, PreExecute
+from snaffle.services.tools import Deny, PreExecute, as_tool
 from snaffle.testing import call
 from tests.agent_rig import assert_sound, scripted, texts
 
@@ -65,6 +67,23 @@ async def test_tenants_never_see_each_others_tools_or_deps(home):
         assert not {"whoami", "only_a", "only_b"} & {each.tool.name for each in harness.tools.list()}
     assert len(model.requests) == 4
     assert all(offered(each) == ["clock", f"only_{each.system}", "whoami"] for each in model.requests)
+
+
+async def test_a_function_is_read_again_only_if_it_is_wrapped_or_described_anew():
+    async def note(text: str) -> str:
+        """Take a note."""
+        return "plain"
+
+    first = as_tool(note)
+    assert as_tool(note) is first
+
+    @functools.wraps(note)
+    async def wrapper(**arguments):
+        return "wrapped"
+
+    assert await as_tool(wrapper)(text="") == "wrapped"
+    note.__doc__ = "Take a short note."
+    assert as_tool(note).description == "Take a short note."
 
 
 async def test_deps_are_not_logged(home):
