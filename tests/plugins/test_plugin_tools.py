@@ -156,3 +156,27 @@ async def test_a_check_that_never_ends_is_killed(tmp_path, workspace):
         assert "took over 1 s" in failure
         commands = [child.cmdline() for child in psutil.Process().children(True) if not is_gone(child.pid)]
         assert not [words for words in commands if "snaffle.testing.inside" in words]
+
+
+async def test_a_kept_plugin_can_be_improved_and_kept_again(tmp_path, workspace):
+    (patch := tmp_path / "home/patch.yml").parent.mkdir()
+    patch.write_text("# Mine.\n- id: retry\n  config: {retries: 1}  # Few.\n")
+    async with harness(tmp_path) as rig:
+        agent, other = await rig.harness.agent(), await rig.harness.agent()
+        for version, runtime in [("one", "trio"), ("two", "asyncio")]:
+            register = f"tools.register(tool(name='which')(lambda: '{version}'))"
+            write(workspace, "version", f"runtime = '{runtime}'\ndef apply(tools: Tools): {register}")
+            assert (await turn(rig, agent, call("plugin_load", path="version.py"), call("which")))[
+                1
+            ] == version
+            assert await turn(rig, other, call("which")) != [version]
+            await rig.kernel.get(Commands).run(agent, "/keep version")
+            assert await turn(rig, other, call("which")) == [version]
+        await rig.tree.edit("permissions", config={"deny": ["which"]})
+        assert not rig.kernel.errors
+    assert patch.read_text().startswith("# Mine.\n- id: retry\n  config: {retries: 1}  # Few.\n- insert:")
+    async with harness(tmp_path, rows=()) as rig:
+        assert "denies it" in (await turn(rig, await rig.harness.agent(), call("which")))[0]
+    async with harness(tmp_path, rows=(), profile="minimal") as rig:
+        await turn(rig, await rig.harness.agent())
+        assert "which" not in offered(rig)

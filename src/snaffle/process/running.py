@@ -47,12 +47,14 @@ def on_new_rights(ctx: Context, agent: Agent | None, kill: Callable[[str], None]
     def read_only() -> bool:
         return bool(agent and (sandbox := ctx.find(Sandbox)) and sandbox.mode(agent) == "read-only")
 
+    was = read_only()
+
     def look(_: ModeChanged) -> None:
         nonlocal was
-        if was != (was := read_only()):
+        if was != read_only():
+            was = not was
             kill("was stopped, as the session's mode has changed")
 
-    was = read_only()
     return ctx.on(ModeChanged, look)
 
 
