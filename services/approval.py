@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, get_args
 
 import attrs
 
@@ -16,6 +16,8 @@ from snaffle.support.threads import in_thread
 if TYPE_CHECKING:
     from snaffle.services.tools import Ask, Call
 
+Choice = Literal["once", "session", "always", "reject", "later"]
+
 
 @attrs.frozen
 class Answer:
@@ -25,12 +27,14 @@ class Answer:
     `Answer("always")` saves the request's `rule`. Where none was offered, it counts as `once`.
     """
 
-    choice: Literal["once", "session", "always", "reject", "later"] = attrs.field(
-        validator=attrs.validators.in_(("once", "session", "always", "reject", "later"))
-    )
+    choice: Choice
     reason: str = ""
     """For the model to read."""
     by: str = "user"
+
+    def __attrs_post_init__(self) -> None:
+        if self.choice not in get_args(Choice):
+            raise ValueError(f"An Answer is one of {', '.join(get_args(Choice))}, not {self.choice!r}.")
 
 
 Answers = Mapping[str, Answer | bool | str]

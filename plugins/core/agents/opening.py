@@ -7,7 +7,7 @@ from snaffle.kernel import ConfigError, suggest
 from snaffle.services.agents import Agent, AgentOptions
 from snaffle.services.chat_messages import from_chat
 from snaffle.services.metadata import checked, entries
-from snaffle.services.roles import RoleOptions
+from snaffle.services.roles import RoleOptions, check_type
 from snaffle.services.sessions import Session
 from snaffle.services.store import NoSession
 from snaffle.support.folders import workspace_folder
@@ -18,6 +18,9 @@ class Opening:
 
     def __init__(self, options: AgentOptions, parent: Agent | None) -> None:
         check_keywords(options, AgentOptions)
+        check_type("session", options.get("session"), str | None, "an id that is a string")
+        check_type("model", options.get("model"), str | None, 'a name such as "openai/NAME"')
+        check_type("max_steps", options.get("max_steps"), int | None, "a whole number")
         if (max_steps := options.get("max_steps")) is not None and max_steps < 1:
             raise ConfigError(f"max_steps must be at least 1, not {max_steps}.")
         workspace, deps, metadata = options.get("workspace"), options.get("deps"), options.get("metadata")

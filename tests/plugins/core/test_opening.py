@@ -147,3 +147,10 @@ async def test_a_sqlite_file_from_before_the_index_gains_it(home):
         await harness.agent(session="new", create=True, metadata={"a": 1})
         assert [info.id for info in await harness.sessions.list(metadata={"a": 1})] == ["new"]
         assert len(await harness.sessions.list()) == 2
+
+
+@pytest.mark.parametrize("option, value", [("session", 5), ("model", object()), ("max_steps", "3")])
+async def test_an_option_of_the_wrong_type_is_named(option, value):
+    async with scripted([]) as (harness, _):
+        with pytest.raises(ConfigError, match=f"^{option} takes"):
+            await harness.agent(**{option: value})

@@ -95,3 +95,8 @@ async def test_time_spent_on_approval_does_not_count(autojump_clock):
     async with open_rig(recorder(timeout=1)[0], approve=approve) as rig:
         await rig.listen(PreExecute, lambda event: Ask("It acts."))
         assert text((await rig.turn(call("act")))[0]) == "did"
+
+
+def test_a_wrong_answer_lists_the_right_ones():
+    with pytest.raises(ValueError, match=r"^An Answer is one of once, .* later, not 'yes'\.$"):
+        Answer("yes")
