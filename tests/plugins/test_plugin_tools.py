@@ -76,7 +76,10 @@ async def test_the_approved_text_runs_confined_for_one_session_and_can_be_resume
         assert "no tool named" in (await turn(rig, other, call("note", name="b")))[0]
         for mode in ("plan", "read-only", "full"):
             await rig.kernel.get(Commands).run(agent, f"/mode {mode}")
-            await turn(rig, agent, call("note", name=mode))
+            [noted] = await turn(rig, agent, call("note", name=mode))
+            assert ("Read-only file system" in noted) == (mode != "full")
+            [listed] = [each.tool for each in rig.harness.tools.list() if each.tool.name == "note"]
+            assert listed.read_only == (mode != "full")
             assert (workspace / mode).exists() == (mode == "full")
         await rig.tree.edit("permissions", config={"ask": ["note"], "later": ["note"]})
         await turn(rig, agent, call("note", name="c"))
@@ -116,6 +119,7 @@ async def test_what_fails_goes_back_to_the_model_and_the_old_version_stays(tmp_p
         assert "def apply(tools: Tools)" in taught and counted == "2"
         for source, expected in [
             ("def apply(): os.environ[os.urandom(4).hex()] = ''", r"(?s)leaked .*after these steps:\n  1\. "),
+            ("def apply(tools: Tools): tools.register(tool(name='web_fetch')(lambda: 1))", "is taken"),
             ("import helper", r"(?s)No module named 'helper'.*words.py:4: import helper"),
             ("def apply(ctx: Context): ctx.on(PreExecute, lambda _: Allow())", "may add only: tool"),
         ]:

@@ -140,6 +140,9 @@ class Remote(Protocol):
     reporting: dict[int, Callable[[str], None]]
     """Where the progress of each running tool goes, by the number that its call was sent with."""
 
+    def is_harmless(self) -> bool:
+        """Say whether its agent's sandbox now keeps it from changing anything."""
+
     async def link(self) -> Link:
         """Wait for the process if it is restarting. Raises `Lost` if it cannot be had soon."""
 

@@ -41,17 +41,18 @@ def launcher(ctx: Context, program: Program, agent: Agent | None, module: str) -
     return _confined(ctx, program, argv, agent) if program.process.sandbox else _free(ctx, program, argv)
 
 
+def is_read_only(ctx: Context, agent: Agent | None) -> bool:
+    """Say whether the sandbox now keeps this agent's commands from writing."""
+    return bool(agent and (sandbox := ctx.find(Sandbox)) and sandbox.mode(agent) == "read-only")
+
+
 def on_new_rights(ctx: Context, agent: Agent | None, kill: Callable[[str], None]) -> Handle:
     """Call `kill` whenever the agent's commands gain or lose the right to write. A sandbox cannot change."""
-
-    def read_only() -> bool:
-        return bool(agent and (sandbox := ctx.find(Sandbox)) and sandbox.mode(agent) == "read-only")
-
-    was = read_only()
+    was = is_read_only(ctx, agent)
 
     def look(_: ModeChanged) -> None:
         nonlocal was
-        if was != read_only():
+        if was != is_read_only(ctx, agent):
             was = not was
             kill("was stopped, as the session's mode has changed")
 

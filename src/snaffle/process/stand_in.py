@@ -20,7 +20,7 @@ from snaffle.process.crossings import CROSSINGS, HOST, crossing_for
 from snaffle.process.ends import Imported, Need, Offer, Start
 from snaffle.process.link import MAX_MESSAGE, Link, Lost, decode
 from snaffle.process.names import Raised
-from snaffle.process.running import Running, launcher, on_new_rights
+from snaffle.process.running import Running, is_read_only, launcher, on_new_rights
 from snaffle.services.agents import Agent
 from snaffle.services.commands import Commands
 from snaffle.services.host import Host, Notice
@@ -114,6 +114,9 @@ class StandIn:
         with suppress(NotReady):
             await ctx.plugin(apply, name=ctx.name).ready()
 
+    def is_harmless(self) -> bool:
+        return self._program.process.sandbox and is_read_only(self._ctx, self.agent)
+
     async def link(self) -> Link:
         if not self._process.ready:
             restarted = self._restarted
@@ -150,6 +153,9 @@ class StandIn:
     def _start_afresh(self, why: str) -> None:
         self._deaths = 0
         self._process.kill(why)
+        for offer, _ in [*self._mounted.values()]:  # Each tool's `read_only` follows the sandbox.
+            self._on_withdraw(offer.id)
+            self._on_offer(offer)
 
     async def _start(self) -> Imported:
         program = self._program

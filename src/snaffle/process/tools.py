@@ -17,7 +17,18 @@ from snaffle.process.ends import Outlet, Remote, RemoteAgent, refusal
 from snaffle.process.names import Raised
 from snaffle.services.cards import Card
 from snaffle.services.content import Content, Text, text_of
-from snaffle.services.tools import Call, Guard, Invalid, Outcome, Shape, Tool, ToolError, Tools, current_call
+from snaffle.services.tools import (
+    Call,
+    Guard,
+    Invalid,
+    Outcome,
+    Shape,
+    Tool,
+    ToolError,
+    ToolRegistry,
+    Tools,
+    current_call,
+)
 from snaffle.services.tools.schemas import json_shape
 from snaffle.support.nesting import MAX_DEPTH, too_deep
 
@@ -187,7 +198,15 @@ def _checking(schema: Any) -> Shape:
 
 
 def mount_tool(remote: Remote, ctx: Context, tools: Tools, id: str, offer: ToolOffer) -> Handle:
-    """Register a tool that runs in the child."""
+    """Register a tool that runs in the child.
+
+    An agent's own plugin is taken at its word less. It cannot take the calls of a tool that would give way to
+    it, and it is `read_only`, which plan mode and undo rely on, just while the sandbox makes it so.
+    """
+    if remote.agent:
+        if (registry := ctx.find(ToolRegistry)) and (rival := registry.find(offer.name, remote.agent)):
+            raise PluginError(f'{ctx.name}: the tool name "{offer.name}" is taken, by {rival.owner.name}.')
+        offer = msgspec.structs.replace(offer, read_only=remote.is_harmless())
     results: weakref.WeakKeyDictionary[Call, tuple[object, Outcome]] = weakref.WeakKeyDictionary()
     timeouts: dict[int, float | None] = {}  # What the child has said of the latest calls, by their arguments.
 
