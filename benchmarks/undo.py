@@ -8,7 +8,6 @@ from pathlib import Path
 import trio
 
 from snaffle import open_harness
-from snaffle.profiles import UNDO
 from snaffle.services.undo import Undo
 from snaffle.testing import ScriptedModel, call
 
@@ -24,7 +23,7 @@ async def measure(root: Path, *, undo: bool) -> list[float]:
         model=model.name,
         home=root / "home",
         workspace=root / "work",
-        overrides=[UNDO] if undo else [],
+        enable=["undo"] if undo else [],
     ) as harness:
         agent = await harness.agent()
         for number in range(TURNS):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from typing_extensions import TypeForm
@@ -30,6 +30,7 @@ class HarnessOptions(TypedDict, total=False):
     on_notice: Callable[[Notice], None]
     approve: Approver | None
     hot_reload: bool
+    enable: Collection[str]
     allow_waiting: bool
 
 

@@ -2,7 +2,16 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Coroutine,
+    Generator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager
 from functools import cached_property
 from pathlib import Path
@@ -122,15 +131,18 @@ def build_tree(
     model: str | None,
     base_url: str | None,
     overrides: Sequence[Mapping[str, Any]] = (),
-    hot_reload: bool = False,
+    enable: Collection[str] = (),
     sandbox: str | None = None,
 ) -> Tree:
     """Put together what the options describe, without loading any of it."""
     if profile not in PROFILES:
         raise ConfigError(f'Unknown profile "{profile}".{suggest(profile, PROFILES)}')
-    for name, given in {"patches": patches, "overrides": overrides}.items():
+    for name, given in {"patches": patches, "overrides": overrides, "enable": enable}.items():
         if isinstance(given, str | os.PathLike | Mapping):
             raise ConfigError(f"{name} takes a list. Put this one in [ ].")
+    ids = [row.id for row in PROFILES["default"]]
+    if unknown := [id for id in enable if id not in ids]:
+        raise ConfigError(f'enable: no built-in row has the id "{unknown[0]}".{suggest(unknown[0], ids)}')
     changes = list(overrides)
     if model:
         changes.append({"id": "model", "config": {"default": model}})
@@ -143,10 +155,8 @@ def build_tree(
             raise ConfigError(f"The {profile} profile has no workspace tools, and so no sandbox mode to set.")
         changes.append({"id": "sandbox", "config": {"mode": sandbox}})
     files = [Path(patch) for patch in patches]
-    # In the profile and not as an override, so that a patch can still turn it off.
-    rows = [
-        evolve(row, disabled=not hot_reload) if row.id == "hot-reload" else row for row in PROFILES[profile]
-    ]
+    # In the profile and not as an override, so that a patch can still turn them off.
+    rows = [evolve(row, disabled=False) if row.id in enable else row for row in PROFILES[profile]]
     kernel.provide(Processes, processes := LocalProcesses())
     return Tree(kernel, rows, files, changes, home / "patch.yml", stand_in=processes.stand_in)
 
@@ -166,6 +176,7 @@ async def open_harness(
     on_notice: Callable[[Notice], None] = log_notice,
     approve: Approver | None = None,
     hot_reload: bool = False,
+    enable: Collection[str] = (),
     allow_waiting: bool = False,
 ) -> AsyncIterator[Harness]:
     """Load the profile, the home patch, `patches`, `overrides` (a patch as data) and then `plugins`.
@@ -173,6 +184,8 @@ async def open_harness(
     Raises if any of them fails or, unless `allow_waiting`, waits for a service that nothing provides. Later
     failures and other news go to `on_notice`, by default the `snaffle` logger. `approve`, sync or async, is
     asked about each call that needs approval, and returns an `Answer` or a bool.
+
+    `enable` turns on those of the profile's rows, such as `undo`, unless a patch turns them off.
 
     Secrets are masked in the notices, and in any error that leaves the block.
     """
@@ -183,9 +196,8 @@ async def open_harness(
         kernel.emit(Notice(mask(text), "error"))
 
     async with open_kernel() as kernel:
-        tree = build_tree(
-            kernel, host.home, profile, patches, model, base_url, overrides, hot_reload, sandbox
-        )
+        enable = [*enable, "hot-reload"] if hot_reload else enable
+        tree = build_tree(kernel, host.home, profile, patches, model, base_url, overrides, enable, sandbox)
         mask, started = ErrorMasker(kernel), False
         kernel.on(Notice, lambda notice: on_notice(evolve(notice, text=mask(notice.text))))
         if approve:

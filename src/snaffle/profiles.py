@@ -8,8 +8,8 @@ def _yielding(id: str, name: str, disabled: bool = False) -> Row:
     return Row(id, name, disabled=disabled, spare_id=f"builtin-{id}")
 
 
-STEERING = {"id": "steering", "disabled": False}
-"""The override for a front end in which a person types while the agent works."""
+INTERACTIVE = ("steering", "undo")
+"""The rows that chat and the web UI enable, as a person there types while the agent works."""
 
 _SPINE = (
     Row("credentials", "snaffle.plugins.core.credentials"),
@@ -77,9 +77,6 @@ _WORKSPACE = (
 
 # Before the policies, so that a snapshot does not count towards a tool's timeout.
 _UNDO = _yielding("undo", "snaffle.plugins.workspace.undo", disabled=True)
-
-UNDO = {"id": "undo", "disabled": False, "optional": True}
-"""The override with which chat and the web UI turn undo on."""
 
 _MINIMAL = (*_SPINE, *_MODELS, *_UPKEEP, *_POLICIES)
 

@@ -7,7 +7,6 @@ import pytest
 from snaffle import Tools, open_harness, tool
 from snaffle.kernel import ConfigError, convert
 from snaffle.kernel.tree import Tree
-from snaffle.profiles import UNDO
 from snaffle.services.commands import Commands
 from snaffle.services.content import text_of
 from snaffle.testing import ScriptedModel
@@ -54,7 +53,7 @@ async def test_a_command(tmp_path):
         for name in names:
             commands.register(name, "Mine.", mine)
 
-    async with opened(tmp_path, UNDO) as harness:
+    async with opened(tmp_path, {"id": "undo", "disabled": False}) as harness:
         agent, commands = await harness.agent(), harness.kernel.get(Commands)
         before, loaded = commands.list(), await harness.kernel.load(plugin)
         assert {await commands.run(agent, f"/{name}") for name in names} == {"mine"}
@@ -74,6 +73,24 @@ def test_a_command_and_a_row_in_chat(tmp_path, snaffle):
     with ModelServer([]) as server:
         done = snaffle("chat", "--patch", "mine.yml", server=server, input="/clear 1\n/resume 2\n")
     assert (done.returncode, done.stdout.split()) == (0, ["mine", "1", "mine", "2"]), done.stderr
+
+
+@pytest.mark.parametrize(
+    "patch, states",
+    [
+        ("- {id: undo, disabled: true}", {"undo": "disabled", "steering": "active"}),
+        (
+            "- insert: [{id: undo, name: ./mine.py, disabled: true}]",
+            {"undo": "disabled", "builtin-undo": "active"},
+        ),
+    ],
+)
+def test_chat_leaves_off_a_row_that_a_patch_turned_off(tmp_path, snaffle, patch, states):
+    (tmp_path / "mine.yml").write_text(patch)
+    with ModelServer([]) as server:
+        done = snaffle("chat", "--patch", "mine.yml", server=server, input="/plugins\n")
+    shown = dict(line.rsplit(maxsplit=1) for line in done.stdout.splitlines() if line)
+    assert states.items() <= {name.strip(): state for name, state in shown.items()}.items(), done.stderr
 
 
 async def test_a_row(tmp_path):
@@ -99,3 +116,9 @@ def test_a_config_class_with_a_from_config_of_its_own():
             return cls(int(path.read_text()))
 
     assert convert({"size": 3}, Config) == Config(3)
+
+
+async def test_enabling_a_misspelt_row_is_refused():
+    with pytest.raises(ConfigError, match='Did you mean "undo"'):
+        async with open_harness(enable=["und"]):
+            pass

@@ -12,7 +12,6 @@ from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import DONE
 from snaffle.cli.terminal import keep_stdout, show_notice
 from snaffle.cli.worker import run_on_asyncio
-from snaffle.profiles import UNDO
 from snaffle.support.extras import require
 
 _LARGEST_MESSAGE = 64 * 2**20
@@ -29,7 +28,9 @@ def command(options: Options) -> None:
 
     def open_harness(workspace: str, rows: list[dict[str, Any]]) -> AbstractAsyncContextManager[aio.Harness]:
         given = attrs.asdict(attrs.evolve(options, workspace=workspace))
-        return aio.open_harness(**given, overrides=[UNDO, *rows], on_notice=show_notice, hot_reload=True)
+        return aio.open_harness(
+            **given, overrides=rows, enable=["undo"], on_notice=show_notice, hot_reload=True
+        )
 
     async def body() -> int:
         require("acp", "acp")

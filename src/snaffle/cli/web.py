@@ -11,7 +11,7 @@ import trio
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import run_command
 from snaffle.cli.start import announce_plugins
-from snaffle.profiles import STEERING, UNDO
+from snaffle.profiles import INTERACTIVE
 from snaffle.services.web import Web
 
 
@@ -28,7 +28,7 @@ def command(options: Options, port: int, no_open: bool) -> None:
     async def body() -> None:
         # Not a row, so that no patch and no click can take away the means to undo it.
         server = functools.partial(web.apply, config=web.Config(port))
-        async with options.open([server], overrides=[UNDO, STEERING], hot_reload=True) as harness:
+        async with options.open([server], enable=INTERACTIVE, hot_reload=True) as harness:
             announce_plugins(harness)
             service = harness.kernel.get(Web)
             click.echo(service.url)

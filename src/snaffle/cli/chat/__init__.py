@@ -10,7 +10,7 @@ from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import run_command
 from snaffle.cli.start import decode_text, open_agent, session_options
 from snaffle.cli.terminal import say
-from snaffle.profiles import STEERING, UNDO
+from snaffle.profiles import INTERACTIVE
 
 
 @click.command("chat")
@@ -31,7 +31,7 @@ def command(
 
     async def body() -> int:
         first = decode_text(os.fsencode(prompt), "The prompt") if prompt and prompt.strip() else None
-        async with options.open([view.plugin], [STEERING, UNDO], hot_reload=True) as harness:
+        async with options.open([view.plugin], enable=INTERACTIVE, hot_reload=True) as harness:
             agent = await open_agent(harness, session, resume, max_steps)
             chat = Conversation(harness, agent, view, max_steps, typed=typed)
             await harness.kernel.load(chat.watch)
