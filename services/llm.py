@@ -154,6 +154,8 @@ class Provider:
     """Says whether a model can be held to this schema by `Request.output_schema`, also beside tools."""
     idle_timeout: float | None = None
     """Seconds of silence after which its requests fail, if they do. A front end shows the time left."""
+    self_contained: bool = False
+    """A request needs nothing more of its plugin once it has begun, so it goes on while that reloads."""
 
 
 @attrs.frozen

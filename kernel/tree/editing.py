@@ -18,7 +18,8 @@ from ruamel.yaml.tokens import CommentToken
 
 from snaffle.kernel import ConfigError, Keys, suggest
 from snaffle.kernel.atomic import write_atomically
-from snaffle.kernel.tree.rows import Row
+from snaffle.kernel.tree.merge import is_for, plugin_of
+from snaffle.kernel.tree.rows import Origin, Row
 
 
 @attrs.frozen
@@ -57,7 +58,8 @@ class Edit:
             operations = CommentedSeq()
         if not row:
             operations.append(CommentedMap(insert=_safe([{"id": self.id, "name": self.name}])))
-        entries = [entry for entry in _entries(operations) if entry.get("id") == self.id]
+        named = [entry for entry in _entries(operations) if entry.get("id") == self.id]
+        entries = [entry for entry in named if not row or is_for(row, entry, Origin(home))]
         below = [(entry, _take_lines_below(entry)) for entry in entries]
         for entry in entries:
             for keys in self.unset:
@@ -67,6 +69,9 @@ class Edit:
                 # Optional, as other commands run without the profile or the patch that adds the row.
                 entries.append(CommentedMap(id=str(self.id), optional=True))
                 operations.append(entries[0])
+                # Another patch may give the same id to other code.
+                if row and row.name and row.origin.at("name").folder:
+                    entries[0]["for"] = _safe(plugin_of(row))
             _update(entries[-1], self._changes())
         for entry, lines in below:
             _put_lines_below(entry, lines)

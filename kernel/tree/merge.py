@@ -1,5 +1,6 @@
 """Applies patches to a profile's rows. Nothing here imports or runs a plugin."""
 
+import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ _ROW_KEYS = {
     "process": bool | Mapping,
 }
 _NEW_ROW = {**_ROW_KEYS, "rows": list}
-_CHANGE = {**_ROW_KEYS, "insert": list, "optional": bool}
+_CHANGE = {**_ROW_KEYS, "insert": list, "optional": bool, "for": str}
 _EXAMPLE = '"- id: ROW" to change a row, or "- insert:" to add some'
 
 Operation = tuple[dict[str, Any], Origin]
@@ -60,6 +61,21 @@ def enabled(rows: Iterable[Row]) -> list[Row]:
     return list(found.values())
 
 
+def plugin_of(row: Row) -> str:
+    """Return the row's name as it can be written in any patch."""
+    return _portable(row.name, row.origin)
+
+
+def is_for(row: Row, operation: Mapping[str, Any], origin: Origin) -> bool:
+    """Say whether an operation on this row's id is meant for the plugin that the row has."""
+    return "for" not in operation or _portable(operation["for"], origin) == plugin_of(row)
+
+
+def _portable(name: str, origin: Origin) -> str:
+    spelling = _spelling(os.path.expanduser(name), origin)
+    return os.path.realpath(spelling) if isinstance(spelling, Path) else name
+
+
 def _in_order(members: dict[str | None, list[Row]], group: str | None) -> Iterator[Row]:
     for row in members.get(group, ()):
         yield row
@@ -71,9 +87,9 @@ def _operate(rows: dict[str, Row], fields: dict[str, Any], origin: Origin, waiti
     if target is None:
         if fields.keys() != {"insert"}:
             raise origin.error(f'this operation has no "id", and is more than an insert. Write {_EXAMPLE}.')
-    elif target in rows:
+    elif target in rows and is_for(rows[target], fields, origin):
         rows[target] = _changed(rows[target], fields, origin)
-    elif fields.get("optional"):
+    elif fields.get("optional") or "for" in fields:
         waiting.append((fields, origin))
         return
     else:

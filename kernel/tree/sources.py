@@ -133,6 +133,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             try:
                 self._files.note(loaded.path)
                 loaded.source = self._read(loaded.path)
+                vars(module)["__source__"] = loaded.source  # For tracebacks, as the file may change.
                 vars(module)["__builtins__"] = {**vars(builtins), "__import__": self._import}
                 # Cached bytecode goes by size and whole seconds, so it would miss a quick second save.
                 exec(compile(loaded.source, loaded.path, "exec", dont_inherit=True), vars(module))

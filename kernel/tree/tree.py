@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -132,7 +133,7 @@ class Tree:
 
     async def reload(self, id: str) -> None:
         """Like `apply`, but also restart this row. A plugin that is a file is imported again."""
-        await self._submit(partial(self._apply, restart=id))
+        await self._submit(partial(self._reload, id))
 
     async def edit(
         self,
@@ -147,6 +148,7 @@ class Tree:
 
         `config` merges as in a patch. `unset` has the ways to config keys to take out of the home patch,
         such as `[("headers", "x-team")]`. With the `name` of a plugin, a missing row is inserted.
+        A file whose last save failed does not hold the change back.
         """
         ways = [tuple(keys) for keys in unset]
         await self._submit(partial(self._edit, id, disabled, config or {}, ways, name))
@@ -165,29 +167,57 @@ class Tree:
 
         await self._kernel.submit("config change", in_turn).result()
 
-    async def _apply(self, restart: str | None = None, held: Collection[Path] = ()) -> None:
-        if restart is not None and restart not in self._mounts:
-            raise ConfigError(f'No enabled row has the id "{restart}".{suggest(restart, self._mounts)}')
+    async def _apply(self, held: Collection[Path]) -> None:
+        with self._following_files():
+            await self._change(self._contents(held), held=held)
+
+    async def _reload(self, id: str) -> None:
+        async def restart(held: Collection[Path]) -> None:
+            await self._change(self._contents(held), id, held=held)
+
+        if id not in self._mounts:
+            raise ConfigError(f'No enabled row has the id "{id}".{suggest(id, self._mounts)}')
+        with self._following_files():
+            await self._despite_failure(restart, but=self.source_of(id))
+
+    @contextmanager
+    def _following_files(self) -> Iterator[None]:
         self._files.update(self._files.changed())  # One attempt for each edit, however early it fails.
         try:
-            await self._change(self._contents(held), restart, held=held)
+            yield
         except Exception as error:
             self.failure = ChangeFailed(error)
             self._kernel.emit(self.failure)
             raise
 
+    async def _despite_failure(
+        self, change: Callable[[Collection[Path]], Awaitable[None]], but: Path | None = None
+    ) -> None:
+        """Try a change with the files as saved, since it may mend a failure, and else as in force."""
+        try:
+            return await change(())
+        except Exception:
+            if not self.failure:
+                raise
+        await change(self._files.keys() - {but})
+
     async def _edit(self, *fields: Any) -> None:
         from snaffle.kernel.tree.editing import Edit
 
-        if self.home_patch is None:
+        if (home := self.home_patch) is None:
             raise ConfigError("This tree has no home patch to save changes in.")
         edit = Edit(*fields)
-        try:
-            contents = self._contents()
-            before, current = contents[self.home_patch], self._merge(contents)
-            contents[self.home_patch] = after = edit.rewrite(self.home_patch, before, current)
+
+        async def make(held: Collection[Path]) -> None:
+            contents, before = self._contents(held), self._read(home)
+            after = edit.rewrite(home, before, self._merge(contents | {home: before}))
+            current = self._merge(contents)
+            contents[home] = edit.rewrite(home, contents[home], current) if held else after
             edit.check_effect(current, self._merge(contents))
-            await self._change(contents, save=partial(self._save_home, before, after))
+            await self._change(contents, save=partial(self._save_home, before, after), held=held)
+
+        try:
+            await self._despite_failure(make)
         except Exception as error:
             self._kernel.emit(ChangeFailed(error))
             raise

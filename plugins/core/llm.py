@@ -1,6 +1,7 @@
 """The default `llm` service."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Generic, TypeVar
 
 import attrs
@@ -39,6 +40,8 @@ class ProviderRegistry(Service):
         super().__init__(ctx)
         self._preferences: list[_Entry[str]] = []
         self._providers: list[_Entry[Provider]] = []
+        self._under_way: dict[trio.CancelScope, _Entry[Provider]] = {}
+        """The requests to providers that are self-contained."""
 
     def register(self, provider: Provider) -> Handle:
         for taken in self._providers:
@@ -91,7 +94,7 @@ class ProviderRegistry(Service):
             entry = self._find(sent.model)
             if on_send:
                 await on_send(sent)
-            with entry.owner.call(f"request to {sent.model}"):
+            with self._call(entry, f"request to {sent.model}"):
                 return await entry.value.adapter.stream(sent, event.on_chunk)
 
         attempt = 0
@@ -107,6 +110,29 @@ class ProviderRegistry(Service):
                     raise
                 interruption = error
                 on_chunk(Retrying(attempt, 0, str(error)))
+
+    def _call(self, entry: _Entry[Provider], label: str) -> AbstractContextManager[None]:
+        return self._across_reloads(entry, label) if entry.value.self_contained else entry.owner.call(label)
+
+    @contextmanager
+    def _across_reloads(self, entry: _Entry[Provider], label: str) -> Iterator[None]:
+        """Like `Context.call`, but the block is cancelled only if no provider of that name comes back."""
+        with trio.CancelScope() as scope:
+            self._under_way[scope] = entry
+            try:
+                yield
+            finally:
+                del self._under_way[scope]
+        if scope.cancelled_caught:
+            raise Unloaded(f"{entry.owner.name} was unloaded during its {label}.")
+
+    async def _cancel_orphans(self) -> None:
+        try:
+            await self._wait_for_reloads()
+        finally:
+            for scope, entry in self._under_way.items():
+                if not self._has(entry.value.name):
+                    scope.cancel()
 
     async def _wait_for_reloads(self) -> None:
         if tree := self.ctx.find(Tree):
@@ -145,6 +171,8 @@ class ProviderRegistry(Service):
         def withdraw() -> None:
             entries.remove(entry)
             listener.undo()
+            if self._under_way:
+                self.ctx.spawn(self._cancel_orphans)
 
         entry = _Entry(value, self.owner)
         handle = self.owner.register(withdraw, kind, label)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
+import trio
 
 from snaffle.kernel import ConfigError, Context, suggest
 from snaffle.plugins.models.providers.settings import (
@@ -93,6 +94,7 @@ class _Remote:
         self._url_step = f"mend {self._url_variable}, which {fault}" if address else "pass --base-url URL"
         self._url_is_built_in = bool(self._url) and not (given.base_url or os.environ.get(self._url_variable))
         self._endpoint: Endpoint | None = None
+        self._closed = False
 
         credentials.declare(self._key_variable)
         url = urlsplit(self._url)
@@ -108,6 +110,7 @@ class _Remote:
             key_variable=self._key_variable,
             native_output=self.native_output,
             idle_timeout=self.settings.idle_timeout,
+            self_contained=self._transport is None,
         )
 
     def lacks(self) -> str | None:
@@ -139,9 +142,15 @@ class _Remote:
             raise NoModel(f"To use {request.model}, {step}.")
         self._check_takes(request)
         toolset = self._toolset(request)
-        return toolset.incoming(await self._adapter.stream(toolset.outgoing(request), on_chunk))
+        try:
+            return toolset.incoming(await self._adapter.stream(toolset.outgoing(request), on_chunk))
+        finally:
+            if self._closed:  # The request outlasted a reload, and no other will use its connection.
+                with trio.CancelScope(shield=True):
+                    await self.aclose()
 
     async def aclose(self) -> None:
+        self._closed = True
         if self._endpoint:
             await self._endpoint.aclose()
 

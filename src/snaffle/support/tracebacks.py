@@ -4,10 +4,13 @@ import contextlib
 import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from importlib.util import decode_source
+from types import FrameType
 
 from snaffle.kernel import PluginError, SnaffleError, ungroup
 
 _MACHINERY = {"snaffle", "trio", "outcome", "importlib", "contextlib", "click"}
+_MAX_CAUSES = 8
 _PRINTED_FIELDS = ("strerror", "filename", "filename2", "msg", "text")
 """What `OSError`, `ImportError` and `SyntaxError` print in place of their arguments."""
 
@@ -26,9 +29,14 @@ def masking_errors(mask: Callable[[str], str]) -> Iterator[None]:
         _mask.set(before)
 
 
-def describe(error: BaseException) -> str:
-    """Return an error's message, and the lines of the user's code that it passed through."""
+def describe(error: BaseException, *, causes: bool = False) -> str:
+    """Return an error's message, and the lines of the user's code that it passed through.
+
+    With `causes`, the errors that led to it follow, the nearest first.
+    """
     error = ungroup(error)
+    if causes:
+        return "\n".join([describe(error), *_causes(error)])
     if isinstance(error, BaseExceptionGroup):
         return "\n".join(map(describe, error.exceptions))
     if isinstance(error, SnaffleError):
@@ -47,9 +55,25 @@ def places(error: BaseException) -> list[str]:
     # Our own errors are complete without a place, but for those about how a plugin used us.
     shown = [] if isinstance(error, SnaffleError) and not isinstance(error, PluginError) else theirs
     return [
-        f"  {place.filename}:{place.lineno}: {place.line}"
-        for place in traceback.StackSummary.extract(iter(shown))
+        f"  {place.filename}:{place.lineno}: {_as_it_ran(frame, number) or place.line}"
+        for (frame, number), place in zip(shown, traceback.StackSummary.extract(iter(shown)), strict=False)
     ]
+
+
+def _as_it_ran(frame: FrameType, number: int) -> str:
+    """Quote a line from the source that the tree ran, since a plugin's file may have been saved since."""
+    source = frame.f_globals.get("__source__")
+    if not isinstance(source, bytes) or frame.f_globals.get("__file__") != frame.f_code.co_filename:
+        return ""
+    return "".join(decode_source(source).split("\n")[number - 1 : number]).strip()
+
+
+def _causes(error: BaseException) -> Iterator[str]:
+    for _ in range(_MAX_CAUSES):
+        if (cause := error.__cause__ if error.__suppress_context__ else error.__context__) is None:
+            return
+        yield f"{'Caused by' if cause is error.__cause__ else 'While handling'} {describe(cause)}"
+        error = cause
 
 
 def mask_error(error: BaseException, mask: Callable[[str], str]) -> BaseException:

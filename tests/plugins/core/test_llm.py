@@ -68,11 +68,12 @@ async def test_a_name_that_is_taken_is_refused_with_both_plugins_named():
             await kernel.load(registers("p"), name="second")
 
 
-@pytest.mark.parametrize("row", ["providers", "retry"])
-async def test_a_reply_outlasts_the_reload_of_a_row_that_it_runs_in(row):
+@pytest.mark.parametrize(("row", "text"), [("providers", "Half"), ("retry", "Whole")])
+async def test_a_reply_outlasts_the_reload_of_a_row_that_it_runs_in(row, text):
     async def reload():
         await hold.wait_async()
         await harness.tree.reload(row)
+        hold.release()
 
     with ModelServer([Reply("Half", hold=(hold := Hold())), "Whole"]) as server:
         async with (
@@ -80,7 +81,23 @@ async def test_a_reply_outlasts_the_reload_of_a_row_that_it_runs_in(row):
             trio.open_nursery() as nursery,
         ):
             nursery.start_soon(reload)
-            assert (await (await harness.agent()).run("Hi")).text == "Whole"
+            assert (await (await harness.agent()).run("Hi")).text == text
+
+
+async def test_a_reply_ends_when_its_provider_goes_for_good():
+    async def disable():
+        await hold.wait_async()
+        await harness.tree.edit("providers", disabled=True)
+
+    with ModelServer([Reply("Half", hold=(hold := Hold()))]) as server:
+        async with (
+            open_harness(profile="minimal", model="compatible/x", base_url=server.url) as harness,
+            trio.open_nursery() as nursery,
+        ):
+            await harness.tree.reload("providers")
+            nursery.start_soon(disable)
+            with pytest.raises(Unloaded, match="providers was unloaded"):
+                await (await harness.agent()).run("Hi")
 
 
 async def test_a_request_is_not_sent_again_without_the_middleware_that_redacted_it():
