@@ -8,6 +8,7 @@ import attrs
 import msgspec
 
 from snaffle.services import log
+from snaffle.services.cards import TerminalCard
 from snaffle.services.content import Document, Image, Reasoning, ReplyBlock, Text, ToolCall
 from snaffle.services.history import History
 from snaffle.services.lines import Log, title_of
@@ -55,7 +56,8 @@ def describe(event: SessionEvent) -> Entry:
         case log.ToolStarted():
             return Entry(f"{event.call_id} was allowed")
         case log.Discarded():
-            return Entry(f"{event.usage.input} tokens in, {event.usage.output} out")
+            spent = f"{event.usage.input} tokens in, {event.usage.output} out"
+            return Entry(f"a reply from {event.model} was not kept, {spent}")
         case log.SubagentUsage():
             return Entry(f"{event.subagent}, {event.usage.input} tokens in, {event.usage.output} out")
         case log.PromptSnapshot():
@@ -90,14 +92,17 @@ def describe(event: SessionEvent) -> Entry:
                 reason = f": {decision.reason}" if decision.reason else ""
                 parts.append(f"{decision.verdict} by {decision.by} at {decision.stage}{reason}")
             took = f", {event.timings['execute']:.3f} s" if "execute" in event.timings else ""
-            return Entry(f"{event.name} {'failed' if event.is_error else 'ok'}{took}", "\n".join(parts))
+            code = event.card.exit_code if isinstance(event.card, TerminalCard) else None
+            status = f"failed with exit status {code}" if code else "failed" if event.is_error else "ok"
+            return Entry(f"{event.name} {status}{took}", "\n".join(parts))
         case log.Compaction():
             done = "tool output pruned" if event.summary is None else "summarised"
             return Entry(f"{done} through event {event.through}", event.summary or "")
         case log.Rewound():
             return Entry(f"back to before event {event.before}", "")
         case log.ModeChosen():
-            return Entry("plan" if event.planning else event.sandbox or "as configured", "")
+            mode = f"{event.sandbox} mode" if event.sandbox else "the configured mode"
+            return Entry("plan mode" if event.planning else mode)
         case log.PluginEvent():
             return Entry(event.name, "" if event.data is None else _json(event.data))
         case log.TurnEnd():

@@ -138,7 +138,7 @@ class Activity:
         call = event.call
         if (cause := call.trace.outcome.cause) and not isinstance(cause, ToolError):
             key = call.agent.id if call.agent else "", call.call_id
-            self.raised[key] = self.mask(well_formed(describe(cause)))[-20_000:]
+            self.raised[key] = self.mask(well_formed(describe(cause, causes=True)))[-20_000:]
             if len(self.raised) > RAISED_KEPT:
                 del self.raised[next(iter(self.raised))]
 

@@ -12,7 +12,7 @@ import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
-from snaffle.plugins.web import chat, plugins
+from snaffle.plugins.web import chat, plugins, tools
 from snaffle.plugins.web.activity import Draft
 from snaffle.plugins.web.logs import Log
 from snaffle.plugins.web.messages import EventStream, Write, frame, number
@@ -116,8 +116,7 @@ class PageFeed:
             if self._view == "plugins":
                 yield from plugins.regions(site, self._item).items()
         if self._view == "tools":
-            direct = [pending for pending in site.approvals.pending.values() if not pending.sessions]
-            yield "approvals", site.part("cards.approvals", direct)
+            yield from tools.regions(site, self._item).items()
         if log:
             yield "title", site.part("frame.title", log)
         if log and self._view == "chat":

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from snaffle.kernel import ConfigError, SnaffleError
 from snaffle.kernel.tree import Origin, Tree
 from snaffle.plugins.web.markup import duration
 from snaffle.plugins.web.messages import Body, json, read, while_connected
+from snaffle.plugins.web.plugins import without_line
 from snaffle.plugins.web.site import Routes, Site
 from snaffle.services import llm
 from snaffle.services.content import Text
@@ -23,10 +25,14 @@ from snaffle.services.credentials import MASK, Credentials, KeyStore, origin_of,
 from snaffle.services.llm import Llm, ModelError, NoModel, Provider, Retrying
 from snaffle.services.log import UserMessage
 from snaffle.support.secrets import redacted
+from snaffle.support.tracebacks import describe
 
 PROVIDERS_ROW, DEFAULT_ROW = "providers", "model"
 TEST_SECONDS = 120
 PAGE = "/settings/models"
+
+_HOW_TO_SET_A_KEY = re.compile(r"To mend it, .*?\. (?=\(|$)", re.MULTILINE)
+"""A provider's advice for the terminal, which is of no use beside the key's own field."""
 
 
 @attrs.frozen
@@ -118,7 +124,27 @@ async def page(site: Site, request: Request) -> Response:
 
 async def submit(site: Site, request: Request) -> Response:
     """Save a provider's form, and test the provider or make it the default if that was asked."""
-    form, service = await read(request, Form), site.kernel.get(Llm)
+    form = await read(request, Form)
+    try:
+        return await _submit(site, request, form)
+    except SnaffleError as error:
+        why = without_line(_HOW_TO_SET_A_KEY.sub("", describe(error)), site.kernel.get(Tree))
+        raise HTTPException(400, why) from None
+
+
+def _ready(site: Site, name: str, model: str) -> str:
+    """Return the model's full name, or name the field that is lacking. `Llm` would advise a command."""
+    entry, service = _entries(site).get(name), site.kernel.get(Llm)
+    if entry and entry.configurable and entry.lacks:
+        lacking = f"an API key for {entry.origin}" if entry.origin else "the server's base URL"
+        raise ConfigError(f"Type {lacking} first.")
+    if not (model or service.provider(name).default_model):
+        raise ConfigError("Type the name of a model first.")
+    return service.resolve(f"{name}/{model}")
+
+
+async def _submit(site: Site, request: Request, form: Form) -> Response:
+    service = site.kernel.get(Llm)
     name, entries, default = form.name.strip(), _entries(site), _default(site)
     known = entries.get(name)
     if known and form.new:
@@ -129,7 +155,7 @@ async def submit(site: Site, request: Request) -> Response:
 
     async def test() -> str:
         async with while_connected(request.receive):
-            return await _test(service, service.resolve(f"{name}/{model}"))
+            return await _test(service, _ready(site, name, model))
 
     if not known or known.configurable:
         edits |= _key_variable(name, form, entries)
@@ -138,7 +164,7 @@ async def submit(site: Site, request: Request) -> Response:
         said = await _save(site, name, edits, form.key, test if first_test else None)
     is_default = default.partition("/")[0] == name
     if form.action == "default" or (not default and model and not service.provider(name).lacks()):
-        default = service.resolve(f"{name}/{model}")
+        default = _ready(site, name, model)
         await _choose(site, default)
     else:
         if is_default and "default_model" in edits:

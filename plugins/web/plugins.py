@@ -1,6 +1,7 @@
 """The Plugins view: the live tree, the dependency graph, and changes to a row."""
 
 import io
+import re
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from snaffle.kernel import ConfigError, Plugin, manifest_of
+from snaffle.kernel import ConfigError, Plugin
 from snaffle.kernel.manifest import key_name
 from snaffle.kernel.tree import Row, Tree
+from snaffle.plugins.web import about
 from snaffle.plugins.web.graph import lay_out
 from snaffle.plugins.web.messages import Body, json, read
 from snaffle.plugins.web.site import Routes, Site
@@ -33,6 +35,19 @@ class Node:
     plugin: Plugin | None
     row: Row | None
     problem: str
+    place: str
+    """Where its code runs."""
+
+    @property
+    def summary(self) -> str:
+        """What it does, as its docstring has it, or else the tools that it offers."""
+        tools = ", ".join(f"`{name}`" for name in self.holdings.get("tool", ()))
+        return about.summary(self.plugin, self.row) or (tools and f"Offers {tools}.")
+
+    @property
+    def is_policy(self) -> bool:
+        """Whether tool calls are checked less without it."""
+        return self.plugin is not None and about.is_policy(self.plugin)
 
     @property
     def state(self) -> str:
@@ -45,8 +60,6 @@ class Node:
     @property
     def holdings(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        if self.plugin and manifest_of(self.plugin.target).runtime == "asyncio":
-            found["runs on"] = ["asyncio"]
         for kind, label in dict.fromkeys(self.plugin.holdings() if self.plugin else ()):
             found.setdefault(kind, []).append(label)
         return found
@@ -67,15 +80,20 @@ def _nodes(site: Site) -> list[Node]:
     rows, mounted = (tree.rows, tree.plugins) if tree else ((), {})
     of_rows, depths = set(mounted.values()), dict[str | None, int]({None: -1})
 
-    def visit(id: str, depth: int, plugin: Plugin | None, row: Row | None) -> Iterator[Node]:
+    def visit(
+        id: str, depth: int, plugin: Plugin | None, row: Row | None, process: str = ""
+    ) -> Iterator[Node]:
+        place = process or about.place(plugin, row)
         missing = ", ".join(map(key_name, plugin.missing())) if plugin else ""
         problem = (
             describe(plugin.error) if plugin and plugin.error else missing and f"It waits for {missing}."
         )
-        yield Node(id, depth, plugin, row, problem and site.mask(problem))
+        yield Node(id, depth, plugin, row, problem and site.mask(problem), place)
         for child in plugin.children if plugin else ():
             if child not in of_rows:
-                yield from visit(f"{id}/{child.name}", depth + 1, child, None)
+                yield from visit(
+                    f"{id}/{child.name}", depth + 1, child, None, place if row and row.process else process
+                )
 
     yours, built_in = list[Node](), list[Node]()
     for row in rows:
@@ -110,7 +128,9 @@ def regions(site: Site, selected: str) -> dict[str, str]:
         drawn = {node.id: node for node in nodes if node.plugin}
         edges = {(id, to): optional for id, _, optional, to in links if to and to != id}
         layout = lay_out({id: [to for start, to in edges if start == id] for id in drawn})
-        detail = site.part("plugins.graph", drawn, edges, layout, errors)
+        detail = site.part("plugins.graph", drawn, edges, layout, errors) + site.part(
+            "plugins.catalogue", nodes
+        )
     return {
         "failure": site.part("plugins.failure", failure),
         "tree": site.part("plugins.tree", nodes, selected),
@@ -191,16 +211,34 @@ async def change(site: Site, request: Request) -> Response:
             changed, removed = _difference(_from_yaml(action.shown), _from_yaml(action.config))
             _check_removable(tree, action.id, removed)
             await tree.edit(action.id, config=changed, unset=removed)
-            return json({"message": "Saved to the home patch."})
-        if action.disabled is None:
+            said = "Saved and applied." if changed or removed else "Nothing was changed."
+            if (changed or removed) and action.id not in tree.plugins:
+                said = f"Saved, but not applied or checked until {action.id} is enabled."
+        elif action.disabled is None:
             await tree.reload(action.id)
+            said = ""
         else:
             if action.disabled:
                 _check_unneeded(tree, action.id)
             await tree.edit(action.id, disabled=action.disabled)
+            said = _switched(tree, action)
     except Exception as error:  # A plugin's own, from its import or its setup.
-        raise HTTPException(400, describe(error)) from None
-    return json({})
+        why = describe(error) if action.config is None else without_line(describe(error), tree)
+        raise HTTPException(400, why) from None
+    return json({"message": said})
+
+
+def _switched(tree: Tree, action: Action) -> str:
+    if action.disabled:
+        return f"{action.id} is off, under every command, until you enable it."
+    return (
+        "" if action.id in tree.plugins else f"Saved, but {action.id} stays off while its group is disabled."
+    )
+
+
+def without_line(message: str, tree: Tree) -> str:
+    """A refused edit was never saved, so the line of the home patch that its error names is not there."""
+    return re.sub(rf"^{re.escape(str(tree.home_patch))}:\d+: ", "", message)
 
 
 def _check_unneeded(tree: Tree, id: str) -> None:

@@ -1,22 +1,27 @@
 """Where each bar goes in the Trajectory's timeline. The time between turns is left out."""
 
+import itertools
 from collections.abc import Sequence
 
 import attrs
 
-from snaffle.plugins.web.logs import Log
+from snaffle.plugins.web.jobs import exited_badly
+from snaffle.plugins.web.logs import Log, ToolUse
 from snaffle.services.log import (
     AssistantMessage,
     SessionEvent,
     StepStart,
     ToolCalled,
+    ToolStarted,
     TurnEnd,
     TurnStart,
     UserMessage,
 )
 
-RESOLUTION = 400
-"""Bars that start closer together than one part in this many are drawn as one."""
+RESOLUTION = 300
+"""A bar is at least one part in this many wide. Those that start closer together are drawn as one."""
+MAX_TRACKS = 6
+"""The lines that a lane can spread over, to show calls that ran at the same time."""
 
 
 @attrs.define
@@ -32,17 +37,25 @@ class Bar:
 
 @attrs.frozen
 class Chart:
-    """The bars of each lane, the turns above them, and the whole length."""
+    """The tracks of each lane with their bars, the turns above them, and the whole length."""
 
-    lanes: dict[str, list[Bar]]
+    lanes: dict[str, list[list[Bar]]]
     turns: list[Bar]
     seconds: float
+
+
+def has_failed(use: ToolUse) -> bool:
+    """Say whether a call gave an error, or its command or job ended badly."""
+    if use.job_end:
+        return use.job_end.status == "failed"
+    return bool(use.result and (use.result.is_error or exited_badly(use.result.card)))
 
 
 def draw(events: Sequence[SessionEvent], log: Log) -> Chart:
     """Lay out a session's events."""
     inputs, model, tools, turns = list[Bar](), list[Bar](), list[Bar](), list[Bar]()
     now, last, asking = 0.0, None, None
+    waiting: dict[str, Bar] = {}
     for event in events:
         if last is not None:
             # An interrupted turn gets its end when the session is next opened, perhaps days later.
@@ -59,35 +72,49 @@ def draw(events: Sequence[SessionEvent], log: Log) -> Chart:
                 asking.seq, asking.seconds, asking = event.seq, now - asking.start, None
             case TurnEnd():
                 if asking:
-                    asking.seconds, asking.kind = now - asking.start, "failed"
+                    asking.seconds = now - asking.start
+                    if event.reason == "error":
+                        asking.seq, asking.kind = event.seq, "failed"
                 last = asking = None
             case ToolCalled():
-                tools += _call_bars(event, log, now)
+                use = log.uses[event.seq]
+                tools.append(Bar(event.seq, event.name, now, use.seconds or 0, "failed" * has_failed(use)))
+                waiting[event.call_id] = tools[-1]
+            case ToolStarted() if bar := waiting.pop(event.call_id, None):
+                if now - bar.start > 0.1:
+                    tools.append(
+                        Bar(bar.seq, f"Approval of {bar.label}", bar.start, now - bar.start, "waiting")
+                    )
+                bar.start = now
     total = max(now, 0.001)
-    lanes = {"input": inputs, "model": model, "tools": tools}
-    return Chart(
-        {name: _thinned(bars, total) for name, bars in lanes.items()}, _thinned(turns, total * 8), total
-    )
+    least = total / RESOLUTION
+    lanes = {"input": [inputs], "model": [model], "tools": _tracks(tools, log, least)}
+    thinned = {name: [_thinned(bars, least) for bars in tracks] for name, tracks in lanes.items()}
+    return Chart(thinned, _thinned(turns, least * 6), total)
 
 
-def _call_bars(call: ToolCalled, log: Log, now: float) -> list[Bar]:
-    if not (result := log.uses[call.seq].result):
-        return [Bar(call.seq, call.name, now)]
-    # Only a call that is logged as waiting is logged before its approval.
-    waited = result.timings.get("approval", 0) if call.waiting else 0
-    kind = "failed" if result.is_error else ""
-    ran = Bar(call.seq, call.name, now + waited, result.timings.get("execute", 0), kind)
-    return [Bar(call.seq, f"Approval of {call.name}", now, waited, "waiting"), ran] if waited > 0.1 else [ran]
+def _tracks(bars: list[Bar], log: Log, least: float) -> list[list[Bar]]:
+    """Put each of a step's calls on the first track where it covers no other of them."""
+    tracks: list[list[Bar]] = [[]]
+    in_order = sorted(bars, key=lambda bar: bar.start)
+    for _, step in itertools.groupby(in_order, lambda bar: log.places[bar.seq - 1][1]):
+        ends = [0.0] * MAX_TRACKS
+        for bar in step:
+            free = (index for index, end in enumerate(ends) if end <= bar.start)
+            if (index := next(free, ends.index(min(ends)))) == len(tracks):
+                tracks.append([])
+            tracks[index].append(bar)
+            ends[index] = bar.start + max(bar.seconds, least)
+    return tracks
 
 
-def _thinned(bars: list[Bar], total: float) -> list[Bar]:
-    """A long session has more bars than a screen has pixels. A failure still shows."""
-    kept: list[Bar] = []
+def _thinned(bars: list[Bar], least: float) -> list[Bar]:
+    """A long session has more bars than a screen has pixels. Failures stay apart, and are drawn on top."""
+    others, failures = list[Bar](), list[Bar]()
     for bar in bars:
-        if kept and bar.start - (near := kept[-1]).start < total / RESOLUTION:
+        kept = failures if bar.kind == "failed" else others
+        if kept and bar.start - (near := kept[-1]).start < least:
             near.seconds = max(near.seconds, bar.start + bar.seconds - near.start)
-            if bar.kind == "failed":
-                near.seq, near.label, near.kind = bar.seq, bar.label, bar.kind
         else:
             kept.append(bar)
-    return kept
+    return others + failures

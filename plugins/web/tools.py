@@ -1,145 +1,212 @@
-"""The Tools view: try any tool from a form that is made from its schema."""
+"""The Tools view: try any tool from a form, and see what the model would get."""
 
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 from typing import Any
 
 import attrs
 import msgspec
+import trio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from snaffle.kernel import SnaffleError
+from snaffle.plugins.web import forms
+from snaffle.plugins.web.activity import Tail
 from snaffle.plugins.web.approvals import from_browser
-from snaffle.plugins.web.markup import compact, pretty
-from snaffle.plugins.web.messages import json, number, read, while_connected
+from snaffle.plugins.web.markup import compact
+from snaffle.plugins.web.messages import Body, EventStream, Write, frame, json, number, read
 from snaffle.plugins.web.site import Routes, Site
+from snaffle.services import llm
+from snaffle.services.agents import Agent, Agents
 from snaffle.services.host import Host
+from snaffle.services.llm import Llm, NoModel, Provider
 from snaffle.services.log import ToolSchema
-from snaffle.services.tools import Tools
+from snaffle.services.sessions import Sessions
+from snaffle.services.tools import Progress, Tools
+from snaffle.support.tracebacks import describe
+
+PROGRESS_SECONDS = 0.1
+SCRATCH = f"tool-form-{secrets.token_hex(4)}"
+"""The session in which a form's call runs. Its id stays, so that `edit` knows what `read` has shown."""
+
+
+class Filled(Body, frozen=True):
+    """What a form holds."""
+
+    arguments: str
+    """As JSON text, in which a browser cannot round a number."""
 
 
 @attrs.frozen
-class Field:
-    """One argument's control in a tool's form."""
+class Source:
+    """Where a form's call runs, and the logged call that it starts from, if any."""
 
-    name: str
-    kind: str
-    """`string` is taken as typed. Any other is read as JSON."""
-    required: bool
-    description: str
-    default: str
-    choices: tuple[tuple[str, str], ...]
-    """Each as JSON and as it is shown."""
+    workspace: Path
+    arguments: str | None = None
 
 
-def fields_of(schema: dict[str, Any]) -> list[Field]:
-    """Return a control for each property of a tool's parameters."""
-    schema = _plainest(schema, schema)
-    required = schema.get("required", ())
-    return [
-        _field(name, _plainest(given, schema), name in required)
-        for name, given in schema.get("properties", {}).items()
-    ]
+class _NoModel:
+    """An agent must name a model, although a form's asks none. This stands in until one is set up."""
+
+    async def stream(self, request: llm.Request, on_chunk: llm.OnChunk) -> llm.Completion:
+        raise NoModel("This tool needs a model. Set one up under Models.")
+
+    def body(self, request: llm.Request) -> bytes:
+        return b"{}"
 
 
-def _plainest(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
-    """Look through `X | None` and a local `$ref`, so that more fields get a control of their own."""
-    if not isinstance(schema, dict):
-        return {}
-    some = [way for way in schema.get("anyOf", ()) if way != {"type": "null"}]
-    found = schema | some[0] if len(some) == 1 and isinstance(some[0], dict) else schema
-    target = root.get("$defs", {}).get(str(found.get("$ref")).removeprefix("#/$defs/"))
-    return target | found if isinstance(target, dict) else found
-
-
-def _field(name: str, schema: dict[str, Any], required: bool) -> Field:
-    kinds = schema.get("type", "JSON")
-    kind = " or ".join(kind for kind in kinds if kind != "null") if isinstance(kinds, list) else kinds
-    values = schema.get("enum", [True, False] if kind == "boolean" else [])
-    choices = tuple((compact(value), _shown(value)) for value in values)
-    default = "" if schema.get("default") is None else _shown(schema["default"])
-    kind = "choice" if "enum" in schema else kind
-    return Field(name, kind, required, schema.get("description", ""), default, choices)
-
-
-def _shown(value: object) -> str:
-    return value if isinstance(value, str) else compact(value)
-
-
-def _arguments(schema: dict[str, Any], typed: dict[str, str]) -> Any:
-    """A blank field is left out, unless it is a string that the tool requires."""
-    fields = fields_of(schema)
-    if not fields:
-        return _decoded("The arguments", typed.get("json", "").strip() or "{}", dict[str, Any])
-    arguments = {}
-    for index, field in enumerate(fields):
-        text = typed.get(str(index), "")
-        if field.kind == "string" and (text or field.required):
-            arguments[field.name] = text
-        elif text.strip():
-            arguments[field.name] = _decoded(field.name, text, Any)
-    return arguments
-
-
-def _typed(fields: list[Field], arguments: dict[str, Any]) -> dict[str, str]:
-    """The reverse of `_arguments`."""
-    if not fields:
-        return {"json": pretty(arguments) if arguments else ""}
-    return {
-        str(index): _shown(value) if field.kind == "string" else compact(value)
-        for index, field in enumerate(fields)
-        if (value := arguments.get(field.name)) is not None
-    }
-
-
-def _decoded(name: str, text: str, kind: Any) -> Any:
-    try:
-        return msgspec.json.decode(text, type=kind)
-    except (ValueError, RecursionError) as error:
-        raise SnaffleError(f"{name}: {error}.") from None
+def _schemas(site: Site) -> dict[str, ToolSchema]:
+    tools = site.kernel.find(Tools)
+    return {schema.name: schema for schema in tools.schemas()} if tools else {}
 
 
 def _find(site: Site, name: str) -> ToolSchema:
-    for schema in site.kernel.get(Tools).schemas():
-        if schema.name == name:
-            return schema
+    site.kernel.get(Tools)
+    if schema := _schemas(site).get(name):
+        return schema
     raise HTTPException(404, f'There is no tool "{name}".')
+
+
+async def _source(site: Site, request: Request) -> Source:
+    """`?session=ID&event=SEQ` names a call that was made."""
+    if not (session := request.query_params.get("session")):
+        return Source(site.kernel.get(Host).workspace)
+    log, seq = await site.logs.get(session), number(request.query_params.get("event"), "The event")
+    if not (use := log.uses.get(seq)):
+        raise HTTPException(404, f"Event {seq} of that session is not a tool call.")
+    return Source(Path(log.header.workspace), compact(use.call.arguments))
+
+
+def _decoded(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise SnaffleError(f"The arguments are not a JSON object: {error}.") from None
+
+
+def _control(tool: ToolSchema, arguments: str | None) -> forms.Control:
+    if arguments is None:
+        return forms.control_of(tool.parameters)
+    try:
+        return forms.control_of(tool.parameters, _decoded(arguments))
+    except SnaffleError:
+        return forms.unreadable(arguments)
+
+
+def regions(site: Site, selected: str) -> dict[str, str]:
+    """Render the parts of the view that change, by their ids."""
+    schemas = _schemas(site)
+    waiting = [
+        attrs.evolve(pending, sessions=())  # The session is over with the call, so nothing can last for it.
+        for pending in site.approvals.pending.values()
+        if not pending.sessions or pending.sessions[-1].startswith(SCRATCH)
+    ]
+    return {
+        "tools": site.part("tools.index", schemas.values(), selected),
+        "about": site.part("tools.about", schemas.get(selected), selected),
+        "schema": site.part("tools.schema", schemas.get(selected)),
+        "approvals": site.part("cards.approvals", waiting),
+    }
 
 
 async def page(site: Site, request: Request) -> Response:
     """Show the list of tools, and the form of the chosen one."""
-    schemas = site.kernel.get(Tools).schemas()
-    tool = _find(site, name) if (name := request.path_params.get("name")) else None
-    fields = fields_of(tool.parameters) if tool else []
-    values: dict[str, Any] = {
-        "tools": schemas,
-        "tool": tool,
-        "fields": fields,
-        "workspace": site.kernel.get(Host).workspace,
-    }
-    return site.page("tools.html", typed=_typed(fields, await _logged_arguments(site, request)), **values)
+    name, source = request.path_params.get("name", ""), await _source(site, request)
+    control = _control(_find(site, name), source.arguments) if name else None
+    values: dict[str, Any] = {"regions": regions(site, name), "control": control, "source": source}
+    return site.page("tools.html", item=name, any_tools=bool(_schemas(site)), **values)
 
 
-async def _logged_arguments(site: Site, request: Request) -> dict[str, Any]:
-    """`?session=ID&event=SEQ` fills the form in from a call that was made."""
-    if not (session := request.query_params.get("session")):
-        return {}
-    seq = number(request.query_params.get("event"), "The event")
-    if not (use := (await site.logs.get(session)).uses.get(seq)):
-        raise HTTPException(404, f"Event {seq} of that session is not a tool call.")
-    return use.call.arguments
+async def refill(site: Site, request: Request) -> Response:
+    """Render the controls for a tool's schema as it is now, with what the form held."""
+    control = _control(_find(site, request.path_params["name"]), (await read(request, Filled)).arguments)
+    return json({"html": site.part("tools.controls", control)})
 
 
 async def run(site: Site, request: Request) -> Response:
-    """Call a tool with what its form holds, past all the policies, and return the result as HTML."""
-    tool = _find(site, request.path_params["name"])
-    arguments = _arguments(tool.parameters, await read(request, dict[str, str]))
-    from_browser.set(True)
-    async with while_connected(request.receive):
-        result = await site.kernel.get(Tools).call(tool.name, arguments)
-    return json(
-        {"html": site.part("inspector.tool_call", arguments, result, site.raised("", result.call_id))}
-    )
+    """Call a tool past all the policies, and stream its output and then its result. Leaving stops it."""
+    name, source = _find(site, request.path_params["name"]).name, await _source(site, request)
+    arguments = _decoded((await read(request, Filled)).arguments)
+
+    async def produce(write: Write) -> None:
+        from_browser.set(True)
+        try:
+            async with _scratch_agent(site, source.workspace) as agent, _progress(site, agent, write):
+                result = await site.kernel.get(Tools).call(name, arguments, agent)
+                html = site.part(
+                    "inspector.tool_call", arguments, result, site.raised(agent.id, result.call_id)
+                )
+                await write(frame({"html": html}))
+                while any(job.state == "running" for job in site.jobs.of(agent.id)):
+                    await trio.sleep(PROGRESS_SECONDS)
+        except Exception as error:
+            await write(frame({"error": site.mask(describe(error))}))
+
+    return EventStream(produce)
 
 
-ROUTES: Routes = {"GET /tools": page, "GET /tools/{name}": page, "POST /ui/tools/{name}": run}
+@contextlib.asynccontextmanager
+async def _scratch_agent(site: Site, workspace: Path) -> AsyncIterator[Agent]:
+    """Policies treat an agent's call as the model's, and tools work in its workspace. It leaves no log."""
+    agents, sessions = site.kernel.get(Agents), site.kernel.get(Sessions)
+    id = f"{SCRATCH}-{secrets.token_hex(4)}" if agents.find(SCRATCH) else SCRATCH
+    with trio.CancelScope(shield=True), _some_model(site.kernel.get(Llm), id) as model:
+        agent = await agents.open(session=id, create=True, workspace=workspace, model=model)
+    try:
+        yield agent
+    finally:
+        with trio.CancelScope(shield=True):
+            await agent.aclose()
+            await sessions.delete(id)
+
+
+@contextlib.contextmanager
+def _some_model(service: Llm, name: str) -> Iterator[str]:
+    with contextlib.ExitStack() as stack:
+        try:
+            model = service.resolve()
+        except NoModel:
+            stack.callback(service.register(Provider(name, _NoModel())).undo)
+            model = f"{name}/none"
+        yield model
+
+
+@contextlib.asynccontextmanager
+async def _progress(site: Site, agent: Agent, write: Write) -> AsyncIterator[None]:
+    """Send the end of the call's output as it grows, for as long as the block lasts."""
+    output = sent = Tail()
+
+    def heard(event: Progress) -> None:
+        nonlocal output
+        if event.call.agent is agent:
+            output = output.extended(event.text)
+
+    async def send() -> None:
+        nonlocal sent
+        if output is not sent:
+            sent = output
+            await write(frame({"output": site.part("tools.output", sent)}))
+
+    async def keep_sending() -> None:
+        while True:
+            await trio.sleep(PROGRESS_SECONDS)
+            await send()
+
+    agent.ctx.on(Progress, heard)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(keep_sending)
+        yield
+        nursery.cancel_scope.cancel()
+    await send()
+
+
+ROUTES: Routes = {
+    "GET /tools": page,
+    "GET /tools/{name}": page,
+    "POST /ui/tools/{name}": run,
+    "POST /ui/tools/{name}/form": refill,
+}

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from snaffle.plugins.web import timeline
-from snaffle.plugins.web.logs import Log, ToolUse
+from snaffle.plugins.web.logs import WRITES, Log, ToolUse
 from snaffle.plugins.web.markup import pretty
 from snaffle.plugins.web.messages import json, number
 from snaffle.plugins.web.site import Routes, Site
@@ -19,17 +19,27 @@ from snaffle.services.history import request_at
 from snaffle.services.lines import as_title
 from snaffle.services.log import (
     AssistantMessage,
+    PluginEvent,
     PromptSnapshot,
+    RequestRetry,
     RequestRewrite,
+    Rewound,
     Section,
     SessionEvent,
     StepStart,
+    ToolPaused,
+    ToolResult,
+    ToolStarted,
+    TurnEnd,
+    UserUnqueued,
 )
 from snaffle.services.sessions import Sessions
-from snaffle.services.trajectory import describe
+from snaffle.services.trajectory import Entry, describe
 from snaffle.support.threads import in_thread
 
 MAX_ROWS = 1000
+NESTED = 200
+"""How many of the calls that a tool made the inspector lists."""
 
 
 @attrs.frozen
@@ -53,6 +63,76 @@ class Step:
     """How many of its first messages the step before also sent."""
 
 
+@attrs.frozen
+class Row:
+    """An event, with what the rest of the log says of it."""
+
+    event: SessionEvent
+    entry: Entry
+    place: tuple[int, int]
+    use: ToolUse | None
+    """The call that it is about."""
+    failed: bool
+    undone: bool
+
+    @classmethod
+    def of(cls, event: SessionEvent, log: Log) -> "Row":
+        """Look an event of `log` up."""
+        place, undone = log.places[event.seq - 1], log.is_undone(event.seq)
+        return cls(event, _entry(event, log), place, _use(event, log), _failed(event, log), undone)
+
+    @property
+    def depth(self) -> int:
+        """How many calls its own is nested in."""
+        depth, use = 0, self.use
+        while use and (use := use.outer):
+            depth += 1
+        return depth
+
+
+def _use(event: SessionEvent, log: Log) -> ToolUse | None:
+    if isinstance(event, ToolStarted | ToolPaused):
+        earlier = (log.uses.get(seq) for seq in range(event.seq, 0, -1))
+        return next((use for use in earlier if use and use.call.call_id == event.call_id), None)
+    return log.uses.get(event.seq) or log.revised.get(event.seq)
+
+
+def _failed(event: SessionEvent, log: Log) -> bool:
+    if type(event) is ToolResult:
+        return timeline.has_failed(use) if (use := log.uses.get(event.seq)) else event.is_error
+    return type(event) is RequestRetry or (type(event) is TurnEnd and event.reason == "error")
+
+
+def _entry(event: SessionEvent, log: Log) -> Entry:
+    """Put in words the events that mean little without the ones that they point at."""
+    match event:
+        case Rewound(before=seq) | UserUnqueued(queued=seq) if not 0 < seq < event.seq:
+            pass
+        case Rewound(before=seq) if type(target := log.events[seq - 1]) is Rewound:
+            return Entry(f"redid the turn that event {seq} undid", _entry(target, log).body)
+        case Rewound(before=seq):
+            return Entry(f"undid turn {log.places[seq - 1][0]}", describe(log.events[seq - 1]).body)
+        case UserUnqueued(queued=seq):
+            return Entry("taken back", describe(log.events[seq - 1]).body)
+        case ToolStarted():
+            return Entry("was allowed")
+        case ToolPaused(pending=pending) if pending:
+            asked = "\n".join(call.question or call.reason for call in pending)
+            return Entry(f"waits for {'an answer' if pending[0].question else 'approval'}", asked)
+        case PluginEvent() if (use := log.revised.get(event.seq)) and use.job_end:
+            return Entry(
+                f"its job {'ended' if use.job_end.status == 'done' else use.job_end.status}",
+                use.job_end.output,
+            )
+        case PluginEvent(name, failure) if name == WRITES:
+            return (
+                Entry("this turn cannot be undone", str(failure))
+                if failure
+                else Entry("files saved for undo")
+            )
+    return describe(event)
+
+
 def _matching(events: Sequence[SessionEvent], log: Log, query: Mapping[str, str]) -> Sequence[SessionEvent]:
     if turn := number(query.get("turn"), "The turn"):
         events = [event for event in events if log.places[event.seq - 1][0] == turn]
@@ -60,9 +140,11 @@ def _matching(events: Sequence[SessionEvent], log: Log, query: Mapping[str, str]
         events = [event for event in events if event.source == source]
     if kind := query.get("type"):
         events = [event for event in events if event.type == kind]
+    if query.get("failed"):
+        events = [event for event in events if _failed(event, log)]
     if words := query.get("q", "").split():
         search = re.compile(r"\s+".join(map(re.escape, words)), re.IGNORECASE).search
-        entries = ((event, describe(event)) for event in events)
+        entries = ((event, _entry(event, log)) for event in events)
         events = [event for event, entry in entries if search(entry.headline) or search(entry.body)]
     return events
 
@@ -127,8 +209,8 @@ async def rows(site: Site, request: Request) -> Response:
         index = sum(event.seq < around for event in found)
         start = index - count // 2
     start = max(min(start, len(found) - count), 0)
-    shown = [(event, describe(event), log.places[event.seq - 1]) for event in found[start : start + count]]
-    html = site.part("trajectory.rows", shown, log.uses)
+    shown = [Row.of(event, log) for event in found[start : start + count]]
+    html = site.part("trajectory.rows", shown)
     return json(
         {"html": html, "start": start, "end": start + len(shown), "total": len(found), "index": index}
     )
@@ -153,13 +235,21 @@ async def inspect(site: Site, request: Request) -> Response:
     log, seq = await site.log(request), number(request.path_params["seq"], "The event")
     if not 1 <= seq <= len(log.events):
         raise HTTPException(404, f"This session has no event {seq}.")
-    event, place, step = log.events[seq - 1], log.places[seq - 1], None
-    if place[1] and isinstance(event, StepStart | RequestRewrite | AssistantMessage):
-        step = await in_thread(_step, log.events[:], place[1])
-    children = await _children(site, log, use) if (use := log.uses.get(seq)) else []
+    row, step = Row.of(log.events[seq - 1], log), None
+    if row.place[1] and isinstance(row.event, StepStart | RequestRewrite | AssistantMessage):
+        step = await in_thread(_step, log.events[:], row.place[1])
+    children = await _children(site, log, use) if (use := row.use) else []
     raised = site.raised(log.id, use.call.call_id) if use else ""
-    html = site.part("inspector.event", event, describe(event), place, use, step, children, raised)
+    nested = [(inner, timeline.has_failed(inner)) for inner in use.nested[:NESTED]] if use else []
+    html = site.part("inspector.event", row, step, children, nested, raised, use and _repeatable(use, log))
     return json({"html": html})
+
+
+def _repeatable(use: ToolUse, log: Log) -> bool:
+    """A call whose arguments could not be read is logged without them, so it cannot be made again."""
+    replies = (event for event in reversed(log.events[: use.call.seq]) if type(event) is AssistantMessage)
+    calls = next(replies, AssistantMessage(())).calls
+    return bool(use.call.owner) and not any(call.fault and call.call_id == use.call.call_id for call in calls)
 
 
 async def _children(site: Site, log: Log, use: ToolUse) -> list[str]:

@@ -1,5 +1,5 @@
 // What every view has: the drawer, the theme, dialogs, and forms and buttons that call the API.
-import { $, $$, api, complain, on, sync, toast } from "./dom.js";
+import { $, $$, api, complain, on, toast } from "./dom.js";
 import { fill, restore } from "./drafts.js";
 import { connect, live } from "./live.js";
 import "./sidebar.js";
@@ -33,10 +33,6 @@ async function perform(element, body, form) {
       announce();
       return location.assign(next);
     }
-    if (answer.html) {
-      sync($(element.dataset.target), answer.html);
-      $(element.dataset.target).scrollIntoView({ block: "nearest", behavior: "smooth" });
-    }
     report(form, answer.message ?? "", "ok");
     announce();
   } catch (error) {
@@ -50,13 +46,18 @@ on("submit", "form[data-api]", (form, event) => {
   event.preventDefault();
   perform(form, Object.fromEntries(new FormData(form, event.submitter)), form);
 });
-on("keydown", "form[data-api] textarea", ({ form }, event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+on("keydown", "form[data-api] :is(input, select, textarea)", ({ form }, event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.preventDefault(), form.requestSubmit();
 });
 on("click", "button[data-api]", (button, event) => {
   // The second click of a double one could land on the next approval, unread.
   if (event.detail > 1 || (button.dataset.confirm && !confirm(button.dataset.confirm))) return;
   perform(button, JSON.parse(button.dataset.body ?? "{}"));
+});
+on("keydown", ".index a", (link, event) => {
+  const links = $$("a", link.parentNode);
+  const next = links[links.indexOf(link) + { ArrowDown: 1, ArrowUp: -1 }[event.key]];
+  if (next) event.preventDefault(), next.focus();
 });
 on("click", "[data-dialog]", (button) => {
   const dialog = $(button.dataset.dialog);
@@ -97,7 +98,7 @@ $(".index [aria-current]")?.scrollIntoView({ block: "center" });
 if (sessionStorage.toast) toast(sessionStorage.toast);
 delete sessionStorage.toast;
 
-const modules = { new: "./composer.js", chat: "./chat.js", trajectory: "./trajectory.js", plugins: "./graph.js" };
-if (modules[root.dataset.view]) await import(modules[root.dataset.view]);
+const modules = { new: "composer", chat: "chat", trajectory: "trajectory", plugins: "graph", tools: "tools" };
+if (modules[root.dataset.view]) await import(`./${modules[root.dataset.view]}.js`);
 connect();
 root.dataset.ready = "";

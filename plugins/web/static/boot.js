@@ -3,6 +3,8 @@ if (location.hash.startsWith("#token=")) {
   localStorage.token = location.hash.slice("#token=".length);
   delete localStorage.paired;
   history.replaceState(null, "", location.pathname);
+  const wanted = JSON.parse(localStorage.wanted ?? "{}");
+  if (Date.now() < wanted.until) location.replace(wanted.address);
 }
 if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
 
@@ -18,11 +20,16 @@ async function pair(locked) {
     // A link from another site arrives without the strict cookie, and a restarted browser has none.
     if (!locked || Date.now() - sessionStorage.retried < 5000) return;
     sessionStorage.retried = Date.now();
-    location.replace(location.pathname + location.search);
+    location.replace(location.origin + location.pathname + location.search);
   };
   request.send();
 }
 
 const locked = document.documentElement.dataset.view === "locked";
-if (!locked) delete sessionStorage.retried;
+if (!locked) delete sessionStorage.retried, delete localStorage.wanted;
+// Signing in leads back to the address that was refused, and a refused tab lets itself in once another has.
+if (locked && location.pathname !== "/") {
+  localStorage.wanted = JSON.stringify({ address: location.href, until: Date.now() + 600_000 });
+  addEventListener("storage", ({ key, newValue }) => key === "paired" && newValue && location.reload());
+}
 if (localStorage.token && (locked || !localStorage.paired)) pair(locked).catch(() => {});

@@ -4,6 +4,8 @@ import { $, api, sync, toast } from "./dom.js";
 export const live = new EventTarget();
 export const cursor = { after: Number(document.body.dataset.after ?? 0), q: "", count: "" };
 
+const LOST = `The connection is lost. Trying again… If snaffle web now runs on another port than ${location.port}, open the address that it printed.`;
+
 let source;
 let retry;
 
@@ -46,7 +48,7 @@ async function recover() {
   } catch (error) {
     if (error.status === 404) return location.assign("/");
     $("#offline").hidden = false;
-    $("#offline").textContent = error.status ? error.message : "The connection is lost. Trying again…";
+    $("#offline").textContent = error.status ? error.message : LOST;
     retry = setTimeout(recover, 1500);
   }
 }

@@ -11,13 +11,20 @@ let selected = Number(new URLSearchParams(location.search).get("event"));
 let shown = { start: 0, end: 0, total: 0 };
 let reveal = selected;
 let following = false;
+let anchor = 0;
 
 const query = (more) => new URLSearchParams([...new FormData(filters), ...Object.entries(more)].filter(([, v]) => v));
 const remember = () => history.replaceState(null, "", `?${query({ event: selected })}`.replace(/\?$/, location.pathname));
 const inView = () => Math.ceil(scroller.clientHeight / ROW);
+const topRow = () => rows.children[Math.ceil(scroller.scrollTop / ROW) - shown.start];
 
 function mark() {
-  for (const row of rows.children) row.ariaCurrent = Number(row.dataset.seq) === selected ? "true" : null;
+  // Tab stops at one row, and goes on to the inspector.
+  const stop = $(`#row-${selected}`) ?? topRow();
+  for (const row of rows.children) {
+    row.ariaCurrent = Number(row.dataset.seq) === selected ? "true" : null;
+    row.tabIndex = row === stop ? 0 : -1;
+  }
   const inspected = $("#inspector [data-bar]")?.dataset.bar;
   for (const bar of $$("#timeline [data-seq]")) bar.classList.toggle("selected", bar.dataset.seq === inspected);
 }
@@ -50,13 +57,18 @@ const loadTimeline = coalesced(async () => {
 
 const inspect = coalesced(async () => {
   const { html } = selected ? await api("GET", `${base}/events/${selected}`) : { html: "" };
+  const wasInside = $("#inspector").contains(document.activeElement);
   $("#inspector").hidden = !selected;
   sync($("#inspector"), html);
+  // On a narrow screen the inspector covers the rows, and the focus must not be lost with them.
+  const covers = !rows.checkVisibility({ visibilityProperty: true });
+  if ((wasInside || covers) && !$("#inspector").contains(document.activeElement)) $("#inspector").focus();
   mark();
 });
 
 function select(seq) {
   selected = seq;
+  anchor = 0;
   $("#inspector").scrollTop = 0;
   remember();
   mark();
@@ -66,6 +78,7 @@ function select(seq) {
 function close() {
   const row = $("[aria-current]", rows);
   select(0);
+  $("#inspector").hidden = true;
   row?.focus();
 }
 
@@ -78,14 +91,28 @@ on("click", "[data-seq]", (target, event) => {
   loadRows();
 });
 on("click", "#close-inspector", close);
-on("keydown", ".trajectory", (_, event) => event.key === "Escape" && selected && close());
-on("keydown", "#rows .row", (row, event) => {
-  const next = { ArrowDown: row.nextElementSibling, ArrowUp: row.previousElementSibling }[event.key];
+
+async function move(way) {
+  if (selected && !$(`#row-${selected}`)) {
+    reveal = selected;
+    await loadRows();
+  }
+  const isPast = (row) => (row.dataset.seq - selected) * way > 0;
+  const next = selected ? [...rows.children][way > 0 ? "find" : "findLast"](isPast) : topRow();
   if (!next) return;
-  event.preventDefault();
   next.focus({ preventScroll: true });
   next.scrollIntoView({ block: "nearest" });
   select(Number(next.dataset.seq));
+}
+
+addEventListener("keydown", (event) => {
+  const way = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  if (event.target.closest("dialog, #sidebar") || $(":popover-open")) return;
+  if (event.key === "Escape" && selected && !event.target.matches("[type=search]:not(:placeholder-shown)")) close();
+  // These have a use of their own for the arrows.
+  if (!way || event.altKey || event.target.matches("select, [type=number], pre")) return;
+  event.preventDefault();
+  move(way);
 });
 
 scroller.onscroll = () => {
@@ -93,10 +120,15 @@ scroller.onscroll = () => {
   const nearStart = shown.start > 0 && top < shown.start + MARGIN / 2;
   const nearEnd = shown.end < shown.total && top + inView() > shown.end - MARGIN / 2;
   if (nearStart || nearEnd) loadRows();
+  else mark();
 };
+for (const type of ["wheel", "pointerdown"]) scroller.addEventListener(type, () => (anchor = 0), { passive: true });
 filters.onsubmit = (event) => event.preventDefault();
 filters.oninput = (event) => {
-  scroller.scrollTop = 0;
+  // The list keeps its place: at the chosen event, or else at the one that was in the middle before the filter.
+  const middle = rows.children[Math.floor((scroller.scrollTop + scroller.clientHeight / 2) / ROW) - shown.start];
+  anchor ||= selected || Number((scroller.scrollTop ? middle : topRow())?.dataset.seq ?? 0);
+  reveal = anchor;
   remember();
   loadRows();
   if (event.target.name === "turn") loadTimeline();

@@ -154,3 +154,4 @@ async def test_a_turn_outlasts_the_saving_of_a_provider_and_a_refused_save(monke
             async with rig.stream(f"/api/sessions/{id}/stream") as stream:
                 assert (await stream.until("turn/end")).get("reason", "completed") == "completed"
                 assert "Half and half." in str(stream.seen)
+            assert len(server.requests) == 1

@@ -1,7 +1,6 @@
 import html
 import re
 from html.parser import HTMLParser
-from typing import Literal
 
 import pytest
 import trio
@@ -291,28 +290,6 @@ async def test_a_key_that_another_patch_sets_is_not_silently_kept():
     assert "greeting is set by" in error and "configurable.yml:5" in error
 
 
-async def test_a_tools_form_keeps_strings_as_typed_and_reads_the_rest_as_json():
-    got = []
-
-    @tool
-    async def echo(a: str, b: int | None = None, c: Literal["x", "y"] = "x", d: tuple[int, ...] = ()) -> str:
-        """Echo."""
-        got.append((a, b, c, d))
-        return "Echoed."
-
-    def plugin(tools: Tools):
-        tools.register(echo)
-
-    async with open_rig(plugins=[plugin]) as rig:
-        controls = {at.get("name"): tag for tag, at in tags(await rig.html("/tools/echo"))}
-        assert [controls[str(index)] for index in range(4)] == ["textarea", "input", "select", "textarea"]
-        for typed in (["007", "7", '"y"', "[1]"], ["", " ", "", ""]):
-            answer = await rig.ok("POST", "/ui/tools/echo", **dict(zip("0123", typed, strict=True)))
-            assert "Echoed." in answer["html"]
-        assert (await rig.refused("POST", "/ui/tools/echo", **{"3": "[1"})).startswith("d: ")
-    assert got == [("007", 7, "y", (1,)), ("", None, "x", ())]
-
-
 async def test_leaving_a_tools_form_withdraws_its_approval():
     async with open_rig(plugins=[ask_first]) as rig, rig.stream("/ui/live?view=tools") as stream:
 
@@ -320,7 +297,9 @@ async def test_leaving_a_tools_form_withdraws_its_approval():
             return update["regions"].get("approvals")
 
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(lambda: rig.ok("POST", "/ui/tools/greet", **{"0": "Ada"}))
+            nursery.start_soon(
+                lambda: rig.http.post("/ui/tools/greet", json={"arguments": '{"name": "Ada"}'})
+            )
             await stream.find(lambda update: "It may be rude." in (approvals(update) or ""))
             nursery.cancel_scope.cancel()
         await stream.find(lambda update: approvals(update) == "")
