@@ -1,4 +1,4 @@
-"""The `ask_user` tool."""
+"""The `ask_user` tool, with which the model puts a question to the user."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The default `commands` service."""
+"""The default `commands` service: keeps the slash commands that plugins add, and runs them."""
 
 from collections import ChainMap
 from collections.abc import Sequence

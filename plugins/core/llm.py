@@ -1,4 +1,4 @@
-"""The default `llm` service."""
+"""The default `llm` service: knows the providers, chooses the default model, and sends requests."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -1,4 +1,4 @@
-"""The default `meter` service, and `/cost`."""
+"""The default `meter` service, which counts a session's tokens and cost, and `/cost`."""
 
 import contextlib
 

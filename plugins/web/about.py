@@ -58,6 +58,7 @@ def place(plugin: Plugin | None, row: Row | None) -> str:
     return f"In Snaffle's process, on {manifest_of(plugin.target).runtime}"
 
 
-def is_policy(plugin: Plugin) -> bool:
-    """Say whether a plugin checks or changes tool calls."""
-    return any(_STAGES.intersection(each.holdings()) for each in (plugin, *plugin.descendants()))
+def is_policy(plugin: Plugin, row: Row | None) -> bool:
+    """Say whether a plugin checks or changes tool calls. A built-in one may not listen until it has rules."""
+    built_in = row is not None and row.name.startswith("snaffle.plugins.policies.")
+    return built_in or any(_STAGES.intersection(each.holdings()) for each in (plugin, *plugin.descendants()))

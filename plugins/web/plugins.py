@@ -46,8 +46,8 @@ class Node:
 
     @property
     def is_policy(self) -> bool:
-        """Whether tool calls are checked less without it."""
-        return self.plugin is not None and about.is_policy(self.plugin)
+        """Whether agents are checked less without it."""
+        return self.plugin is not None and about.is_policy(self.plugin, self.row)
 
     @property
     def state(self) -> str:
@@ -79,6 +79,7 @@ def _nodes(site: Site) -> list[Node]:
     tree = site.kernel.find(Tree)
     rows, mounted = (tree.rows, tree.plugins) if tree else ((), {})
     of_rows, depths = set(mounted.values()), dict[str | None, int]({None: -1})
+    agents = {conversation.agent.ctx for conversation in site.conversations.open.values()}
 
     def visit(
         id: str, depth: int, plugin: Plugin | None, row: Row | None, process: str = ""
@@ -90,7 +91,7 @@ def _nodes(site: Site) -> list[Node]:
         )
         yield Node(id, depth, plugin, row, problem and site.mask(problem), place)
         for child in plugin.children if plugin else ():
-            if child not in of_rows:
+            if child not in of_rows and child.ctx not in agents:
                 yield from visit(
                     f"{id}/{child.name}", depth + 1, child, None, place if row and row.process else process
                 )
@@ -101,7 +102,6 @@ def _nodes(site: Site) -> list[Node]:
         if row.group is None:
             found = yours if isinstance(row.origin.source, Path) else built_in
         found += visit(row.id, depths[row.id], mounted.get(row.id), row)
-    agents = {conversation.agent.ctx for conversation in site.conversations.open.values()}
     for plugin in site.kernel.plugins():
         if plugin.parent and not plugin.parent.parent and plugin not in of_rows and plugin.ctx not in agents:
             built_in += visit(plugin.name, 0, plugin, None)

@@ -17,6 +17,8 @@ from snaffle.services.store import SessionInfo
 PAGE = 100
 RELIST_SECONDS = 10
 """How late other processes' sessions show up, or fifty times as long as a listing takes if that is more."""
+TOOL_FORM = "tool-form-"
+"""Starts the id of a session that lasts only for one run of a tool's form."""
 
 
 @attrs.frozen
@@ -47,7 +49,8 @@ class Sidebar:
     def newest(self, count: int = PAGE) -> Sequence[Listed]:
         """Return the newest that are known. A page shows these at once, and its stream updates them."""
         infos = (info for info in reversed(self._infos.values()) if not info.parent)
-        return [Listed(info) for info in itertools.islice(infos, count)]
+        kept = (info for info in infos if not info.id.startswith(TOOL_FORM))
+        return [Listed(info) for info in itertools.islice(kept, count)]
 
     async def refresh(self) -> None:
         """List the store if that is due. The sidebar is empty, and no error, while the store is down."""

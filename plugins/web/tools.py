@@ -19,6 +19,7 @@ from snaffle.plugins.web.activity import Tail
 from snaffle.plugins.web.approvals import from_browser
 from snaffle.plugins.web.markup import compact
 from snaffle.plugins.web.messages import Body, EventStream, Write, frame, json, number, read
+from snaffle.plugins.web.sidebar import TOOL_FORM
 from snaffle.plugins.web.site import Routes, Site
 from snaffle.services import llm
 from snaffle.services.agents import Agent, Agents
@@ -30,7 +31,7 @@ from snaffle.services.tools import Progress, Tools
 from snaffle.support.tracebacks import describe
 
 PROGRESS_SECONDS = 0.1
-SCRATCH = f"tool-form-{secrets.token_hex(4)}"
+SCRATCH = TOOL_FORM + secrets.token_hex(4)
 """The session in which a form's call runs. Its id stays, so that `edit` knows what `read` has shown."""
 
 
@@ -65,9 +66,9 @@ def _schemas(site: Site) -> dict[str, ToolSchema]:
 
 
 def _find(site: Site, name: str) -> ToolSchema:
-    site.kernel.get(Tools)
-    if schema := _schemas(site).get(name):
-        return schema
+    for schema in site.kernel.get(Tools).schemas():
+        if schema.name == name:
+            return schema
     raise HTTPException(404, f'There is no tool "{name}".')
 
 

@@ -1,4 +1,4 @@
-"""The `bash` tool."""
+"""The `bash` tool, with which the model runs commands in the workspace."""
 
 import contextlib
 import re

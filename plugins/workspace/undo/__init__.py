@@ -1,4 +1,4 @@
-"""Provides `undo`, with `/undo`, `/redo` and `/diff`.
+"""Takes back a turn and its changes to files, with `/undo`, `/redo` and `/diff`.
 
 A snapshot is taken before a turn's first call that may change something, and another when the turn ends.
 """

@@ -143,3 +143,30 @@ async def test_the_comment_on_the_next_entry_stays_with_it(project, profile, las
         assert project.home.read_text() == start + words + end
         await tree.edit("a", unset=[("words",)])
         assert project.home.read_text() == start + end
+
+
+async def test_an_edit_is_only_for_the_plugin_that_a_patch_named(project):
+    project.plugin("a.py", "probe.log.append(config)", "config: dict")
+    project.plugin("plain.py")
+    project.rows("a")
+    async with project.open() as tree:
+        await tree.edit("a", config={"n": 2})
+    other = project.write("other.yml", "- insert: [{id: a, name: ./plain.py}]")
+    async with project.open(patches=[other]) as tree:
+        assert tree.rows[0].config == {}
+    async with project.open():
+        assert project.log[-1] == {"n": 2}
+
+
+async def test_a_broken_row_in_the_home_patch_holds_no_edit_back_and_is_kept(project, profile):
+    async with project.open(profile) as tree:
+        project.write("broken.py", "def apply(:")
+        project.write("home/patch.yml", "- insert: [{id: broken, name: ../broken.py}]\n")
+        with pytest.raises(SyntaxError):
+            await tree.apply()
+        await tree.edit("a", config={"n": 2})
+        await tree.reload("a")
+        assert project.log[-1] == {"n": 2} and tree.failure
+        project.plugin("broken.py")
+        await tree.apply()
+        assert {row.id: row.config for row in tree.rows} == {"a": {"n": 2}, "broken": {}}

@@ -1,4 +1,5 @@
 import html
+import json
 import re
 from html.parser import HTMLParser
 
@@ -11,6 +12,7 @@ from snaffle.services.cards import DiffCard, GenericCard, ReadCard, SearchCard, 
 from snaffle.services.content import Reasoning
 from snaffle.services.credentials import Credentials, KeyStore
 from snaffle.services.prompt import Prompt
+from snaffle.services.sessions import Sessions
 from snaffle.services.tools import Ask, PreExecute
 from snaffle.testing import call
 from tests.model_server import ModelServer, failure
@@ -332,3 +334,20 @@ async def test_an_error_that_quotes_a_config_does_not_show_its_secrets(home):
         for shown in (error, toast, await rig.html("/plugins"), await rig.html("/plugins/fussy")):
             assert "db://me:[secret]@host/x" in shown
             assert not re.search("hunter2|sesame|let-me-in", shown)
+
+
+async def test_forms_remember_a_read_wait_for_a_job_and_leave_no_session(tmp_path):
+    (note := tmp_path / "note.txt").write_text("one\n")
+
+    async def run(name, **arguments):
+        return (await rig.http.post(f"/ui/tools/{name}", json={"arguments": json.dumps(arguments)})).text
+
+    async with open_rig(profile="default", workspace=tmp_path) as rig:
+        await run("read", file_path="note.txt")
+        await run("edit", file_path="note.txt", old_string="one", new_string="two")
+        assert note.read_text() == "two\n"
+        assert "42" in await run(
+            "bash", command="sleep 0.2; echo $((6 * 7)) | tee out", run_in_background=True
+        )
+        assert (tmp_path / "out").read_text() == "42\n"
+        assert await rig.harness.kernel.get(Sessions).list() == []

@@ -133,11 +133,11 @@ def test_a_form_with_no_model_set_up(open_ui, bank, tmp_path):
     visit(page, "/tools/slow")
     press(page, "Run")
     expect(page.locator("#progress")).to_have_text("Counting…")
+    expect(page.locator("#sessions a")).to_have_count(0)
     press(page, "Stop")
     expect(page.locator("#call .outcome")).to_have_text("Stopped.")
     while not (tmp_path / "stopped").exists():
         page.wait_for_timeout(20)
-    expect(page.locator("#sessions a")).to_have_count(0)
 
 
 def test_running_again_makes_the_same_call_in_the_same_workspace(open_ui, model, bank, tmp_path_factory):
@@ -189,9 +189,8 @@ def test_failures_parallel_and_nested_calls_the_keys_and_a_fork(open_ui, model, 
     address = page.url
     page.keyboard.press("ArrowUp")
     expect(page.locator(".row[aria-current]")).to_be_focused()
-    assert page.url != address
+    expect(page.locator("#inspector h2")).to_have_text("Step 2")
     page.keyboard.press("Tab")
-    print("FOCUS", page.evaluate("document.activeElement.outerHTML.slice(0,200)"))
     expect(page.locator("#close-inspector")).to_be_focused()
 
     with browser.new_context() as stranger:

@@ -105,8 +105,8 @@ def test_plugins_say_what_they_do_and_change_beside_a_broken_one(open_ui, tmp_pa
     for id in ("permissions", "secrets"):
         visit(page, f"/plugins/{id}")
         press(page, "Disable")
-        assert asked.pop().startswith(f"{id} checks tool calls.")
-    expect(page.locator("#tree .disabled span")).not_to_contain_text(["permissions"])
+        assert asked.pop().startswith(f"{id} is a policy.")
+        expect(page.locator("#detail .badge")).to_have_text("active")
 
     page.server.terminate()
     expect(page.locator("#offline")).to_contain_text("another port")
