@@ -154,9 +154,9 @@ class Trace:
 class Call(Generic[Deps]):
     """One call of a tool, as the tool and the policies see it.
 
-    @tool
-    async def build(target: str, call: Call) -> str:
-        call.progress(f"Building {target} in {call.agent.workspace}\\n")
+        @tool
+        async def build(target: str, call: Call) -> str:
+            call.progress(f"Building {target} in {call.agent.workspace}\\n")
 
     Typed as `Call[Customer]`, its `deps` is a `Customer` to the type checker.
     """
