@@ -101,6 +101,8 @@ class Imported:
                 self.events.append(ToolResult(made.call_id, made.name, False, content, source="history"))
             case _:
                 raise ValueError(f"its role is {role!r}, and not system, developer, user, assistant or tool")
+        if not message.keys() & {"content", "refusal", "tool_calls"}:
+            raise KeyError("content")  # Under another key, such as `parts`, its words would be lost.
 
     def check_answered(self) -> None:
         """Raise `ValueError` if a call lacks its result, as no provider takes that."""

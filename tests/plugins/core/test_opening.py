@@ -69,6 +69,8 @@ async def test_call_ids_that_repeat_are_made_unique():
     [
         ("Hi", "takes a list"),
         ([{"content": "Hi"}], r"history\[0\] lacks the key 'role'"),
+        ([{"role": "user", "text": "Hi"}], r"history\[0\] lacks the key 'content'"),
+        ([{"role": "assistant", "parts": ["Hi"]}], "lacks the key 'content'"),
         ([{"role": "robot"}], "its role is 'robot'"),
         ([calling("a")], 'the call "a" needs a tool message'),
         ([calling("a"), HISTORY[0]], r"history\[1\] .* needs a tool message"),
