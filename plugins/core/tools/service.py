@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 import weakref
@@ -50,6 +51,7 @@ MAX_ARGUMENTS = 16 * 2**20
 _BACKGROUND = {"type": "boolean", "description": "Start it as a job, and go on without waiting."}
 _AS_FLAG = Converter(_BACKGROUND)
 _CUT_WAITING = Outcome.error("The turn ended while this call waited for an answer. It had started.")
+_shared_schema = functools.lru_cache(maxsize=1024)(msgspec.json.decode)
 
 
 class PipelineTools(Service):
@@ -100,7 +102,8 @@ class PipelineTools(Service):
             raise PluginError(f'{plugin}: cannot register the tool "{name}": {fault.removesuffix(".")}.')
         parameters = _well_formed_copy(definition.parameters)
         if definition.background and self._has_jobs:
-            parameters["properties"] = {**parameters.get("properties", {}), BACKGROUND: _BACKGROUND}
+            properties = {**parameters.get("properties", {}), BACKGROUND: _BACKGROUND}
+            parameters = parameters | {"properties": properties}
         schema = ToolSchema(name, well_formed(definition.description), parameters, plugin)
         entry = ToolEntry(definition, self.owner, schema, agent, unneeded, fallback and not agent)
         if rival := self._fallbacks.add(entry):
@@ -342,9 +345,9 @@ async def _previewed(call: Call) -> Call:
 
 
 def _well_formed_copy(schema: dict[str, Any]) -> Any:
-    """Copy by way of JSON, as an agent's own tools are registered each time that one opens."""
+    """Return a copy that equal schemas share, as each agent that opens registers its own tools anew."""
     try:
-        return msgspec.json.decode(msgspec.json.encode(schema))
+        return _shared_schema(msgspec.json.encode(schema))
     except (TypeError, ValueError):  # It holds a lone surrogate, say.
         return map_text(schema, well_formed)
 
