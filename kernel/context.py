@@ -50,8 +50,6 @@ class Context:
     ```
     """
 
-    __slots__ = ("__weakref__", "_life", "_scope")
-
     def __init__(self, life: Lifecycle, scope: Scope) -> None:
         self._life, self._scope = life, scope
 

@@ -38,8 +38,6 @@ class Plugin:
     ```
     """
 
-    __slots__ = ("__weakref__", "_life", "_node")
-
     def __init__(self, life: Lifecycle, node: Node) -> None:
         self._life, self._node = life, node
         node.plugin = self
