@@ -29,6 +29,7 @@ from snaffle.services.store import (
     is_id,
 )
 from snaffle.support.file_locks import LockedFile
+from snaffle.support.spool import CHUNK, Spool
 from snaffle.support.threads import in_thread
 
 POLL = 0.1
@@ -74,10 +75,19 @@ class FileWriter:
 
     def read(self) -> Lines:
         """Return the lines, and go on from their end."""
-        with open(self._fd, "rb", buffering=0, closefd=False) as file:
-            data = file.readall()
-        lines, self._size = _split(data)
-        self._mend = b"\n" if lines and data[self._size - 1] != ord("\n") else b""
+        lines, last = Spool(self._path.parent), b""
+        with open(self._fd, "rb", closefd=False) as file:
+            while data := file.read(CHUNK) + file.readline():
+                *whole, last = (data if lines else data.removeprefix(codecs.BOM_UTF8)).split(b"\n")
+                lines.extend(whole)
+                if lines.due:
+                    lines.spill()
+            self._size = file.tell()
+        if _torn(last):
+            self._size = self._size - len(last) if lines else 0
+        else:
+            lines.extend([last])
+            self._mend = b"\n"
         return lines
 
     async def append(self, lines: Lines, *, sync: bool, title: str | None = None) -> None:

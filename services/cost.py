@@ -40,6 +40,10 @@ class Costs(Protocol):
         """
 
 
+SPENDING = (AssistantMessage, PromptSnapshot, SubagentUsage, Discarded, Compaction)
+"""The classes of the events that `spending` reads."""
+
+
 def spending(events: Iterable[SessionEvent], model: str = "") -> Iterator[Spend]:
     """Yield the requests that these events record. `model` is the session's, before the first of them."""
     for event in events:

@@ -1,11 +1,13 @@
 """What the model sees, derived from the log one event at a time."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import msgspec
 
 from snaffle.kernel import SnaffleError
 from snaffle.services.content import Text, ToolCall, text_of
+from snaffle.services.events import Events
 from snaffle.services.llm import Request
 from snaffle.services.log import (
     AgentSetup,
@@ -49,10 +51,11 @@ _encode = msgspec.json.Encoder().encode
 class History:
     """The state that a log's events add up to: the model's messages, the open calls and the tokens used.
 
-    `History(events).request()` is what the model would be sent next.
+    `History(events).request()` is what the model would be sent next. Given the `log` that its events come
+    from, it lets go of the messages that are compacted, and reads them again if a rewind needs them.
     """
 
-    def __init__(self, events: Iterable[SessionEvent] = ()) -> None:
+    def __init__(self, events: Iterable[SessionEvent] = (), *, log: Events | None = None) -> None:
         self.messages: list[Message] = []
         self.snapshot: PromptSnapshot | None = None
         self.format = 1
@@ -86,6 +89,9 @@ class History:
         """The seq of the latest compaction or rewind."""
         self._marks: dict[int, tuple[list[Message], int]] = {}
         """By seq, where a rewind can go: the list of messages then, and its length. A list only grows."""
+        self._log = log
+        self._targets = {event.before: event.seq for event in log.select(Rewound)} if log else {}
+        """For each seq that the log rewinds to, the seq of the last rewind to it."""
         self._system = ""
         self._rewritten: Sequence[Message] = ()
         self._memo: dict[object, object] = {}
@@ -151,9 +157,8 @@ class History:
             case SubagentUsage():
                 self.subagent_usage += event.usage
             case Rewound():
-                now = self._marks[event.seq] = self.messages, len(self.messages)
-                messages, length = self._marks.get(event.before, now)
-                self.messages, self.compacted, self._memo = messages[:length], event.seq, {}
+                self._marks[event.seq] = self.messages, len(self.messages)
+                self.messages, self.compacted, self._memo = self._rewound(event), event.seq, {}
             case ModeChosen():
                 self.mode = event
             case AgentSetup():
@@ -237,6 +242,19 @@ class History:
         self.messages = head + self.messages[len(old) :]
         self.compacted = event.seq
         self._memo = {}
+        if self._log is not None:
+            marks = self._marks.items()
+            self._marks = {seq: mark for seq, mark in marks if self._targets.get(seq, 0) > event.seq}
+
+    def _rewound(self, event: Rewound) -> list[Message]:
+        """Return the messages that a rewind goes back to. One that names no such place changes nothing."""
+        log, before = self._log, event.before
+        if before in self._marks:
+            messages, length = self._marks[before]
+            return messages[:length]
+        if log and 0 < before < event.seq and type(log[before - 1]) in (UserMessage, Rewound):
+            return History(islice(log, before - 1), log=log).messages
+        return self.messages[:]
 
 
 def is_summary(message: Message) -> bool:

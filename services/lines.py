@@ -1,6 +1,6 @@
 """Events as lines of JSON, and back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -97,28 +97,39 @@ def parse(session: str, lines: Lines, after: int = 0) -> Log:
     """Decode lines up to the first damage. `after` events come before them."""
     events: list[SessionEvent] = []
     kept: list[bytes] = []
+    try:
+        for event, line in checked_events(session, lines, after):
+            events.append(event)
+            kept.append(line)
+    except (Damaged, NewerFormat) as problem:
+        return Log(events, kept, problem.with_traceback(None))
+    return Log(events, kept)
+
+
+def checked_events(session: str, lines: Lines, after: int = 0) -> Iterator[tuple[SessionEvent, bytes]]:
+    """Yield each event with its line, leaving out blank lines. Raises `Damaged` or `NewerFormat`."""
+    seq = after + 1
     for number, line in enumerate(lines, after + 1):
-        seq = after + len(events) + 1
         try:
             event = decode(line)
             if type(event) is SessionStart or type(event) is SessionFormat:
                 _check_format(event.format)
         except NewerFormat as error:
-            return Log(events, kept, NewerFormat(f"Session {session} {error}"))
+            raise NewerFormat(f"Session {session} {error}") from None
         except UNREADABLE as error:
             if not line.strip():
                 continue
             cause = str(error)
         else:
             if event.seq == seq and (type(event) is SessionStart) == (seq == 1):
-                events.append(event)
-                kept.append(line)
+                yield event, line
+                seq += 1
                 continue
             cause = f"found event {event.seq} ({event.type}) in place of event {seq}"
         advice = f" `snaffle sessions fork {session}` copies the events before it." if seq > 1 else ""
-        damage = Damaged(f"The log of session {session} is damaged at line {number}: {cause}.{advice}")
-        return Log(events, kept, damage)
-    return Log(events, kept, None if events or after else Damaged(f"The log of session {session} is blank."))
+        raise Damaged(f"The log of session {session} is damaged at line {number}: {cause}.{advice}")
+    if seq == 1:
+        raise Damaged(f"The log of session {session} is blank.")
 
 
 def amend(line: bytes, **fields: object) -> bytes:

@@ -26,7 +26,8 @@ def copied_placeholder(text: str, agent: Agent | None, existing: str = "") -> st
 
 
 def _has_seen_a_mask(agent: Agent) -> bool:
-    if any(MASK in _given_to_the_model(event) for event in agent.session.events):
+    events = agent.session.events.select(PromptSnapshot, ToolResult, UserMessage)
+    if any(MASK in _given_to_the_model(event) for event in events):
         return True
     return agent.parent is not None and _has_seen_a_mask(agent.parent)
 

@@ -1,7 +1,7 @@
 """What a search of sessions finds. It is the same on every store, with or without an index."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
 import attrs
@@ -53,7 +53,7 @@ def find(lines: Lines, query: str) -> tuple[int, str, int] | None:
     return seq, excerpt, 1 + sum(1 for _ in matches)
 
 
-def searched_texts(lines: Lines) -> Iterator[tuple[int, str]]:
+def searched_texts(lines: Iterable[bytes]) -> Iterator[tuple[int, str]]:
     """Yield the seq and the text of each event that a search looks at, those after any damage included."""
     for line in lines:
         try:

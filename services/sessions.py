@@ -8,6 +8,7 @@ from typing import NoReturn, Protocol, TypeVar
 import attrs
 
 from snaffle.kernel import Emit
+from snaffle.services.events import Events
 from snaffle.services.history import History
 from snaffle.services.lines import Log
 from snaffle.services.llm import Request
@@ -43,8 +44,8 @@ class Session(Protocol):
     """
 
     id: str
-    events: list[SessionEvent]
-    """Every event so far, stored or not. Only `append` adds to it."""
+    events: Events
+    """Every event so far, stored or not. Only `append` adds to it. Older ones are read back as needed."""
     history: History
     """What the model sees of `events`."""
     title: str

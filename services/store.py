@@ -97,7 +97,10 @@ class SessionStore(Protocol):
         """Start an empty log. Raises `SessionBusy` if the id has a line or a writer."""
 
     async def open(self, session: str) -> tuple[Writer, Lines]:
-        """Lock a log, and then read it. Raises `NoSession`, or `SessionBusy` at once if it has a writer."""
+        """Lock a log, and then read it. Raises `NoSession`, or `SessionBusy` at once if it has a writer.
+
+        Return the lines in a new `snaffle.support.spool.Spool`, and a long log is never in memory whole.
+        """
 
     async def read(self, session: str) -> Lines:
         """Return the lines so far, byte for byte, without writing or locking anything. Raises `NoSession`."""

@@ -85,7 +85,7 @@ class TaskJobs:
 
 def _last_number(agent: Agent | None) -> int:
     """A resumed session goes on counting, or its model would take a new job for one of the past."""
-    results = (event for event in (agent.session.events if agent else ()) if type(event) is ToolResult)
+    results = agent.session.events.select(ToolResult) if agent else ()
     found = (re.match(r"Started job-(\d{1,9})\. ", text_of(result.content)) for result in results)
     return max((int(match[1]) for match in found if match), default=0)
 

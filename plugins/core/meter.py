@@ -7,7 +7,7 @@ import attrs
 from snaffle.kernel import Context, SnaffleError
 from snaffle.services.agents import Agent
 from snaffle.services.commands import Commands
-from snaffle.services.cost import Costs, spending
+from snaffle.services.cost import SPENDING, Costs, spending
 from snaffle.services.history import History
 from snaffle.services.llm import Llm
 from snaffle.services.log import AssistantMessage
@@ -27,7 +27,7 @@ class LogMeter:
         window, costs = None, self._ctx.find(Costs)
         with contextlib.suppress(SnaffleError):  # The model's provider has been unloaded.
             window = self._llm.provider(agent.model).context_window(agent.model.partition("/")[2])
-        context, spends = _context(agent.session.history), list(spending(agent.session.events))
+        context, spends = _context(agent.session.history), spending(agent.session.events.select(*SPENDING))
         cost = await in_thread(costs.of, spends, abandon_on_cancel=True) if costs else None
         return Reading(context, window, cost)
 

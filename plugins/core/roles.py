@@ -210,7 +210,7 @@ def _reachable(first: Role) -> Iterator[Role]:
 
 def _latest(agent: Agent, role: str) -> AgentSetup:
     """Return the setup that the session last had in this role."""
-    setups = (event for event in reversed(agent.session.events) if type(event) is AgentSetup)
+    setups = agent.session.events.select(AgentSetup, reverse=True)
     return next((setup for setup in setups if setup.role == role), AgentSetup(role))
 
 

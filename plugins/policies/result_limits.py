@@ -11,6 +11,7 @@ import trio
 from snaffle.kernel import Context
 from snaffle.services.agents import Agent
 from snaffle.services.content import Content, Image, Text, text_of
+from snaffle.services.events import Events
 from snaffle.services.log import PluginEvent
 from snaffle.services.tools import Call, Outcome, PostExecute, Rewrite, ToolError, Tools, map_text, tool
 
@@ -33,17 +34,24 @@ class Config:
     """Tools that bound their own results, and whose text is of no use with its middle left out."""
 
 
+@attrs.frozen
+class _Part:
+    """Where a piece of a result is in the log, and its length in characters."""
+
+    seq: int
+    size: int
+
+
 def apply(ctx: Context, tools: Tools, config: Config) -> None:
     """Cut each result that is over the limit, and register `read_result`."""
     limit, room = config.max_chars, config.max_chars - _NOTE_ROOM
-    indexes: weakref.WeakKeyDictionary[Agent, dict[str, list[str]]] = weakref.WeakKeyDictionary()
+    indexes: weakref.WeakKeyDictionary[Agent, dict[str, list[_Part]]] = weakref.WeakKeyDictionary()
 
-    def kept(agent: Agent) -> dict[str, list[str]]:
+    def kept(agent: Agent) -> dict[str, list[_Part]]:
         if (index := indexes.get(agent)) is None:
             index = indexes[agent] = {}
-            for event in agent.session.events:
-                if type(event) is PluginEvent and event.name == KEPT:
-                    index.setdefault(event.data["id"], []).append(event.data["text"])
+            for event in agent.session.events.named(KEPT):
+                index.setdefault(event.data["id"], []).append(_Part(event.seq, len(event.data["text"])))
         return index
 
     def review(event: PostExecute) -> Awaitable[Rewrite | None] | Rewrite | None:
@@ -60,8 +68,8 @@ def apply(ctx: Context, tools: Tools, config: Config) -> None:
         parts = index[id := f"result-{len(index) + 1}"] = []
         for part in _parts(text):
             record = {"id": id, "call_id": event.call.call_id, "text": part}
-            agent.session.append(PluginEvent(KEPT, record), ctx.name)
-            parts.append(part)
+            logged = agent.session.append(PluginEvent(KEPT, record), ctx.name)
+            parts.append(_Part(logged.seq, len(part)))
             await trio.lowlevel.cancel_shielded_checkpoint()
         way = f'read_result(id="{id}", offset={room // 2}) reads them.'
         return rewrite(event.outcome, (Text(_shorten(text, room, way)), *images))
@@ -78,13 +86,13 @@ def apply(ctx: Context, tools: Tools, config: Config) -> None:
     ) -> str:
         """Read a page of an earlier result that was too long to show whole."""
         results = kept(call.agent) if call.agent else {}
-        if id not in results:
+        if not call.agent or id not in results:
             raise ToolError(f"There is no such result. The latest is result-{len(results)}.")
-        size, end = sum(map(len, results[id])), offset + room
+        size, end = sum(part.size for part in results[id]), offset + room
         if offset >= size:
             raise ToolError(f"The offset is past the end of {id}, which has {size} characters.")
         more = f"\n[{size - end} more characters. Go on with offset={end}.]" if end < size else ""
-        return "".join(_between(results[id], offset, end)) + more
+        return "".join(_between(call.agent.session.events, results[id], offset, end)) + more
 
     ctx.on(PostExecute, review)
     tools.register(
@@ -117,10 +125,13 @@ def _parts(text: str) -> Iterator[str]:
         yield from span(len(text) - half, len(text))
 
 
-def _between(parts: list[str], start: int, end: int) -> Iterator[str]:
+def _between(events: Events, parts: list[_Part], start: int, end: int) -> Iterator[str]:
     for part in parts:
-        yield part[max(start, 0) : max(end, 0)]
-        start, end = start - len(part), end - len(part)
+        if start < part.size and end > 0:
+            event = events[part.seq - 1]
+            assert type(event) is PluginEvent
+            yield event.data["text"][max(start, 0) : end]
+        start, end = start - part.size, end - part.size
 
 
 def _bounded(block: Content) -> Content:

@@ -14,6 +14,7 @@ from snaffle.plugins.postgres_store.presence import RELEASE, Presence
 from snaffle.plugins.postgres_store.schema import migrate
 from snaffle.services.lines import summarise
 from snaffle.services.store import Lines, NoSession, SessionBusy, SessionInfo, StoreError, check_id
+from snaffle.support.spool import Spool
 from snaffle.support.threads import in_thread
 
 POLL = 0.1
@@ -54,6 +55,15 @@ _READ = """
     LEFT JOIN snaffle_events ON session = key AND seq > %(after)s::bigint
     WHERE id = %(id)s AND lines > 0 ORDER BY seq
 """
+_PAGE = """
+    SELECT line, lines FROM (
+        SELECT seq, line, lines, sum(length(line)) OVER (ORDER BY seq) - length(line) AS start
+        FROM snaffle_sessions JOIN snaffle_events ON session = key
+        WHERE id = %(id)s AND seq > %(after)s::bigint AND seq <= %(after)s::bigint + 10000
+    ) page WHERE start < %(size)s::bigint ORDER BY seq
+"""
+_PAGE_SIZE = 4 * 2**20
+"""Bytes of a log that are fetched at a time, when it is opened."""
 _LIST = """
     SELECT id, line, date_part('epoch', updated), title
     FROM snaffle_sessions JOIN snaffle_events ON session = key AND seq = 1 ORDER BY updated DESC
@@ -120,7 +130,13 @@ class PostgresStore:
         """Lock a log, and then read it."""
         writer = await self._lock(session)
         try:
-            lines = await self.read(session)
+            lines, more = Spool(), True
+            while more:
+                rows = await self._database.run(_PAGE, id=session, after=len(lines), size=_PAGE_SIZE)
+                lines.extend([line for line, _ in rows])
+                if lines.due:
+                    await in_thread(lines.spill)
+                more = bool(rows) and len(lines) < rows[0][1]
         except BaseException:
             await writer.aclose()
             raise

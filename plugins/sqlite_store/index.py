@@ -12,7 +12,7 @@ import json
 import re
 import sqlite3
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 BLOCK = 63
 """Sessions in a block: as many as a positive integer has bits."""
@@ -32,11 +32,20 @@ def fold(text: str) -> str:
 def grams_of(texts: Iterable[str]) -> list[int]:
     """Return the grams that occur in any of the texts."""
     runs: set[str] = set()
-    for text in map(fold, texts):
+    for text in map(fold, _distinct(texts)):
         runs.update(text[start : start + 3] for start in range(len(text)))
         runs.update(_JOINTS.findall(text))
     runs.update([run[:size] for run in runs for size in (1, 2)])
     return sorted({zlib.crc32(run.encode(errors="surrogatepass")) % _HASHES for run in runs})
+
+
+def _distinct(texts: Iterable[str]) -> Iterator[str]:
+    """Logs repeat themselves. Only hashes are kept, as a long log's texts would take much memory."""
+    seen: set[int] = set()
+    for text in texts:
+        if hash(text) not in seen:
+            seen.add(hash(text))
+            yield text
 
 
 def add(connection: sqlite3.Connection, session: int, grams: list[int]) -> None:

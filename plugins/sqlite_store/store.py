@@ -18,6 +18,7 @@ from snaffle.services.metadata import Metadata, entries
 from snaffle.services.search import Hit, find, searched_texts
 from snaffle.services.store import Lines, NoSession, Reach, SessionBusy, SessionInfo, StoreError, check_id
 from snaffle.support.file_locks import LockedFile
+from snaffle.support.spool import Spool
 from snaffle.support.threads import in_thread
 
 POLL = 0.1
@@ -26,6 +27,7 @@ POLL = 0.1
 ERASE_PATIENCE = 30.0
 """Seconds for which a delete waits for readers that can still see the session."""
 
+_LINES = "SELECT CAST(text AS BLOB) FROM texts WHERE session = ? AND seq > ? ORDER BY seq"
 _INFO = """
     SELECT id, CAST(header.text AS BLOB), updated, CAST(coalesce(title.text, '') AS BLOB) FROM sessions
     CROSS JOIN texts header ON header.session = sessions.key AND header.seq = 1
@@ -107,7 +109,7 @@ class SqliteStore:
         """Lock a log, and then read it."""
         writer = SqliteWriter(self._database, session)
         try:
-            lines = await self.read(session)
+            lines = await self._database.read(_spooled, session, self._database.file.parent)
         except BaseException:
             writer.unlock()
             raise
@@ -192,8 +194,12 @@ def _row(connection: Connection, session: str) -> tuple[int, int, int]:
 
 
 def _lines(connection: Connection, key: int, after: int) -> Lines:
-    query = "SELECT CAST(text AS BLOB) FROM texts WHERE session = ? AND seq > ? ORDER BY seq"
-    return [line for (line,) in connection.execute(query, [key, after])]
+    return [line for (line,) in connection.execute(_LINES, [key, after])]
+
+
+def _spooled(connection: Connection, session: str, folder: Path) -> Lines:
+    key, _, _ = _row(connection, session)
+    return Spool(folder).fill(line for (line,) in connection.execute(_LINES, [key, 0]))
 
 
 def _read(connection: Connection, session: str, after: int) -> tuple[int, Lines]:
@@ -229,7 +235,8 @@ def _new_grams(connection: Connection, session: str) -> tuple[int, int, list[int
     key, count, indexed = _row(connection, session)
     if indexed >= count:
         return None
-    return key, count, index.grams_of({text for _, text in searched_texts(_lines(connection, key, indexed))})
+    lines = (line for (line,) in connection.execute(_LINES, [key, indexed]))
+    return key, count, index.grams_of(text for _, text in searched_texts(lines))
 
 
 def _index(connection: Connection, key: int, count: int, grams: list[int]) -> None:

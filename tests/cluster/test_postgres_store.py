@@ -16,6 +16,7 @@ from snaffle.testing import ScriptedModel, call
 from snaffle.testing.stores import StoreContract
 from tests.cluster.servers import PASSWORD, free_port, sql, store_row
 from tests.model_server import ModelServer
+from tests.plugins.core.test_long_sessions import check_reads_as_a_list
 from tests.plugins.test_busy_threads import assert_a_bystander_goes_on
 
 pytestmark = pytest.mark.cluster
@@ -52,6 +53,13 @@ class TestContract(StoreContract):
     async def replica(self, url):
         async with connect(url) as store:
             yield store
+
+
+async def test_a_log_that_is_opened_in_pages_reads_as_a_list(url, monkeypatch):
+    monkeypatch.setattr("snaffle.plugins.postgres_store.store._PAGE_SIZE", 5000)
+    monkeypatch.setattr("snaffle.support.spool.CHUNK", 2000)
+    async with connect(url) as store:
+        await check_reads_as_a_list(store, 0)
 
 
 async def test_replicas_that_start_together_make_the_schema_once(url):

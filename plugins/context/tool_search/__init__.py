@@ -90,12 +90,12 @@ class ToolSearch:
         split = offer.split
         if not split.searched:
             return split.kept
-        for event in agent.session.events[offer.events_read :]:
+        for event in agent.session.events.select(PluginEvent, ToolResult, after=offer.events_read):
             if type(event) is PluginEvent and event.name == FOUND:
                 self._remember(offer, reversed(event.data))
             elif type(event) is ToolResult:
                 self._remember(offer, [event.name])
-            offer.events_read += 1
+        offer.events_read = len(agent.session.events)
         self._remember(offer, _forced(agent))
         if offer.tools is None:
             by_name = {each.name: each for each in split.searched}

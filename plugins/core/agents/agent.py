@@ -25,7 +25,7 @@ from snaffle.services.approval import Answers
 from snaffle.services.budget import Budget
 from snaffle.services.chat_messages import to_chat
 from snaffle.services.content import well_formed
-from snaffle.services.cost import spending
+from snaffle.services.cost import SPENDING, spending
 from snaffle.services.log import SubagentUsage, TurnOptions, Usage, UserQueued
 from snaffle.services.model_settings import ModelSettings
 from snaffle.services.roles import check_type
@@ -305,7 +305,8 @@ class LiveAgent:
         """Log what this agent has used since the last time in each of its ancestors' sessions."""
         if not (ancestor := self.parent):
             return
-        new, self._reported = self.session.events[self._reported :], len(self.session.events)
+        events = self.session.events
+        new, self._reported = events.select(*SPENDING, after=self._reported), len(events)
         spent = [spend for spend in spending(new, self.model) if not spend.subagent]
         while ancestor and spent:
             with contextlib.suppress(StoreError):  # It has been closed.

@@ -16,7 +16,7 @@ from snaffle.services.approval import Answer, Answers
 from snaffle.services.budget import Budget
 from snaffle.services.content import Content, well_formed
 from snaffle.services.cost import Costs
-from snaffle.services.log import TurnEnd, TurnOptions, TurnStart, UserMessage
+from snaffle.services.log import ToolPaused, TurnEnd, TurnOptions, TurnStart, UserMessage
 from snaffle.support.tracebacks import mask_error
 
 
@@ -101,7 +101,7 @@ class Run:
             self._inbox.forget(self.key, self.queued)
             never_started, recalled = tally.never_started(session.history), tally.recalled(session.history)
             agent.ctx.emit(TurnStarted(agent))
-            tally.add(session.events[counted:])
+            tally.add(session.events, after=counted)
             counted = len(session.events)
             with self._scope:
                 if tally.answered and not recalled:
@@ -118,11 +118,12 @@ class Run:
                 session.answer_open_calls("The turn ended")
             self._inbox.read()
             session.append(end, "agent")
-            tally.add(session.events[counted:])
+            tally.add(session.events, after=counted)
             reply = self._reply(tally)
             try:
                 await session.flush(sync=True)
-                await pausing.give_up_subagents([*put_off, *session.events[begun:]], agent)
+                put_off += session.events.select(ToolPaused, after=begun)
+                await pausing.give_up_subagents(put_off, agent)
             finally:
                 agent.ctx.emit(TurnEnded(agent, reply))
         return reply

@@ -8,7 +8,8 @@ import attrs
 from snaffle.kernel import SnaffleError
 from snaffle.services.agents import Reply
 from snaffle.services.content import Content, Text, ToolCall, text_of
-from snaffle.services.cost import Costs, Spend, spending
+from snaffle.services.cost import SPENDING, Costs, Spend, spending
+from snaffle.services.events import Events
 from snaffle.services.history import History
 from snaffle.services.log import (
     Answered,
@@ -35,6 +36,17 @@ ENDINGS: dict[FinishReason, TurnEnd] = {
 
 CUT = Text("Your reply was cut short. Give it again in full, without repeating work that is done.")
 _OVERTAKEN = Text("This earlier request was cut short. Finish it, without repeating work that is done:")
+_COUNTED = (
+    *SPENDING,
+    TurnStart,
+    UserMessage,
+    StepStart,
+    ToolCalled,
+    ToolStarted,
+    ToolResult,
+    Answered,
+    TurnEnd,
+)
 
 
 @attrs.define
@@ -75,15 +87,13 @@ class Tally:
         self, last = cls((), asked=True), session.history.turn_start
         assert last
         first = last.continues or last.seq
-        starts = (event for event in session.events[first - 1 :] if type(event) is TurnStart)
+        starts = session.events.select(TurnStart, after=first - 1)
         self._add_turns([start.seq for start in starts if first in (start.seq, start.continues)], session)
         return self
 
     def _add_turns(self, starts: Iterable[int], session: Session) -> None:
-        events = session.events
         for start in starts:
-            end = next(n for n in range(start, len(events)) if type(events[n]) is TurnEnd)
-            self.add(events[start - 1 : end + 1])
+            self.add(session.events, after=start - 1)
 
     @property
     def finished(self) -> bool:
@@ -118,8 +128,13 @@ class Tally:
             return [] if self._started & self._unfinished.keys() else list(self._unfinished.values())
         return []
 
-    def add(self, events: Sequence[SessionEvent]) -> None:
-        """Count more of the prompt's events."""
+    def add(self, log: Events, after: int) -> None:
+        """Count more of the prompt's events: those after seq `after`, up to the end of their turn."""
+        events: list[SessionEvent] = []
+        for event in log.select(*_COUNTED, after=after):
+            events.append(event)
+            if type(event) is TurnEnd:
+                break
         self._spent += spending(events)
         for event in events:
             if type(event) is AssistantMessage:

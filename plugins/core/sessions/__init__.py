@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -12,7 +13,7 @@ from snaffle.plugins.core.sessions import deleting
 from snaffle.plugins.core.sessions.live import LiveSession
 from snaffle.services.content import well_formed
 from snaffle.services.host import Host, Notice
-from snaffle.services.lines import Log, amend, as_title, parse, title_of
+from snaffle.services.lines import Log, amend, as_title, checked_events, parse, title_of
 from snaffle.services.log import (
     AgentSetup,
     SessionEvent,
@@ -33,8 +34,10 @@ from snaffle.services.store import (
     StoreError,
     Writer,
     check_id,
+    reach_of,
     with_subagents,
 )
+from snaffle.support.spool import Spool
 from snaffle.support.threads import in_thread
 
 T = TypeVar("T")
@@ -68,7 +71,8 @@ class StoredSessions:
         )
         chosen = new_id() if id is None else check_id(id)
         on_closed = self._discard_if_empty if id is None else self._forget
-        session = LiveSession(self._ctx, chosen, await self.store.create(chosen), (), on_closed)
+        writer = await self.store.create(chosen)
+        session = LiveSession(self._ctx, chosen, writer, self._spool(), (), on_closed)
         async with self._starting(session):
             session.append(header, "session")
         return session
@@ -80,16 +84,25 @@ class StoredSessions:
     async def _take_over(self, id: str, *, forked: bool = False) -> Session:
         writer, lines = await self.store.open(check_id(id))
         try:
-            session = await _sized(
-                lines,
-                lambda: LiveSession(self._ctx, id, writer, parse(id, lines).whole().events, self._forget),
-            )
+            session = await _sized(lines, self._resume, id, writer, lines)
         except BaseException:
             await _close(writer)
             raise
         async with self._starting(session):
             session.end_cut_turn(forked=forked)
         return session
+
+    def _resume(self, id: str, writer: Writer, lines: Lines) -> LiveSession:
+        if isinstance(lines, Spool) and all(map(bytes.strip, lines)):
+            spool = lines
+        else:
+            spool = self._spool().fill(filter(bytes.strip, lines))
+        events = (event for event, _ in checked_events(id, lines))
+        return LiveSession(self._ctx, id, writer, spool, events, self._forget)
+
+    def _spool(self) -> Spool:
+        """A store that is only in this process's memory may be meant to leave no trace on the disk."""
+        return Spool(self._home, on_disk=reach_of(self.store) != "process")
 
     async def read(self, id: str) -> Sequence[SessionEvent]:
         """Return the events stored so far. Raises `Damaged` or `NewerFormat` if some cannot be read."""
@@ -266,7 +279,7 @@ class StoredSessions:
 
 
 async def _sized(lines: Lines, work: Callable[..., T], *args: object) -> T:
-    if len(lines) > 1000 or sum(map(len, lines)) > _LARGE:
+    if len(lines) > 1000 or any(size > _LARGE for size in accumulate(map(len, lines))):
         return await in_thread(work, *args)
     return work(*args)
 

@@ -1,7 +1,7 @@
 """A log that this process is writing, and the closing of a turn that was cut short."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 import msgspec
@@ -9,43 +9,53 @@ import trio
 
 from snaffle.kernel import Context
 from snaffle.services.content import Text
+from snaffle.services.events import Events
 from snaffle.services.history import History
 from snaffle.services.lines import encode, title_after, title_of
 from snaffle.services.log import (
     SessionEvent,
     SessionFormat,
     SessionStart,
+    SessionTitle,
     ToolCalled,
     ToolResult,
     TurnEnd,
+    UserMessage,
     UserUnqueued,
     format_of,
 )
 from snaffle.services.sessions import Logged
 from snaffle.services.store import StoreError, Writer
+from snaffle.support.spool import Spool
+from snaffle.support.threads import in_thread
 
 E = TypeVar("E", bound=SessionEvent)
 
 
 class LiveSession:
-    """The default `Session`. `on_closed` is awaited once, after the writer has been closed."""
+    """The default `Session`. `on_closed` is awaited once, after the writer has been closed.
+
+    `lines` has one line for each of the stored `events`, and gets those that are stored later.
+    """
 
     def __init__(
         self,
         ctx: Context,
         id: str,
         writer: Writer,
-        events: Sequence[SessionEvent],
+        lines: Spool,
+        events: Iterable[SessionEvent],
         on_closed: Callable[["LiveSession"], Awaitable[None]],
     ) -> None:
         self.id = id
-        self.events = list(events)
-        self.history = History(events)
-        self.title = title_of(events)
+        self.events = Events(lines, events)
+        self.history = History(self.events, log=self.events)
+        self.title = title_of(self.events.select(UserMessage, SessionTitle))
         self.on_stored: Callable[[SessionEvent], None] | None = None
         self._ctx = ctx
         self._on_closed = on_closed
         self._writer = writer
+        self._lines = lines
         self._pending: list[bytes] = []
         self._stored_title = self.title
         self._flushing = trio.Lock()
@@ -65,10 +75,9 @@ class LiveSession:
         """
         if self._closed:
             raise StoreError(f"Session {self.id} is closed.")
-        event = msgspec.structs.replace(
-            event, session=self.id, seq=len(self.events) + 1, time=time.time(), source=source
-        )
-        if (type(event) is SessionStart) != (not self.events):
+        seq = len(self.events) + 1
+        event = msgspec.structs.replace(event, session=self.id, seq=seq, time=time.time(), source=source)
+        if (type(event) is SessionStart) != (seq == 1):
             raise StoreError("A log has one session/start event, which comes first.")
         line = encode(event)
         if (needed := format_of(event)) > self.history.format:
@@ -152,6 +161,7 @@ class LiveSession:
         lines, title, end = self._pending[:], self.title, len(self.events)
         await self._writer.append(lines, sync=sync, title=None if title == self._stored_title else title)
         del self._pending[: len(lines)]
+        self._lines.extend(lines)
         self._stored_title = title
         ctx = self._ctx
         for event in self.events[end - len(lines) : end]:
@@ -159,6 +169,9 @@ class LiveSession:
                 ctx.emit(Logged(event))
             if self.on_stored:
                 self.on_stored(event)
+        if self._lines.due:
+            self.events.release()
+            await in_thread(self._lines.spill)
 
 
 def _object_in(arguments: str) -> dict[str, object]:

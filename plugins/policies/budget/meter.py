@@ -6,7 +6,7 @@ import attrs
 
 from snaffle.services.agents import Agent
 from snaffle.services.budget import Budget
-from snaffle.services.cost import Spend, spending
+from snaffle.services.cost import SPENDING, Spend, spending
 from snaffle.services.log import PluginEvent, TurnStart
 
 COUNTED_CALL = "budget/call"
@@ -41,7 +41,7 @@ class Meter:
         """Yield the agent's budget and its run's, where they are set, each with what counts against it."""
         history = agent.session.history
         model = history.snapshot.model if history.snapshot else agent.model
-        for event in agent.session.events[self._read :]:
+        for event in agent.session.events.select(TurnStart, PluginEvent, *SPENDING, after=self._read):
             if type(event) is TurnStart:
                 self._prompt = self._prompts.setdefault(event.continues or event.seq, Account())
                 self._budget = event.budget

@@ -20,8 +20,8 @@ _RUN = '_command=$1; shift; eval -- "$_command"'
 
 def kept(agent: Agent | None) -> str:
     """Return an agent's folder. It is relative if it is in the workspace, and empty for the workspace."""
-    events = reversed(agent.session.events if agent else ())
-    return next((str(each.data) for each in events if type(each) is PluginEvent and each.name == _EVENT), "")
+    events = agent.session.events.named(_EVENT, reverse=True) if agent else ()
+    return next((str(each.data) for each in events), "")
 
 
 def keep(agent: Agent, folder: str) -> None:
