@@ -429,12 +429,14 @@ SessionEvent = (
 def format_of(event: SessionEvent) -> int:
     """Return the oldest format in which every reader understands this event."""
     match event:
-        case UserMessage() | UserQueued():
-            newer = _has_document(event)
-        case ToolResult():
-            newer = event.parent is not None or _has_document(event)
+        case StepStart() | AssistantMessage():  # The commonest come first.
+            newer = False
         case ToolCalled():
             newer = event.parent is not None
+        case ToolResult():
+            newer = event.parent is not None or _has_document(event)
+        case UserMessage() | UserQueued():
+            newer = _has_document(event)
         case PromptSnapshot():
             newer = event.settings != NO_SETTINGS or event.output_schema is not None
         case RequestRewrite():

@@ -15,7 +15,9 @@ from snaffle.services.log import (
     AgentSetup,
     EndReason,
     FinishReason,
+    ModeChosen,
     PluginEvent,
+    Rewound,
     SessionEvent,
     ToolPaused,
     TurnEnd,
@@ -62,6 +64,8 @@ def test_a_change_to_the_events_needs_a_thought_for_the_format():
     newer = {
         "session/format": None,
         "agent/setup": AgentSetup(),
+        "session/mode": ModeChosen(),
+        "history/rewind": Rewound(2),
         "tool/pause": ToolPaused("a"),
         "paused": TurnEnd("paused"),
         "budget": TurnEnd("budget"),

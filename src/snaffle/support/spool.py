@@ -5,7 +5,7 @@ import weakref
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, islice, pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import IO, overload
 
@@ -41,7 +41,9 @@ class Spool(Sequence[bytes]):
 
     def extend(self, lines: Sequence[bytes]) -> None:
         """Add lines, in memory."""
-        self._offsets.extend(islice(accumulate(map(len, lines), initial=self._offsets[-1]), 1, None))
+        offsets = self._offsets
+        for line in lines:
+            offsets.append(offsets[-1] + len(line))
         self._held[1].extend(lines)
 
     def fill(self, lines: Iterable[bytes]) -> "Spool":
