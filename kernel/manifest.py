@@ -53,7 +53,9 @@ def key_name(key: object) -> str:
 
 def entry_point(target: Target) -> Callable[..., object]:
     """Return a plugin's `apply`, or raise `PluginError`."""
-    apply = target if callable(target) else getattr(target, "apply", None)
+    if callable(target):
+        return target
+    apply: Callable[..., object] | None = getattr(target, "apply", None)
     if isinstance(target, str | os.PathLike):
         raise PluginError(
             f"{target} is a name, which goes in a patch's row. Here, pass a module or a function."
