@@ -170,11 +170,11 @@ class _Chain(Work):
 
     def __init__(self, label: str, listeners: tuple[Listener, ...], last: Callable[[Any], Awaitable[Any]]):
         super().__init__(label, trio.CancelScope(), trio.lowlevel.current_task())
-        self._listeners, self._last = listeners, last
+        self._listeners, self._last = (*listeners, None), last
         self._lost: str | None = None
 
     async def enter(self, index: int, event: Event) -> Any:
-        listener = self._listeners[index] if index < len(self._listeners) else None
+        listener = self._listeners[index]
         if listener and listener.fn is _removed:
             self.interrupt(listener.scope)
         if self._lost:  # Cancellation alone would let the rest run as far as its first await.

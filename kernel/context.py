@@ -185,7 +185,8 @@ class Context:
 
     async def waterfall(self, event: Waterfall[T], last: Callable[[Any], Awaitable[T]]) -> T:
         """Pass `event` through the middleware to `last`. Raises `Unloaded` if one is lost on the way."""
-        await self._wait_at(event.gate)
+        if event.gate:
+            await self._wait_at(event.gate)
         answer: T = await self._life.bus.waterfall(event, last)
         return answer
 

@@ -40,10 +40,10 @@ class Rows(Tree):
         rows = [Row(id, f"{__name__}:{id}", {"setup": how}, group="rows") for id, how in self.written.items()]
         return (Row("rows", ""), *rows)
 
-    async def _apply(self, restart=None, held=()):
+    async def _apply(self, held):
         applied = False
         try:
-            await super()._apply(restart, held)
+            await super()._apply(held)
             applied = True
         finally:
             document, stops = self.changing.pop()
