@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from snaffle.plugins.web import timeline
-from snaffle.plugins.web.logs import WRITES, Log, ToolUse
+from snaffle.plugins.web.logs import Log, ToolUse
 from snaffle.plugins.web.markup import pretty
 from snaffle.plugins.web.messages import json, number
 from snaffle.plugins.web.site import Routes, Site
@@ -35,6 +35,7 @@ from snaffle.services.log import (
 )
 from snaffle.services.sessions import Sessions
 from snaffle.services.trajectory import Entry, describe
+from snaffle.services.undo import WRITES
 from snaffle.support.threads import in_thread
 
 MAX_ROWS = 1000

@@ -17,6 +17,7 @@ from snaffle.services.tools import Ask, PreExecute
 from snaffle.testing import call
 from tests.model_server import ModelServer, failure
 from tests.plugins.web.rig import EXAMPLES, NO_LOCAL, ask_first, eventually, held, open_rig
+from tests.plugins.workspace.rig import needs_sandbox
 
 MARKUP = "\"'></pre></textarea></title><blink onclick=x>&lt;"
 KEY = "sk-test-0123456789"
@@ -336,6 +337,7 @@ async def test_an_error_that_quotes_a_config_does_not_show_its_secrets(home):
             assert not re.search("hunter2|sesame|let-me-in", shown)
 
 
+@needs_sandbox
 async def test_forms_remember_a_read_wait_for_a_job_and_leave_no_session(tmp_path):
     (note := tmp_path / "note.txt").write_text("one\n")
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.model_server import Call, call
 from tests.plugins.web.browser.test_ui import expect, go, idle, press, ready, say
+from tests.plugins.workspace.rig import needs_sandbox
 
 pytestmark = pytest.mark.browser
 
@@ -164,6 +165,7 @@ def test_running_again_makes_the_same_call_in_the_same_workspace(open_ui, model,
             expect(content(page)).to_contain_text(f" in {elsewhere}")
 
 
+@needs_sandbox
 def test_failures_parallel_and_nested_calls_the_keys_and_a_fork(open_ui, model, bank, browser):
     pair = [call("huge", size=1), call("huge", size=2)]
     model.script.extend([pair, call("bash", command="exit 3"), call("both"), "Done.", "Went on."])
