@@ -43,9 +43,15 @@ class Splitter:
         self._received += len(piece)
         if self._received > MAX_STREAM:
             raise ModelError(f"the stream went past the limit of {MAX_STREAM >> 20} MB.")
-        self._lines += max(piece.count(b"\n"), piece.count(b"\r"))
+        # As a rule, a piece is one whole event of one line, and then it need not be split.
+        single = piece.find(b"\n") == len(piece) - 2 and piece[-3:] == b"}\n\n" and piece.find(b"\r") < 0
+        self._lines += 2 if single else max(piece.count(b"\n"), piece.count(b"\r"))
         if self._lines > MAX_LINES:
             raise ModelError(f"the stream went past the limit of {MAX_LINES:,} lines.")
+        between_events = self._streaming and not (self._rest or self._data or self._is_error)
+        if single and between_events and piece[:7] == b"data: {":
+            self._after_cr = False
+            return self._on_data(piece[6:-2])
         if not self._streaming and not (piece := self._opening(piece)):
             return
         if self._after_cr:
