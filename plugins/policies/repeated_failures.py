@@ -1,6 +1,5 @@
 """Tells a model that it keeps making the same failing call, and stops the turn if it goes on."""
 
-
 import attrs
 
 from snaffle.kernel import Context

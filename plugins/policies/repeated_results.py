@@ -4,7 +4,6 @@ A repeat counts only while nothing new happens, so running the same tests after 
 polling, which is told from a loop by the waiting between its calls.
 """
 
-
 import attrs
 import trio
 

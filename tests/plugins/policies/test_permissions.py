@@ -146,5 +146,5 @@ async def test_a_rule_stays_good_when_its_tool_is_unloaded():
 
 async def test_the_built_in_names_are_those_of_the_default_profile(tmp_path):
     async with open_harness(workspace=tmp_path) as harness:
-        # `skill` is registered for an agent once it has skills.
-        assert {listing.tool.name for listing in harness.tools.list()} | {"skill"} == BUILT_IN
+        when_needed = {"skill", "tool_search"}  # An agent gets them once it has skills, or many tools.
+        assert {listing.tool.name for listing in harness.tools.list()} | when_needed == BUILT_IN

@@ -143,8 +143,7 @@ async def test_commits_work_in_subfolders_worktrees_and_submodules(
     git(work, "-c", "protocol.file.allow=always", "submodule", "add", "-q", outside, "lib")
     async with open_bench(scratch / workspace) as bench:
         assert (
-            await bench.bash(f"(cd {place}; echo b > b; git add b && git commit -qm next)")
-            == "[No output.]"
+            await bench.bash(f"(cd {place}; echo b > b; git add b && git commit -qm next)") == "[No output.]"
         )
         for name in ("hooks/pre-commit", "config", "config.worktree", "commondir"):
             assert "Read-only" in await bench.bash(

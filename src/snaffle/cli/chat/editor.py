@@ -200,6 +200,7 @@ class Editor:
         if self._asking:
             return True  # It was written in $EDITOR, and waits for Enter.
         if buffer.text.strip():
+            buffer.append_to_history()  # It belongs to this session, even if it then starts another.
             self._token.run_sync_soon(self._on_line, buffer.text)
         return False
 
