@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sqlite3
 
 import aiohttp
 import aiohttp.web
@@ -38,7 +39,9 @@ async def says(harness, name, /, **arguments):
 
 
 async def notes(ctx: Context, tools: Tools, prompt: Prompt):
-    db = await ctx.effect(aiosqlite.connect(":memory:"))
+    # `aiosqlite.connect` leaves its connection open if it is cancelled, which the checker would report.
+    ctx.defer((connection := sqlite3.connect(":memory:", check_same_thread=False)).close)
+    db = await ctx.effect(aiosqlite.Connection(lambda: connection, iter_chunk_size=64))
     await db.execute("create table notes (text)")
 
     @tool
