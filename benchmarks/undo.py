@@ -1,4 +1,4 @@
-"""What undo adds to a turn that changes one file of 50,000. Run it as `python benchmarks/undo.py`."""
+"""What undo adds to a turn that changes one file of 50,000. Run it as `python -m benchmarks.undo`."""
 
 import statistics
 import tempfile
@@ -35,7 +35,7 @@ async def measure(root: Path, *, undo: bool) -> list[float]:
                 assert "+new" in await harness.kernel.get(Undo).diff(agent)
                 closing.append(time.perf_counter() - start - turns[-1])
         if undo:
-            print(f"closing snapshot and /diff, after the reply: {statistics.median(closing):.2f} s")
+            print(f"- The closing snapshot and `/diff`, after the reply: {statistics.median(closing):.2f} s")
     return turns
 
 
@@ -48,8 +48,8 @@ async def main() -> None:
             file.write_text(f"value = {number}\n" * 20)
         without = statistics.median(await measure(Path(folder), undo=False))
         first, *later = await measure(Path(folder), undo=True)
-        print(f"added to the workspace's first turn: {first - without:.2f} s")
-        print(f"added to a later turn: {statistics.median(later) - without:.2f} s")
+        print(f"- The workspace's first turn: {first - without:.2f} s")
+        print(f"- A later turn: {statistics.median(later) - without:.2f} s")
 
 
 if __name__ == "__main__":

@@ -171,7 +171,7 @@ class Model(ScriptedModel):
         self._step += 1
         await trio.lowlevel.checkpoint()
         if self._step % self._turn.steps:
-            return Completion((call("tool0"),))
+            return Completion((call("tool0", step=self._step),))  # The same call over and over is stopped.
         started = trio.current_time()
         for number in range(self._turn.paragraphs):
             await trio.sleep_until(started + number * 0.002)
