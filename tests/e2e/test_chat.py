@@ -18,6 +18,7 @@ import pytest
 from tests.e2e.test_run import plugin
 from tests.e2e.test_tool_commands import TAKE_TERMINAL
 from tests.model_server import Hold, ModelServer, Reply, call, failure
+from tests.plugins.workspace.rig import needs_sandbox
 
 ROWS, COLUMNS = 24, 100
 UP, ALT_ENTER, CTRL_C, CTRL_D = "\x1b[A", "\x1b\r", "\x03", "\x04"
@@ -188,7 +189,7 @@ def test_cards_approvals_and_questions(chat, tmp_path):
         for shown in (
             "│ [>] Fix it\n",
             "│ -a - b\n  │ +a + b\n",
-            "✗ Denied by user: Not that. ",
+            "✗ Denied by user: Not that.",
             "← Ran it.\n",
         ):
             assert shown in tty.text
@@ -431,6 +432,7 @@ def test_own_commands_and_files_reach_the_model_with_secrets_masked(chat, tmp_pa
     assert (sent.count("plan [secret]"), secret in sent, "Exit status 3" in sent) == (2, False, True)
 
 
+@needs_sandbox
 def test_jobs_are_counted_listed_and_stopped(chat):
     script = [call("bash", command="sleep 600", run_in_background=True), "Started."]
     with ModelServer(script) as server, chat(server, "Go.", ready=r"Started\.\n.*1 job\Z") as tty:

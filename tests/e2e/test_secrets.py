@@ -15,6 +15,7 @@ from snaffle.testing import ScriptedModel, call
 from tests import model_server
 from tests.model_server import ModelServer, failure
 from tests.plugins.web.rig import open_rig
+from tests.plugins.workspace.rig import needs_ripgrep
 
 KEY = "Qfront+0123/4567+Zback=="
 PASSWORD = "Qfront-open-Zback"
@@ -149,7 +150,7 @@ async def test_live_progress_that_splits_a_secret(home):
     assert "".join(pieces) == "[secret]\n"
 
 
-@pytest.mark.parametrize("name", ["read", "grep", "bash"])
+@pytest.mark.parametrize("name", ["read", pytest.param("grep", marks=needs_ripgrep), "bash"])
 async def test_a_secret_across_the_cut_of_a_long_line(home, tmp_path, name):
     install(home, "def apply(config: dict): pass\n")
     (workspace := tmp_path / "work").mkdir()
