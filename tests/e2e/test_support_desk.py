@@ -9,23 +9,12 @@ import sys
 from pathlib import Path
 
 import httpx2
-import pytest
 
-from tests.model_server import ModelServer, Reply, call
+from tests.e2e.test_embedding_examples import server as server
+from tests.model_server import Reply, call
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "support_desk"
 ACME, GLOBEX = {"Tenant": "acme"}, {"Tenant": "globex"}
-
-
-@pytest.fixture
-def server(home):
-    with ModelServer() as server:
-        patch = [
-            {"id": "model", "config": {"default": "compatible/x"}},
-            {"id": "providers", "config": {"compatible": {"base_url": server.url}}},
-        ]
-        (home / "patch.yml").write_text(json.dumps(patch))
-        yield server
 
 
 @contextlib.contextmanager
