@@ -30,7 +30,7 @@ from snaffle.services.store import (
 )
 from snaffle.support.file_locks import LockedFile
 from snaffle.support.spool import CHUNK, Spool
-from snaffle.support.threads import in_thread
+from snaffle.support.threads import in_bare_thread, in_thread
 
 POLL = 0.1
 """Seconds between a follower's looks at a log that another process may be writing."""
@@ -100,10 +100,12 @@ class FileWriter:
             if sync and self._synced and not lines and title is None:
                 return
             self._synced = False
-            if sync or sum(map(len, lines)) > _LARGE:
+            if (sync and title is not None) or sum(map(len, lines)) > _LARGE:
                 await in_thread(self._write, lines, sync, title)
             else:
                 self._write(lines, sync, title)
+            if sync:
+                await in_bare_thread(self._sync)
         except OSError as error:
             raise StoreError(f"Cannot write {self._path}: {error.strerror}.") from None
         if (woken := self._store.followed.pop(self._session, None)) is not None:
@@ -125,9 +127,7 @@ class FileWriter:
             rest, end = rest[written:], end + written
         if title is not None:
             self._keep_title(title, sync)
-        if sync:
-            self._sync()
-        self._size, self._mend, self._synced = end, None, sync
+        self._size, self._mend = end, None
 
     def _sync(self) -> None:
         try:
@@ -141,6 +141,7 @@ class FileWriter:
             with contextlib.suppress(OSError), _opened(folder) as fd:
                 os.fsync(fd)
         self._folders = self._store.unsynced = ()
+        self._synced = True
 
     def _keep_title(self, title: str, sync: bool) -> None:
         note = self._path.with_suffix(".title")
