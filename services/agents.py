@@ -179,7 +179,8 @@ class Agent(Protocol):
 
         A call without an answer goes on waiting. Raises `NotPending` for one that does not wait. The turn
         keeps its settings, budget and output schema. Give the type as `output` again to get a value of it.
-        `resume({})` also goes on with a turn that failed, was stopped or was interrupted.
+        `resume({})` also goes on with a turn that failed, was stopped or was interrupted. In a fork,
+        it first makes again the calls that the fork cut off.
         """
 
     def stream(

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 import attrs
 import msgspec
 
-from snaffle.kernel import Handle, SnaffleError, Waterfall
+from snaffle.kernel import Emit, Handle, Next, SnaffleError, Waterfall
 from snaffle.services.content import ReplyBlock
 from snaffle.services.log import FinishReason, Message, ToolSchema, Usage
 from snaffle.services.model_settings import NO_SETTINGS, ModelSettings
@@ -167,6 +167,19 @@ class Stream(Waterfall[Completion], name="llm/stream"):
     session: str | None = None
 
 
+@attrs.frozen
+class Wrapping(Emit, name="llm/wrapping"):
+    """A request begins. Middleware that a listener appends goes around the `Stream` waterfall.
+
+        ctx.on(Wrapping, lambda event: event.middleware.append(retry))
+
+    It stays with the request even if its plugin reloads or unloads, so it must use nothing that the plugin
+    closes. In return, saving that plugin's config does not start a streaming reply again.
+    """
+
+    middleware: list[Callable[[Stream, Next[Stream, Completion]], Awaitable[Completion]]]
+
+
 class Llm(Protocol):
     """Knows the providers, chooses the default model, and sends requests.
 
@@ -203,7 +216,7 @@ class Llm(Protocol):
         session: str | None = None,
         on_send: Callable[[Request], Awaitable[None]] | None = None,
     ) -> Completion:
-        """Ask a model, by way of the `Stream` waterfall. Raises `ModelError` or `NoModel`.
+        """Ask a model, by way of `Wrapping` and the `Stream` waterfall. Raises `ModelError` or `NoModel`.
 
         Before each attempt, `on_send` is awaited with the request as the middleware left it.
         """

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Generic, TypeVar
 
 import attrs
@@ -9,7 +10,17 @@ import trio
 
 from snaffle.kernel import Context, Emit, Handle, Service, SnaffleError, Unloaded
 from snaffle.kernel.tree import Tree
-from snaffle.services.llm import Completion, Llm, NoModel, OnChunk, Provider, Request, Retrying, Stream
+from snaffle.services.llm import (
+    Completion,
+    Llm,
+    NoModel,
+    OnChunk,
+    Provider,
+    Request,
+    Retrying,
+    Stream,
+    Wrapping,
+)
 
 T = TypeVar("T")
 
@@ -97,10 +108,17 @@ class ProviderRegistry(Service):
             with self._call(entry, f"request to {sent.model}"):
                 return await entry.value.adapter.stream(sent, event.on_chunk)
 
+        self.ctx.emit(wrapping := Wrapping([]))
+
+        def enter(depth: int, event: Stream) -> Awaitable[Completion]:
+            if depth == len(wrapping.middleware):
+                return self.ctx.waterfall(event, send)
+            return wrapping.middleware[depth](event, partial(enter, depth + 1))
+
         attempt = 0
         while True:
             try:
-                return await self.ctx.waterfall(Stream(request, on_chunk, session), send)
+                return await enter(0, Stream(request, on_chunk, session))
             except Unloaded as error:
                 if error is interruption or sent is None or (attempt := attempt + 1) > _RELOADS:
                     raise

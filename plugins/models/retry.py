@@ -13,7 +13,7 @@ import trio
 from snaffle.kernel import Context, Next
 from snaffle.plugins.models.wire.errors import HistoryRefused, Refusable
 from snaffle.services.content import Document, Image, Reasoning, Text
-from snaffle.services.llm import Completion, ModelError, Request, Retrying, Stream, Unsupported
+from snaffle.services.llm import Completion, ModelError, Request, Retrying, Stream, Unsupported, Wrapping
 from snaffle.services.log import Message, UserMessage
 
 _STAND_INS: dict[Refusable, tuple[type, tuple[Text, ...]]] = {
@@ -64,7 +64,7 @@ def apply(ctx: Context, config: Config) -> None:
             event.on_chunk(Retrying(attempt, delay, reason, usage))
             await trio.sleep(delay)
 
-    ctx.on(Stream, retry)
+    ctx.on(Wrapping, lambda event: event.middleware.append(retry))
 
 
 def _delay(error: ModelError, attempt: int, config: Config) -> float:

@@ -99,7 +99,8 @@ class Run:
             elif not session.history.paused and (reminder := tally.reminder(session.history)):
                 session.append(reminder, "agent")
             self._inbox.forget(self.key, self.queued)
-            never_started, recalled = tally.never_started(session.history), tally.recalled(session.history)
+            again = tally.to_make_again(session.history, resumed=answers is not None)
+            recalled = tally.recalled(session.history)
             agent.ctx.emit(TurnStarted(agent))
             tally.add(session.events, after=counted)
             counted = len(session.events)
@@ -107,7 +108,7 @@ class Run:
                 if tally.answered and not recalled:
                     end = tally.answered
                 else:
-                    end = await self._steps(watcher).take_all(never_started, recalled, answers or {})
+                    end = await self._steps(watcher).take_all(again, recalled, answers or {})
         except Exception as error:
             end = TurnEnd("error", self._mask(_text_of(error)))
             if (masked := mask_error(error, self._mask)) is not error:  # The caller may well print it.

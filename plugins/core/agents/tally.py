@@ -116,17 +116,17 @@ class Tally:
             return last
         return None
 
-    def never_started(self, history: History) -> Sequence[ToolCall]:
-        """Return the calls that a crash kept from starting, which a resumed turn makes again.
+    def to_make_again(self, history: History, *, resumed: bool) -> Sequence[ToolCall]:
+        """Return the calls that were cut off, and that the turn makes again as new ones.
 
-        The model decides instead if anything has been said since, if another call's outcome is unknown,
-        or in a fork, whose original may have gone on to run them.
+        After a crash, it does if none of them had started. In a fork, whose original may have run them, it
+        does if it is `resumed`, and not for a repeated key. If anything was said since, the model decides.
         """
-        last = history.messages[-1]
-        crashed = self._end.reason == "interrupted" and not self._end.detail
-        if crashed and type(last) is ToolResult and last.call_id in self._unfinished:
-            return [] if self._started & self._unfinished.keys() else list(self._unfinished.values())
-        return []
+        last, cut = history.messages[-1], self._unfinished
+        if self._end.reason != "interrupted" or type(last) is not ToolResult or last.call_id not in cut:
+            return []
+        forked = bool(self._end.detail)
+        return list(cut.values()) if (resumed if forked else self._started.isdisjoint(cut)) else []
 
     def add(self, log: Events, after: int) -> None:
         """Count more of the prompt's events: those after seq `after`, up to the end of their turn."""

@@ -1,6 +1,6 @@
 """Mends what models really send, or asks again: thinking and calls left in the text, and empty replies.
 
-It is `llm/stream` middleware, so it serves every provider, and the note that it adds to a request is logged.
+It wraps each request, so it serves every provider, and the note that it adds to a request is logged.
 """
 
 import re
@@ -11,7 +11,7 @@ from snaffle.kernel import Context, Next
 from snaffle.plugins.models.replies.thinking import LiveText, with_thinking_apart
 from snaffle.plugins.models.wire.markup import OPENERS, holds_call, read_calls, spelled_out, starts_with_call
 from snaffle.services.content import Image, Reasoning, Text, ToolCall, text_of
-from snaffle.services.llm import Completion, ModelError, Request, Retrying, Stream
+from snaffle.services.llm import Completion, ModelError, Request, Retrying, Stream, Wrapping
 from snaffle.services.log import AssistantMessage, UserMessage
 
 _ANSWER = "Your last reply had no answer that the user could see. Go on with the task, or give your answer."
@@ -69,7 +69,7 @@ def apply(ctx: Context, config: Config) -> None:
             note = UserMessage((Text(verdict.note),), source=ctx.name)
             request = attrs.evolve(event.request, messages=(*event.request.messages, *said, note))
 
-    ctx.on(Stream, check)
+    ctx.on(Wrapping, lambda event: event.middleware.append(check))
 
 
 def _judge(reply: Completion, request: Request, *, warned: bool) -> Completion | _Fault:

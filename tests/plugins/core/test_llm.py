@@ -68,8 +68,17 @@ async def test_a_name_that_is_taken_is_refused_with_both_plugins_named():
             await kernel.load(registers("p"), name="second")
 
 
-@pytest.mark.parametrize(("row", "text"), [("providers", "Half"), ("retry", "Whole")])
-async def test_a_reply_outlasts_the_reload_of_a_row_that_it_runs_in(row, text):
+@pytest.mark.parametrize("row", ["providers", "retry", "replies", "yours"])
+async def test_a_reply_outlasts_the_reload_of_a_row_that_it_runs_in(row, tmp_path):
+    """Only one that was in a `Stream` listener starts again."""
+    (file := tmp_path / "yours.py").write_text(
+        "from snaffle import Context\nfrom snaffle.services.llm import Stream\n"
+        "async def wrap(event, next): return await next(event)\n"
+        "def apply(ctx: Context): ctx.on(Stream, wrap)\n"
+    )
+    yours = [{"insert": [{"id": "yours", "name": str(file)}]}]
+    text = "Whole" if row == "yours" else "Half"
+
     async def reload():
         await hold.wait_async()
         await harness.tree.reload(row)
@@ -77,7 +86,9 @@ async def test_a_reply_outlasts_the_reload_of_a_row_that_it_runs_in(row, text):
 
     with ModelServer([Reply("Half", hold=(hold := Hold())), "Whole"]) as server:
         async with (
-            open_harness(profile="minimal", model="compatible/x", base_url=server.url) as harness,
+            open_harness(
+                profile="minimal", model="compatible/x", base_url=server.url, overrides=yours
+            ) as harness,
             trio.open_nursery() as nursery,
         ):
             nursery.start_soon(reload)

@@ -118,6 +118,21 @@ async def test_a_fork_in_mid_turn_says_that_it_is_one_and_takes_no_waiting_messa
     assert not later
 
 
+async def test_law_20_a_resumed_fork_makes_the_calls_that_it_cut_off_again_as_new_ones():
+    script = [[call("echo", text=text) for text in "abc"], "One.", "Two."]
+    async with scripted(script, echo) as (harness, model):
+        await (original := await harness.agent()).run("Go.")
+        second = of(ToolCalled, original.session.events)[1]
+        fork = await harness.agent(session=await harness.sessions.fork(original.id, at=second.seq))
+        assert (await fork.resume({})).text == "Two."
+    calls, results = of(ToolCalled, fork.session.events), of(ToolResult, fork.session.events)
+    assert [each.call_id for each in calls] == [each.call_id for each in results]
+    assert len({each.call_id for each in calls}) == 5
+    first, running, never, *again = texts(results)
+    assert "outcome is unknown" in running and "before this call ran" in never
+    assert (first, again) == ("a", ["b", "c"]) and model.requests[-1].messages[-1] == results[-1]
+
+
 @pytest.mark.parametrize("text", [[], [TextDelta("Half")]])
 async def test_a_stop_keeps_the_reasoning_and_no_provider_is_sent_it(text):
     async with scripted(Stalling([ReasoningDelta("Let me "), ReasoningDelta("see."), *text], ["Ok."])) as rig:
