@@ -4,6 +4,7 @@ A snapshot is taken before a turn's first call that may change something, and an
 """
 
 import contextlib
+import os
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
@@ -11,10 +12,12 @@ import attrs
 import trio
 
 from snaffle.kernel import Context, Next, Service, SnaffleError
+from snaffle.plugins.workspace.undo.activity import Activity
 from snaffle.plugins.workspace.undo.restoring import restore
-from snaffle.plugins.workspace.undo.snapshots import Change, Snapshots
-from snaffle.plugins.workspace.undo.turns import Turn, read_turns
+from snaffle.plugins.workspace.undo.snapshots import Change, Closing, Snapshots
+from snaffle.plugins.workspace.undo.turns import Turn, read_turns, tools_run
 from snaffle.services.agents import Agent, PreStep, TurnEnded
+from snaffle.services.cards import DiffCard
 from snaffle.services.commands import Commands
 from snaffle.services.control import clean
 from snaffle.services.host import Host, Notice
@@ -45,6 +48,15 @@ class Config:
     """For all workspaces together."""
 
 
+@attrs.frozen
+class _Writing:
+    """A running turn that has its first snapshot, and owes the second."""
+
+    before: str
+    after: str
+    activity: Activity
+
+
 class SnapshotUndo(Service):
     """Implements `Undo`."""
 
@@ -53,8 +65,8 @@ class SnapshotUndo(Service):
         self._own, self._config, self._home, self._sandbox = ctx, config, home, sandbox
         self._snapshots: dict[Path, Snapshots] = {}
         self._order = trio.StrictFIFOLock()
-        self._writing: dict[str, str | None] = {}
-        """By session, the ref of the snapshot that its running turn still owes, or None if it has none."""
+        self._writing: dict[str, _Writing | None] = {}
+        """By session, its running turn if that may write. It is None if the first snapshot failed."""
         self._ending: dict[str, trio.Event] = {}
         """By session, set once its files are stored after a turn, or put back by an undo."""
         ctx.on(Execute, self._before_call)
@@ -72,10 +84,10 @@ class SnapshotUndo(Service):
     async def diff(self, agent: Agent, turn: int | None = None) -> str:
         """Return what a turn changed, and then what is not covered."""
         async with self._between_turns(agent) as snapshots:
-            standing, undone = read_turns(agent.session.events)
-            found = standing if turn is None else [each for each in standing + undone if each.number == turn]
-            if not found:
-                raise SnaffleError(f"There is no turn {turn or 'yet'} to show.")
+            turns = read_turns(agent.session.events)
+            every = turns.standing + turns.redoable + turns.abandoned
+            if not (found := turns.standing if turn is None else [t for t in every if t.number == turn]):
+                raise SnaffleError(f"There is no turn {'yet' if turn is None else turn} to show.")
             pairs, left = await self._pairs(agent, found[-1], snapshots)
             text = ""
             for pair in pairs:
@@ -84,27 +96,37 @@ class SnapshotUndo(Service):
         text = text or f"Turn {found[-1].number} changed no file{' that is covered' if left else ''}.\n"
         return (text + _listed("Not covered", _with_reasons(left))).rstrip("\n")
 
+    async def redo_file(self, agent: Agent, name: str) -> str:
+        """Bring back one file from the latest undone turn that changed it, and say what was done."""
+        path = os.path.relpath(agent.workspace / name, agent.workspace)
+        async with self._between_turns(agent) as snapshots:
+            turns = read_turns(agent.session.events)
+            for turn in sorted(turns.redoable + turns.abandoned, key=lambda turn: -turn.number):
+                steps, _ = await self._steps(agent, turn, snapshots, redo=True)
+                if any(steps := [[change for change in step if change.path == path] for step in steps]):
+                    if why := (await _restore(agent, steps, await _contents(snapshots, steps))).get(path):
+                        raise SnaffleError(
+                            f"{_shown(path)} is left as it is ({why}). /diff {turn.number} shows the change."
+                        )
+                    return f"{_shown(path)} is back as it was after turn {turn.number}."
+        raise SnaffleError(
+            f"No turn that was undone changed {_shown(path)}. For a whole turn, type /redo alone."
+        )
+
     async def _move(self, agent: Agent, *, redo: bool) -> Restored:
         session = agent.session
         async with self._between_turns(agent) as snapshots:
             if session.history.paused:
                 raise SnaffleError("The turn is paused. Answer its calls or send a message first.")
-            if not (turns := read_turns(session.events)[redo]):
+            turns = read_turns(session.events)
+            if not (choices := turns.redoable if redo else turns.standing):
                 raise SnaffleError(f"There is no turn to {'redo' if redo else 'undo'}.")
-            pairs, left = await self._pairs(agent, turn := turns[-1], snapshots)
-            steps: list[list[Change]] = []
-            for pair in [(after, before) for before, after in pairs] if redo else reversed(pairs):
-                changes, uncovered = await snapshots.compare(*pair)
-                steps.append(changes)
-                left |= uncovered
-            wanted = [change.before for step in steps for change in step if change.before]
-            contents = await snapshots.read(wanted) if wanted else {}
+            steps, left = await self._steps(agent, turn := choices[-1], snapshots, redo=redo)
+            contents = await _contents(snapshots, steps)
             self._check_idle(agent)
             session.append(Rewound(turn.undone_at if redo else turn.message), "user")
-            kept: dict[str, str] = {}
             with trio.CancelScope(shield=True):
-                for step in steps:
-                    kept |= await in_thread(restore, agent.workspace.resolve(), step, contents)
+                kept = await _restore(agent, steps, contents)
                 await session.flush(sync=True)
         paths = sorted({change.path for step in steps for change in step} - kept.keys())
         restored = Restored(agent, turn.number, redo, (*map(_shown, paths),), _with_reasons(kept | left))
@@ -135,6 +157,18 @@ class SnapshotUndo(Service):
             del self._ending[agent.id]
         done.set()
 
+    async def _steps(
+        self, agent: Agent, turn: Turn, snapshots: Snapshots, *, redo: bool
+    ) -> tuple[list[list[Change]], dict[str, str]]:
+        """Return the changes to take back, for each part of a turn, and why the rest is not covered."""
+        pairs, left = await self._pairs(agent, turn, snapshots)
+        steps = []
+        for pair in [(after, before) for before, after in pairs] if redo else reversed(pairs):
+            changes, uncovered = await snapshots.compare(*pair)
+            steps.append(changes)
+            left |= uncovered
+        return steps, left
+
     async def _pairs(
         self, agent: Agent, turn: Turn, snapshots: Snapshots
     ) -> tuple[list[tuple[str, str]], dict[str, str]]:
@@ -149,7 +183,7 @@ class SnapshotUndo(Service):
                 left[_ALL] = "no snapshot was taken at its end"
             else:
                 left[_ALL] = failure or "its snapshots are no longer kept"
-        if not turn.writes and not turn.tools <= self._readers():
+        if not turn.writes and not self._readers().issuperset(tools_run(agent.session.events, turn)):
             left[_ALL] = "it ran while undo was off"
         return pairs, left
 
@@ -165,6 +199,9 @@ class SnapshotUndo(Service):
             if agent.id not in self._writing:
                 async with self._order:
                     await self._begin(agent)
+            if writing := self._writing.get(agent.id):
+                with writing.activity.running(call.card.path if isinstance(call.card, DiffCard) else None):
+                    return await next(event)
         return await next(event)
 
     async def _begin(self, agent: Agent) -> None:
@@ -172,12 +209,13 @@ class SnapshotUndo(Service):
         if agent.id in self._writing or not (history.in_turn and history.turn_start):
             return
         before, after = _refs(agent, history.turn_start.seq)
+        activity = Activity(agent.workspace.resolve())
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._explain_wait)
             failure = await self._take(agent, before)
             nursery.cancel_scope.cancel()
         if history.in_turn:  # A background job can outlast its turn.
-            self._writing[agent.id] = None if failure else after
+            self._writing[agent.id] = None if failure else _Writing(before, after, activity)
             agent.session.append(PluginEvent(WRITES, failure), self._own.name)
             await agent.session.flush()
 
@@ -187,13 +225,15 @@ class SnapshotUndo(Service):
 
     def _after_turn(self, event: TurnEnded) -> None:
         agent = event.agent
-        if not (ref := self._writing.pop(agent.id, None)):
+        if not (writing := self._writing.pop(agent.id, None)):
             return
 
         async def finish() -> None:
             try:
                 with trio.CancelScope(shield=True):  # The program may be about to exit.
-                    await self._take(agent, ref)
+                    await self._take(
+                        agent, writing.after, Closing(writing.before, writing.activity.changed_by_others)
+                    )
             finally:
                 self._release(agent, done)
             with contextlib.suppress(SnaffleError, OSError):  # The next turn tries again.
@@ -203,12 +243,12 @@ class SnapshotUndo(Service):
         done = self._ending[agent.id] = trio.Event()
         self._own.spawn(finish)
 
-    async def _take(self, agent: Agent, ref: str) -> str | None:
+    async def _take(self, agent: Agent, ref: str, closing: Closing | None = None) -> str | None:
         """Take a snapshot, or warn and return why that failed. The turn goes on either way."""
         snapshots = self._of(agent)
         try:
             async with snapshots.store.locked():
-                await snapshots.take(ref, self._sandbox.secrets(agent.workspace))
+                await snapshots.take(ref, self._sandbox.secrets(agent.workspace), closing)
         except (SnaffleError, OSError) as error:
             self._own.emit(Notice(f"/undo will not cover this turn's files: {error}.", "warning"))
             return _shown(str(error))
@@ -233,9 +273,7 @@ def apply(ctx: Context, config: Config, host: Host, sandbox: Sandbox, commands: 
         return _report(await service.undo(agent))
 
     async def redo(agent: Agent, argument: str) -> str:
-        if argument:
-            raise SnaffleError("/redo brings back one turn. Type it alone, and again for later ones.")
-        return _report(await service.redo(agent))
+        return await service.redo_file(agent, argument) if argument else _report(await service.redo(agent))
 
     async def diff(agent: Agent, argument: str) -> str:
         if argument and not (argument.isdecimal() and len(argument) < 10):
@@ -246,10 +284,24 @@ def apply(ctx: Context, config: Config, host: Host, sandbox: Sandbox, commands: 
     commands.register(
         "undo", "Put the files and the conversation back to before the last turn.", undo, fallback=True
     )
-    commands.register("redo", "Bring back the turn that was undone.", redo, fallback=True)
+    commands.register(
+        "redo", "Bring back the turn that was undone, or one file of it: /redo [FILE]", redo, fallback=True
+    )
     commands.register(
         "diff", "Show what the last turn changed, or another: /diff NUMBER", diff, fallback=True
     )
+
+
+async def _contents(snapshots: Snapshots, steps: list[list[Change]]) -> dict[str, bytes]:
+    wanted = [change.before for step in steps for change in step if change.before]
+    return await snapshots.read(wanted) if wanted else {}
+
+
+async def _restore(agent: Agent, steps: list[list[Change]], contents: dict[str, bytes]) -> dict[str, str]:
+    kept: dict[str, str] = {}
+    for step in steps:
+        kept |= await in_thread(restore, agent.workspace.resolve(), step, contents)
+    return kept
 
 
 def _refs(agent: Agent, start: int) -> tuple[str, str]:
@@ -260,7 +312,10 @@ def _refs(agent: Agent, start: int) -> tuple[str, str]:
 
 def _report(restored: Restored) -> str:
     head = f"Turn {restored.turn} is {'back' if restored.redone else 'undone. /redo brings it back'}.\n"
-    return (head + _listed("Restored", restored.paths) + _listed("Left as it is", restored.left)).rstrip("\n")
+    text = head + _listed("Restored", restored.paths) + _listed("Left as it is", restored.left)
+    if restored.paths and not restored.redone:
+        text += "If you changed one of the restored files while a command ran, /redo FILE brings it back."
+    return text.rstrip("\n")
 
 
 def _listed(title: str, items: Sequence[str]) -> str:

@@ -1,15 +1,15 @@
 """Puts files back, each only if it is still as the snapshot has it."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from snaffle.plugins.workspace.undo.snapshots import Change, Version
+from snaffle.plugins.workspace.undo.snapshots import FILE, LINK, PROGRAM, Change, Version, folders_of
 
-_FILE, _PROGRAM, _LINK = "100644", "100755", "120000"
 _OTHER = Version("", "")
 """Something that no snapshot holds, such as a folder."""
 
@@ -22,12 +22,13 @@ def restore(workspace: Path, changes: Sequence[Change], contents: Mapping[str, b
         try:
             if file.parent.resolve() != file.parent:
                 left[change.path] = "its folder is now a link"
-            elif (now := _version_of(file)) == change.before:
-                continue
-            elif now != change.after:
-                left[change.path] = "changed since"
-            elif change.before:
-                _write(file, change.before.mode, contents[change.before.blob])
+            elif (now := _version_of(file)) != change.after:
+                if now != change.before:
+                    left[change.path] = "changed since"
+            elif before := change.before:
+                for folder, permissions in zip(folders_of(change.path), change.folders, strict=True):
+                    _make_folder(workspace / folder, permissions)
+                _write(file, before.mode, _permissions(before, change.after, now), contents[before.blob])
             else:
                 _delete(file, workspace)
         except OSError as error:
@@ -43,25 +44,39 @@ def _version_of(file: Path) -> Version | None:
     digest = hashlib.sha1(b"blob %d\0" % info.st_size, usedforsecurity=False)
     if stat.S_ISLNK(info.st_mode):
         digest.update(os.fsencode(os.readlink(file)))
-        return Version(_LINK, digest.hexdigest())
+        return Version(LINK, digest.hexdigest())
     if not stat.S_ISREG(info.st_mode):
         return _OTHER
     with file.open("rb") as opened:
         hashlib.file_digest(opened, lambda: digest)
-    return Version(_PROGRAM if info.st_mode & stat.S_IXUSR else _FILE, digest.hexdigest())
+    return Version(PROGRAM if info.st_mode & stat.S_IXUSR else FILE, digest.hexdigest(), info.st_mode & 0o777)
 
 
-def _write(file: Path, mode: str, content: bytes) -> None:
-    """Replace the file in one step. One that exists keeps who may read and write it."""
-    file.parent.mkdir(parents=True, exist_ok=True)
+def _permissions(before: Version, after: Version | None, now: Version | None) -> int:
+    """Return those that the file had, unless the user has chosen others since the turn."""
+    if after and now and now.mode != LINK and now.permissions != after.permissions:
+        return now.permissions
+    return before.permissions
+
+
+def _make_folder(folder: Path, permissions: int) -> None:
+    if not folder.exists():
+        folder.mkdir(0o700)
+        inherited = folder.stat().st_mode & stat.S_ISGID
+        folder.chmod(permissions | inherited | stat.S_IRWXU)  # Its files have yet to be written.
+
+
+def _write(file: Path, mode: str, permissions: int, content: bytes) -> None:
+    """Replace the file in one step. One that exists keeps its owner, as far as the user may set that."""
     draft = file.with_name(f".snaffle-{os.urandom(8).hex()}")
     try:
-        if mode == _LINK:
+        if mode == LINK:
             os.symlink(content, draft)
         else:
-            with draft.open("xb") as opened:
-                rights = (file if file.is_file() and not file.is_symlink() else draft).stat().st_mode & 0o666
-                draft.chmod(rights | (rights & 0o444) >> 2 if mode == _PROGRAM else rights)
+            with open(draft, "xb", opener=functools.partial(os.open, mode=0o600)) as opened:
+                with contextlib.suppress(OSError):
+                    os.fchown(opened.fileno(), (old := file.lstat()).st_uid, old.st_gid)
+                os.fchmod(opened.fileno(), permissions)
                 opened.write(content)
         draft.replace(file)
     finally:

@@ -5,17 +5,22 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Container, Iterable, Sequence
+import time
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import attrs
 
 from snaffle.kernel import SnaffleError
+from snaffle.plugins.workspace.undo.packing import pack
+from snaffle.plugins.workspace.undo.permissions import find_unusual, permissions_of
 from snaffle.support.snapshot_store import SnapshotStore, stores
 from snaffle.support.threads import in_thread
 
 MAX_FILES = 250_000
 """New files in one snapshot."""
+FILE, PROGRAM, LINK = "100644", "100755", "120000"
+"""The modes that git knows."""
 _BLOCK = 4096
 _AS_THEY_ARE = "* -text -eol -filter -ident -working-tree-encoding !diff\n"
 """This outranks every .gitattributes in the workspace."""
@@ -27,6 +32,7 @@ class Version:
 
     mode: str
     blob: str
+    permissions: int = attrs.field(default=0, eq=False)
 
 
 @attrs.frozen
@@ -36,6 +42,17 @@ class Change:
     path: str
     before: Version | None
     after: Version | None
+    folders: tuple[int, ...]
+    """The permissions that the folders which lead to it had before, from the top down."""
+
+
+@attrs.frozen
+class Closing:
+    """What the snapshot at a turn's end needs, to leave out the changes that are not the turn's."""
+
+    before: str
+    """The ref of the snapshot at its start."""
+    changed_by_others: Callable[[Iterable[str]], Iterable[str]]
 
 
 class Snapshots:
@@ -46,20 +63,29 @@ class Snapshots:
         self.store = SnapshotStore(home / "undo" / f"{name}.git", workspace)
         self._git, self._home, self._workspace = self.store.git, home, workspace
         self._max_file, self._max_total = max_file, max_total
+        self._attributes = self.store.folder / "info" / "attributes"
         self._unmeasured = max_total
         """Bytes copied since the stores were last measured. The first `tidy` always measures."""
 
     @property
     def exists(self) -> bool:
         """Whether the repository has been made."""
-        return (self.store.folder / "info" / "attributes").exists()
+        return self._attributes.exists()
 
-    async def take(self, ref: str, hidden: Sequence[Path]) -> None:
-        """Store the workspace under `ref`. The commit's message lists what was left out, and why."""
+    @property
+    def _usual(self) -> int:
+        """The permissions of a plain new file, such as this one."""
+        return self._attributes.stat().st_mode & 0o666
+
+    async def take(self, ref: str, hidden: Sequence[Path], closing: Closing | None = None) -> None:
+        """Store the workspace under `ref`.
+
+        The commit's message holds what was left out and why, and the permissions that are not the usual.
+        """
         if not self.exists:
             await self._git("init", "--quiet", "--bare", "--template=")
-            (self.store.folder / "info").mkdir(exist_ok=True)
-            (self.store.folder / "info" / "attributes").write_text(_AS_THEY_ARE)
+            self._attributes.parent.mkdir(exist_ok=True)
+            self._attributes.write_text(_AS_THEY_ARE)
         (self.store.folder / ref).parent.mkdir(parents=True, exist_ok=True)  # So that `forget` looks here.
         os.utime(self.store.folder)
         inside = [path for path in hidden if path.is_relative_to(self._workspace)]
@@ -75,26 +101,50 @@ class Snapshots:
         changed = [path for path, state in states.items() if state == "M"]
         wanted = await in_thread(self._choose, [*changed, *await self._new_files(visible)], left)
         await self._remove([path for path in changed if path in left])
+        await pack(self.store, self._workspace, wanted)
+        started = time.time_ns()
         if wanted:
             await self._git("update-index", "--add", "--remove", "-z", "--stdin", given=_join(wanted))
         ignored = await self._list("--others", "--ignored", "--exclude-standard", "--directory", *visible)
         holders = {f"{parent}/" for path in ignored for parent in Path(path).parents}
         left |= {path.rstrip("/"): "ignored" for path in ignored if path not in holders}
         tree = (await self._git("write-tree")).decode().strip()
-        commit = await self._git("commit-tree", tree, given=json.dumps(left).encode())
+        if closing:
+            paths = _split(await self._git("diff-tree", "-r", "-z", "--name-only", closing.before, tree))
+            others = await in_thread(list, closing.changed_by_others(paths))
+            left |= dict.fromkeys(others, "changed by someone else during the turn")
+        folders = _split(await self._git("ls-tree", "-r", "-d", "-z", "--name-only", tree))
+        record, touched = self.store.permissions, [*states, *wanted, *folders]
+        unusual = await in_thread(find_unusual, record, self._workspace, self._usual, touched, started)
+        commit = await self._git("commit-tree", tree, given=json.dumps([left, unusual]).encode())
         await self._git("update-ref", ref, commit.decode().strip())
 
     async def compare(self, before: str, after: str) -> tuple[list[Change], dict[str, str]]:
         """Return what changed between two snapshots, and by path why the rest is not covered."""
-        left: dict[str, str] = {}
-        for ref in (before, after):
-            left |= json.loads((await self._git("cat-file", "commit", ref)).partition(b"\n\n")[2])
+        (left, was), (also_left, now) = await self._notes(before), await self._notes(after)
+        left, usual = left | also_left, self._usual
         fields = _split(await self._git("diff-tree", "-r", "-z", before, after))
-        changes = []
-        for line, path in zip(fields[::2], fields[1::2], strict=True):
-            if not _left_as(path, left):
-                old_mode, new_mode, old, new, _ = line[1:].split()
-                changes.append(Change(path, _version(old_mode, old), _version(new_mode, new)))
+        sides = {path: line[1:].split()[:4] for line, path in zip(fields[::2], fields[1::2], strict=True)}
+        if others := {path for path, _ in was.items() ^ now.items()} - sides.keys():  # As after a `chmod`.
+            for entry in _split(await self._git("ls-tree", "-r", "-z", after)):
+                mode, _, blob, path = entry.replace("\t", " ", 1).split(" ", 3)
+                if path in others:
+                    sides[path] = [mode, mode, blob, blob]
+
+        def version(path: str, mode: str, blob: str, unusual: Mapping[str, int]) -> Version | None:
+            permissions = permissions_of(path, unusual, usual, program=mode == PROGRAM)
+            return Version(mode, blob, permissions) if int(mode) else None
+
+        changes = [
+            Change(
+                path,
+                version(path, old_mode, old, was),
+                version(path, new_mode, new, now),
+                tuple(permissions_of(folder, was, usual, program=True) for folder in folders_of(path)),
+            )
+            for path, (old_mode, new_mode, old, new) in sides.items()
+            if not _left_as(path, left)
+        ]
         return changes, left
 
     async def patch(self, before: str, after: str, left: Container[str]) -> str:
@@ -137,6 +187,11 @@ class Snapshots:
             else:
                 return await self.store.remove()
 
+    async def _notes(self, ref: str) -> tuple[dict[str, str], dict[str, int]]:
+        """Return what `take` wrote in the commit's message."""
+        left, unusual = json.loads((await self._git("cat-file", "commit", ref)).partition(b"\n\n")[2])
+        return left, unusual
+
     async def _new_files(self, visible: Sequence[str]) -> list[str]:
         """Git lists a nested repository as one folder, unless the index has a file in it. So it gets one."""
         nested: list[str] = []
@@ -150,25 +205,24 @@ class Snapshots:
         await self._remove([f"{folder}.snaffle-placeholder" for folder in nested])
         return paths
 
-    def _choose(self, paths: Sequence[str], left: dict[str, str]) -> list[str]:
-        """Return the paths that can be copied, and note the others in `left`."""
+    def _choose(self, paths: Sequence[str], left: dict[str, str]) -> dict[str, int]:
+        """Return the sizes of the paths that can be copied, and note the others in `left`."""
         if len(paths) > MAX_FILES:
             raise SnaffleError(f"the workspace has over {MAX_FILES} files that no .gitignore names")
-        wanted, total = [], 0
+        wanted = {}
         for path in paths:
             try:
-                info = os.lstat(file := os.path.join(self._workspace, path))
+                info = os.lstat(file := f"{self._workspace}/{path}")
             except OSError:
                 left[path] = "unreadable"
                 continue
             if info.st_size > self._max_file:
                 left[path] = "too large"
             elif stat.S_ISLNK(info.st_mode) or (stat.S_ISREG(info.st_mode) and os.access(file, os.R_OK)):
-                wanted.append(path)
-                total += max(info.st_size, _BLOCK)
+                wanted[path] = info.st_size
             else:
                 left[path.rstrip("/")] = "unreadable"
-        if total > self._max_total:
+        if (total := sum(max(size, _BLOCK) for size in wanted.values())) > self._max_total:
             raise SnaffleError("the workspace is larger than max_total_mb of the row undo")
         self._unmeasured += total
         return wanted
@@ -181,13 +235,14 @@ class Snapshots:
             await self._git("update-index", "--force-remove", "-z", "--stdin", given=_join(paths))
 
 
+def folders_of(path: str) -> list[str]:
+    """Return the folders that lead to a relative path, from the top down."""
+    return [path[:index] for index, letter in enumerate(path) if letter == "/"]
+
+
 def _left_as(path: str, left: Container[str]) -> str | None:
     """Return the entry that covers a path. If one snapshot left it out, it only looks made or deleted."""
-    return next((place for place in (path, *map(str, Path(path).parents)) if place in left), None)
-
-
-def _version(mode: str, blob: str) -> Version | None:
-    return Version(mode, blob) if int(mode) else None
+    return next((place for place in (path, *folders_of(path)) if place in left), None)
 
 
 def _split(output: bytes) -> list[str]:

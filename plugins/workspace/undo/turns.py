@@ -1,10 +1,11 @@
 """Reads from a session's log which turns stand, and which have been undone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import attrs
 
-from snaffle.services.log import PluginEvent, Rewound, SessionEvent, ToolResult, TurnStart, UserMessage
+from snaffle.services.events import Events
+from snaffle.services.log import PluginEvent, Rewound, ToolResult, TurnStart, UserMessage
 from snaffle.services.undo import WRITES
 
 
@@ -17,18 +18,26 @@ class Turn:
     """The seq of its first message."""
     writes: dict[int, str | None] = attrs.Factory(dict)
     """By the seq of each `turn/start` after which files may have changed, why it has no snapshot."""
-    tools: set[str] = attrs.Factory(set)
-    """The names of those that it ran with success."""
     undone_at: int = 0
     """The seq of the event that last undid it."""
 
 
-def read_turns(events: Iterable[SessionEvent]) -> tuple[list[Turn], list[Turn]]:
-    """Return the turns that stand, and those that can be redone. The next of each comes last."""
-    standing: list[Turn] = []
-    undone: list[Turn] = []
+@attrs.frozen
+class Turns:
+    """A session's turns. The next to undo and the next to redo come last."""
+
+    standing: list[Turn] = attrs.Factory(list)
+    redoable: list[Turn] = attrs.Factory(list)
+    abandoned: list[Turn] = attrs.Factory(list)
+    """Those that were undone before a later message."""
+
+
+def read_turns(events: Events) -> Turns:
+    """Sort a session's turns by what has become of them."""
+    turns = Turns()
+    standing, redoable = turns.standing, turns.redoable
     start, opening = 0, None
-    for event in events:
+    for event in events.select(TurnStart, UserMessage, PluginEvent, Rewound):
         match event:
             case TurnStart():
                 start = event.seq
@@ -37,15 +46,24 @@ def read_turns(events: Iterable[SessionEvent]) -> tuple[list[Turn], list[Turn]]:
             case UserMessage() if opening:
                 opening.message = event.seq
                 standing.append(opening)
-                opening, undone = None, []
-            case ToolResult(is_error=False) if standing:
-                standing[-1].tools.add(event.name)
+                turns.abandoned.extend(redoable)
+                redoable.clear()
+                opening = None
             case PluginEvent() if event.name == WRITES and standing:
                 standing[-1].writes[start] = event.data
-            case Rewound() if undone and event.before == undone[-1].undone_at:
-                standing.append(undone.pop())
+            case Rewound() if redoable and event.before == redoable[-1].undone_at:
+                standing.append(redoable.pop())
             case Rewound():
                 while standing and standing[-1].message >= event.before:
-                    undone.append(standing.pop())
-                    undone[-1].undone_at = event.seq
-    return standing, undone
+                    redoable.append(standing.pop())
+                    redoable[-1].undone_at = event.seq
+    return turns
+
+
+def tools_run(events: Events, turn: Turn) -> Iterator[str]:
+    """Yield the name of each tool that a turn ran with success."""
+    for event in events.select(TurnStart, ToolResult, after=turn.message):
+        if isinstance(event, TurnStart) and not event.continues:
+            return
+        if isinstance(event, ToolResult) and not event.is_error:
+            yield event.name

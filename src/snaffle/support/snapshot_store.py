@@ -16,6 +16,7 @@ _SETTINGS = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
     "GIT_ATTR_NOSYSTEM": "1",
+    "MALLOC_TOP_PAD_": str(2**22),  # Or glibc gives zlib's buffers back to the system after every file.
     **{f"GIT_{who}_{what}": "snaffle" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")},
 }
 """Git gets no other environment but the PATH, so the user's config, hooks and filters play no part."""
@@ -26,6 +27,8 @@ class SnapshotStore:
 
     def __init__(self, folder: Path, workspace: Path | None = None) -> None:
         self.folder, self._workspace = folder, workspace
+        self.permissions = folder / "info" / "permissions"
+        """The record that goes with the index, of what git does not store."""
 
     @contextlib.asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
@@ -49,7 +52,7 @@ class SnapshotStore:
         if self._workspace and arguments[0] != "init":
             env["GIT_WORK_TREE"] = str(self._workspace)
         done = await trio.run_process(
-            [os.path.abspath(program), "-c", "core.quotePath=false", *arguments],
+            [os.path.abspath(program), "-c", "core.quotePath=false", "-c", "core.compression=1", *arguments],
             stdin=given,
             capture_stdout=True,
             capture_stderr=True,
@@ -70,6 +73,7 @@ class SnapshotStore:
     async def drop(self, refs: Iterable[str]) -> None:
         """Delete snapshots, and whatever only they held."""
         await self.git("update-ref", "--stdin", given="".join(f"delete {ref}\n" for ref in refs).encode())
+        await self.git("repack", "-a", "-d", "-n", "--quiet", "--window=0", "--no-write-bitmap-index")
         await self.git("prune", "--expire=now")
 
     async def remove(self) -> None:
@@ -99,5 +103,6 @@ async def forget(home: Path, sessions: Iterable[str]) -> None:
             if (own := [ref for ref in refs if ref.startswith(prefixes)]) == refs:
                 await store.remove()
             else:
-                (store.folder / "index").unlink(missing_ok=True)  # It holds the latest snapshot's files.
+                for latest in (store.folder / "index", store.permissions):  # They are the latest snapshot's.
+                    latest.unlink(missing_ok=True)
                 await store.drop(own)

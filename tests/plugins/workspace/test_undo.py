@@ -2,11 +2,14 @@ import contextlib
 import os
 import shutil
 import subprocess
+import time
 
 import pytest
 
 from snaffle import open_harness
 from snaffle.kernel import SnaffleError
+from snaffle.plugins.workspace.undo.activity import SLACK
+from snaffle.plugins.workspace.undo.packing import MANY
 from snaffle.services.commands import Commands
 from snaffle.services.content import text_of
 from snaffle.services.history import request_at
@@ -182,3 +185,89 @@ async def test_the_last_turn_is_stored_although_the_program_exits_at_once(work):
     async with chat_in(work, chat.agent.id) as chat:
         assert "Restored:\n  a" in await chat.types("/undo")
     assert (work / "a").read_text() == "old\n"
+
+
+async def test_files_and_folders_come_back_with_their_permissions(work):
+    (work / "private").mkdir(0o700)
+    modes = {"a": 0o600, "private/b": 0o640, "private/run": 0o700, "opened": 0o600, "closed": 0o644}
+    for name, mode in modes.items():
+        (work / name).write_text(name)
+        (work / name).chmod(mode)
+    before = files(work)
+    async with chat_in(work) as chat:
+        await chat.runs(
+            "rm -r a private; echo new > a; chmod 644 opened; chmod 400 closed; touch c; chmod 606 c"
+        )
+        after = files(work)
+        await chat.types("/undo")
+        assert files(work) == before
+        assert (work / "private").stat().st_mode & 0o777 == 0o700
+        await chat.types("/redo")
+        assert files(work) == after
+
+
+async def test_permissions_that_the_user_sets_between_turns_or_after_them_are_kept(work):
+    async with chat_in(work) as chat:
+        await chat.runs("echo new > b")
+        (work / "b").chmod(0o600)
+        await chat.runs("rm b; echo new > a")
+        (work / "a").chmod(0o640)
+        await chat.types("/undo")
+    assert files(work) == {"a": (b"old\n", 0o100640), "b": (b"new\n", 0o100600)}
+
+
+async def test_what_the_user_changes_while_the_model_thinks_is_not_the_turns(work):
+    for name in ("both", "mine"):
+        (work / name).write_text("old\n")
+    (work.parent / "data").mkdir()
+    (work.parent / "data/only copy").write_text("mine")
+
+    def the_user_works(request):
+        time.sleep(2 * SLACK)
+        for name in ("both", "mine", "new"):
+            (work / name).write_text("mine\n")
+        (work.parent / "data").rename(work / "data")
+        time.sleep(2 * SLACK)
+        return call("read", file_path="both")
+
+    async with chat_in(work) as chat:
+        edit = call("edit", file_path="both", old_string="mine", new_string="mine, edited")
+        chat.model.script += [call("bash", command="echo new > a"), the_user_works, edit, "Done."]
+        await chat.agent.run("Go.")
+        said = await chat.types("/undo")
+    kept = {"both": b"mine, edited\n", "mine": b"mine\n", "new": b"mine\n", "data/only copy": b"mine"}
+    assert {name: content for name, (content, _) in files(work).items()} == kept | {"a": b"old\n"}
+    for name in kept:
+        assert f"{name} (changed by someone else during the turn)" in said
+
+
+async def test_one_undone_file_can_be_brought_back_also_after_a_new_message(work):
+    async with chat_in(work) as chat:
+        await chat.runs("echo mine > a; echo new > b; echo new > c")
+        assert "/redo FILE" in await chat.types("/undo")
+        await chat.runs("echo later > c")
+        assert await chat.types("/redo ./a") == "a is back as it was after turn 1."
+        with pytest.raises(SnaffleError, match=r"changed since.*/diff 1"):
+            await chat.types("/redo c")
+        assert "+new" in await chat.types("/diff 1")
+        with pytest.raises(SnaffleError, match="No turn that was undone changed d"):
+            await chat.types("/redo d")
+    assert {name: content for name, (content, _) in files(work).items()} == {"a": b"mine\n", "c": b"later\n"}
+
+
+async def test_many_files_are_packed_and_still_come_back_and_go_with_their_session(work):
+    async with chat_in(work) as first:
+        await first.runs("echo kept > a")
+    (work / "many").mkdir()
+    for number in range(MANY):
+        (work / f"many/{number}").write_text(f"PRIVATE {number}")
+    before = files(work)
+    async with chat_in(work) as second:
+        await second.runs("rm -r many")
+        assert [*(work.parent / "home/undo").glob("*/objects/pack/*.pack")]
+        await second.types("/undo")
+    assert files(work) == before
+    async with open_harness(profile="minimal", home=work.parent / "home") as harness:
+        await harness.kernel.get(Sessions).delete(second.agent.id)
+    assert b"PRIVATE" not in stored(work)
+    assert b"kept" in stored(work)
