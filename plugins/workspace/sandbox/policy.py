@@ -2,12 +2,9 @@
 
 import contextlib
 import functools
-import glob
-import os
 import re
 import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -16,7 +13,7 @@ import trio
 
 from snaffle.kernel import Context, Handle, Service
 from snaffle.kernel.tree import Tree
-from snaffle.plugins.workspace.sandbox import checkouts, places
+from snaffle.plugins.workspace.sandbox import checkouts, path_rules, places
 from snaffle.plugins.workspace.sandbox.nested import Inspection
 from snaffle.plugins.workspace.sandbox.repositories import Repositories, Scan
 from snaffle.services.agents import Agent
@@ -121,19 +118,7 @@ class Policy(Service):
         return known[path]
 
     def match(self, call: Call, path: str, patterns: Sequence[str]) -> Match:
-        """Only the resolved path can be allowed. Any way of naming it is enough to deny it or to ask."""
-        workspace, resolve = self.workspace(call), self._fs.resolve
-        real, home = self.locate(call, path), resolve("~", workspace)
-        spelled = os.path.normpath(_anchored(path, str(workspace), str(home)))
-        globs = [_anchored(each, glob.escape(str(workspace)), glob.escape(str(home))) for each in patterns]
-        globs = [*map(os.path.normpath, globs), *(each for each in patterns if each == "*")]
-        if any(_fits(str(real), each) for each in globs):
-            return "all"
-        globs += [*patterns, *(str(resolve(each, workspace)) for each in patterns)]
-        names = (str(real), spelled, real.name)
-        return (
-            "some" if any(_fits(name.casefold(), g.casefold()) for name in names for g in globs) else "none"
-        )
+        return path_rules.match(self._fs, self.workspace(call), path, self.locate(call, path), patterns)
 
     def mode(self, agent: Agent | None) -> Mode:
         """A session's choice gives way to a stricter mode that has been configured since."""
@@ -410,14 +395,3 @@ def _tmp_name(call: Call) -> str:
     while agent and agent.parent:
         agent = agent.parent
     return agent.id if agent else ""
-
-
-def _anchored(path: str, workspace: str, home: str) -> str:
-    return home + path[1:] if path.partition("/")[0] == "~" else os.path.join(workspace, path)
-
-
-def _fits(path: str, pattern: str) -> bool:
-    """`*` crosses folders, `**/` also stands for none, and a folder covers all that is in it."""
-    pattern = pattern.removesuffix("/*").removesuffix("/**")
-    forms = {pattern, pattern.replace("**/", "")}
-    return any(fnmatchcase(path, form) or fnmatchcase(path, f"{form}/*") for form in forms)
