@@ -1,6 +1,6 @@
 """What the model sees, derived from the log one event at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import msgspec
@@ -255,6 +255,18 @@ class History:
         if log and 0 < before < event.seq and type(log[before - 1]) in (UserMessage, Rewound):
             return History(islice(log, before - 1), log=log).messages
         return self.messages[:]
+
+
+def standing(log: Events, *types: type[SessionEvent]) -> Iterator[SessionEvent]:
+    """Yield the events of these classes that no undo has taken back, the latest first."""
+    before = len(log) + 1
+    for event in log.select(Rewound, *types, reverse=True):
+        if event.seq >= before:
+            continue
+        if isinstance(event, Rewound):
+            before = event.before
+        else:
+            yield event
 
 
 def is_summary(message: Message) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 import attrs
@@ -35,5 +36,5 @@ class Mentions(Protocol):
         Raises `SnaffleError` for a file that is hidden, too large, or neither text, an image nor a PDF.
         """
 
-    async def complete(self, agent: Agent, start: str) -> Sequence[str]:
+    async def complete(self, workspace: Path, start: str) -> Sequence[str]:
         """Return whole mentions, such as `@src/`, for what follows the `@` so far."""

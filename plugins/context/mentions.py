@@ -57,11 +57,11 @@ class FileMentions:
                 raise SnaffleError(f"Cannot attach @{name}: {error.strerror}.") from None
         return Expanded(tuple(content), tuple(name for name, _ in found.values()))
 
-    async def complete(self, agent: Agent, start: str) -> Sequence[str]:
+    async def complete(self, workspace: Path, start: str) -> Sequence[str]:
         """Offer the entries of one folder. Those that start with a dot come only once it is typed."""
         above, slash, begun = start.removeprefix('"').rpartition("/")
         try:
-            names = await self._names(agent, self._fs.resolve(above + slash, agent.workspace))
+            names = await self._names(workspace, self._fs.resolve(above + slash, workspace))
         except (OSError, ValueError):
             return []
         fitting = [name for name in names if name.casefold().startswith(begun.casefold())]
@@ -70,9 +70,9 @@ class FileMentions:
     def _is_hidden(self, agent: Agent, path: Path) -> bool:
         return covering(path, self._sandbox.hidden(agent.workspace), agent.workspace) is not None
 
-    async def _names(self, agent: Agent, folder: Path) -> list[str]:
-        hidden = self._sandbox.hidden(agent.workspace)
-        if covering(folder, hidden, agent.workspace):
+    async def _names(self, workspace: Path, folder: Path) -> list[str]:
+        hidden = self._sandbox.hidden(workspace)
+        if covering(folder, hidden, workspace):
             return []
         left_out = {place.name for place in hidden if place.parent == folder}
         entries = [entry for entry in await self._fs.list(folder) if entry.name not in left_out]
@@ -80,7 +80,7 @@ class FileMentions:
 
     async def _blocks(self, agent: Agent, name: str, path: Path, kind: Kind) -> list[Content]:
         if kind == "folder":
-            names = await self._names(agent, path)
+            names = await self._names(agent.workspace, path)
             more = [f"[{len(names) - MAX_NAMES} more]"] if len(names) > MAX_NAMES else []
             return [self._quoted("folder", name, "\n".join(names[:MAX_NAMES] + more))]
         if len(data := await self._fs.read(path, MAX_FILE + 1)) > MAX_FILE:

@@ -13,6 +13,7 @@ from snaffle.services.agents import Agent, Streamed
 from snaffle.services.approval import Answer, ApprovalRequest
 from snaffle.services.commands import Commands, is_command
 from snaffle.services.content import Content, Text, text_of
+from snaffle.services.history import standing
 from snaffle.services.host import Notice
 from snaffle.services.llm import ReasoningDelta, Retrying, TextDelta
 from snaffle.services.log import SessionEvent, ToolCalled, ToolResult
@@ -53,7 +54,7 @@ class Conversation:
     async def open(self, session: str | None) -> None:
         """Start a session, or load one and tell the editor its history."""
         self.agent = await self._harness.agent(session=session)
-        for event in updates.standing(self.agent.session.events):
+        for event in reversed([*standing(self.agent.session.events, *updates.SHOWN)]):
             for update in updates.messages(event):
                 self._send(update)
             self._show_calls(event)

@@ -1,9 +1,8 @@
 """Translates a session's events and cards into the updates that an editor shows."""
 
 import base64
-import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from snaffle.services.content import Image, Reasoning, Text, text_of
 from snaffle.services.control import clean
 from snaffle.services.log import (
     AssistantMessage,
-    Rewound,
     SessionEvent,
     ToolCalled,
     ToolResult,
@@ -24,6 +22,9 @@ from snaffle.services.log import (
 
 Update = dict[str, Any]
 """As it goes over the wire. The SDK checks it on the way out."""
+
+SHOWN = (UserMessage, AssistantMessage, ToolCalled, ToolStarted, ToolResult)
+"""The events that an editor is told of."""
 
 _KINDS = {"web_fetch": "fetch", "todo_write": "think", "propose_plan": "switch_mode", "read": "read"}
 _HUNK = re.compile(r"^@@ -(\d+),\d+ \+(\d+),\d+ @@\n", re.MULTILINE)
@@ -37,18 +38,6 @@ def chunk(kind: str, text: str) -> Update:
 def call_id(session: str, call: str) -> str:
     """Subagents' calls are shown too, and their ids are unique only in their own sessions."""
     return f"{session}/{call}"
-
-
-def standing(events: Sequence[SessionEvent]) -> Iterator[SessionEvent]:
-    """Return a log's events, without the turns that are undone."""
-    kept, before = [], math.inf
-    for event in reversed(events):
-        if event.seq < before:
-            if isinstance(event, Rewound):
-                before = event.before
-            else:
-                kept.append(event)
-    return reversed(kept)
 
 
 def messages(event: SessionEvent) -> Iterator[Update]:

@@ -58,5 +58,5 @@ async def test_what_cannot_be_attached_is_refused_with_its_reason(opened, tmp_pa
     for name, reason in reasons.items():
         with pytest.raises(SnaffleError, match=reason):
             await mentions.expand(agent, f"@{name}")
-    assert await mentions.complete(agent, f"{home}/") == []
-    assert await mentions.complete(agent, "L") == ["@link", "@long"]
+    assert await mentions.complete(agent.workspace, f"{home}/") == []
+    assert await mentions.complete(agent.workspace, "L") == ["@link", "@long"]

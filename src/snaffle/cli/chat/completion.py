@@ -52,7 +52,7 @@ class Offers(Completer):
 
     async def _find(self, typed: str) -> list[Completion]:
         if (mention := UNFINISHED.search(typed)) and (mentions := self._kernel.find(Mentions)):
-            found = await mentions.complete(self._agent(), mention[1])
+            found = await mentions.complete(self._agent().workspace, mention[1])
             return [Completion(each, -len(mention[0]), clean(each)) for each in found]
         commands = self._kernel.find(Commands)
         return [

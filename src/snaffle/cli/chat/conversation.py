@@ -1,7 +1,8 @@
 """What chat does with each message and command."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import islice
 from typing import Protocol
 
 from snaffle.cli.chat.own_command import run_own_command
@@ -15,12 +16,12 @@ from snaffle.services.approval import Answer
 from snaffle.services.commands import Commands, is_command
 from snaffle.services.content import Text, text_of
 from snaffle.services.control import clean
-from snaffle.services.history import is_summary
+from snaffle.services.history import standing
 from snaffle.services.jobs import JobEnded
 from snaffle.services.llm import Chunk, TextDelta
 from snaffle.services.log import AssistantMessage, SessionEvent, ToolCalled, ToolResult, UserMessage
 from snaffle.services.mentions import Expanded, Mentions
-from snaffle.services.sessions import Logged, Session
+from snaffle.services.sessions import Logged
 
 RECALLED = 30
 """Messages and calls that are shown again when a session is resumed."""
@@ -131,10 +132,11 @@ class Conversation:
 
     def recall(self) -> None:
         """Show the end of a resumed session, and any messages that were left waiting in it."""
-        events = list(_not_undone(self.agent.session))
+        latest = standing(self.agent.session.events, UserMessage, AssistantMessage, ToolCalled, ToolResult)
+        events = list(islice(latest, RECALLED + 1))
         if len(events) > RECALLED:
             say(f"… `snaffle sessions show {self.agent.id}` has what came before.", dim=True)
-        for event in events[-RECALLED:]:
+        for event in reversed(events[:RECALLED]):
             if isinstance(event, UserMessage):
                 if event.source == "user":
                     show_message(one_line(text_of(event.content[:1]), 1000))
@@ -237,18 +239,6 @@ class Conversation:
 def show_message(text: str) -> None:
     """Print what the user has sent, as it stood in the editor."""
     say("\n> " + text.replace("\n", "\n  "), bold=True)
-
-
-def _not_undone(session: Session) -> Iterator[SessionEvent]:
-    """Yield the messages and calls that the model still sees, or sees a summary of."""
-    messages = session.history.messages
-    summarised = messages[0].seq if messages and is_summary(messages[0]) else 0
-    seen, kept = {message.seq for message in messages}, False
-    for event in session.events:
-        if isinstance(event, UserMessage | AssistantMessage):
-            kept = event.seq in seen or event.seq <= summarised
-        if kept and isinstance(event, UserMessage | AssistantMessage | ToolCalled | ToolResult):
-            yield event
 
 
 def _show_attached(message: Expanded) -> None:
