@@ -109,6 +109,15 @@ class Harness:
         return OpeningAgent(lambda: self.kernel.get(Agents).open(**options))
 
 
+async def reopened(harness: Harness, agent: Agent, *, max_steps: int | None = None) -> Agent:
+    """Return `agent`, or a new one on its session if reloading a service that it rests on has ended it."""
+    await harness.tree.settled()
+    if not agent.ctx.closed:
+        return agent
+    await agent.aclose()
+    return await harness.agent(session=agent.id, create=True, model=agent.model, max_steps=max_steps)
+
+
 def find_home(home: StrPath | None = None) -> Path:
     """Return the folder for Snaffle's state: `home`, or else `SNAFFLE_HOME`, or else the platform's."""
     if home := home or os.environ.get("SNAFFLE_HOME"):
