@@ -80,7 +80,13 @@ def prepare(row: Row, sources: Sources, files: Files, known: PreparedRow | None)
     try:
         config = structure_config(row.id, manifest_of(target).config_type, raw or None)
     except FieldError as error:
-        raise row.origin.at("config", *error.keys).error(str(error)) from None
+        place, named = row.origin.at("config", *error.keys), row.origin.at("name")
+        shared_id = (
+            f" This row is {row.name} ({named}). If the config is meant for another plugin with the id"
+            f' "{row.id}", add "for: PATH" to its entry, with that plugin\'s path.'
+        )
+        in_two_files = place.folder and named.folder and place.source != named.source
+        raise place.error(f"{error}{shared_id if in_two_files else ''}") from None
     except PluginError as error:
         raise PluginError(f"{row.origin.at('name')}: {error}") from None
     except Exception as error:
