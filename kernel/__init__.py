@@ -12,10 +12,12 @@ To use it, read `events`, `context`, `plugin` and `service`. To see how it works
     bus, registry, effects     listeners, services and cleanups
     tasks                      a plugin's tasks, and calls into it
     state, nursery             the records that all of the above share
-    manifest, converter        what a plugin asks for, and its config
+    manifest                   what a plugin asks for
+    checking, converter        its config
     events, config, errors
 """
 
+from snaffle.kernel.checking import convert, structure_config
 from snaffle.kernel.config import ConfigText, FieldError, Keys
 from snaffle.kernel.context import Context, Kernel
 from snaffle.kernel.effects import Effect
@@ -31,7 +33,7 @@ from snaffle.kernel.errors import (
 )
 from snaffle.kernel.events import Collect, Emit, Event, Failure, Gate, Next, Parallel, Serial, Waterfall
 from snaffle.kernel.kernel import Setup, open_kernel
-from snaffle.kernel.manifest import Key, Manifest, Target, convert, key_name, manifest_of, structure_config
+from snaffle.kernel.manifest import Key, Manifest, Target, key_name, manifest_of
 from snaffle.kernel.plugin import Plugin, StateChanged
 from snaffle.kernel.service import Service
 from snaffle.kernel.state import Handle, State

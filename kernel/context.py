@@ -18,15 +18,7 @@ from snaffle.kernel.events import Collect, Emit, Event, Failure, Gate, Listenabl
 from snaffle.kernel.lifecycle import Lifecycle
 from snaffle.kernel.manifest import Key, Manifest, Target, key_name, prepare
 from snaffle.kernel.plugin import Plugin
-from snaffle.kernel.state import (
-    REMOVE,
-    STARTING,
-    Handle,
-    Node,
-    Registration,
-    Scope,
-    lineage,
-)
+from snaffle.kernel.state import REMOVE, STARTING, Handle, Node, Registration, Scope, lineage
 from snaffle.kernel.tasks import Task, Visit, run_in_thread
 
 T = TypeVar("T")
@@ -49,6 +41,8 @@ class Context:
         ctx.spawn(db.compact_forever)
     ```
     """
+
+    __slots__ = ("__weakref__", "_life", "_scope")
 
     def __init__(self, life: Lifecycle, scope: Scope) -> None:
         self._life, self._scope = life, scope

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import ClassVar, Generic, Protocol, Self, TypeVar
 
 import attrs
+import msgspec
 
 R = TypeVar("R")
 E = TypeVar("E")
@@ -15,8 +16,7 @@ Next = Callable[[E], Awaitable[R]]
 _Answerer = Callable[[E], Awaitable[R | None] | R | None]
 
 
-@attrs.frozen
-class Gate:
+class Gate(msgspec.Struct, frozen=True):
     """Makes a group of events fail closed. Gates of one name are one gate.
 
     A plugin that listens to one of the events keeps the gate. None of them is dispatched while a keeper is

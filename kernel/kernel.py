@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import NamedTuple
 
+import msgspec
 import trio
 
 from snaffle.kernel.context import Context, Kernel, view_for
@@ -13,16 +13,10 @@ from snaffle.kernel.lifecycle import Lifecycle
 from snaffle.kernel.manifest import Manifest, Target, entry_point
 from snaffle.kernel.plugin import Plugin, StateChanged
 from snaffle.kernel.runtimes.sides import using_runtimes
-from snaffle.kernel.state import (
-    REMOVE,
-    REMOVED,
-    STARTING,
-    Node,
-    Scope,
-)
+from snaffle.kernel.state import REMOVE, REMOVED, STARTING, Node, Scope
 
 
-class Setup(NamedTuple):
+class Setup(msgspec.Struct, frozen=True):
     """One setup of a plugin, about to be run. The `runner` of `open_kernel` decides how."""
 
     ctx: Context
@@ -83,7 +77,7 @@ def _set_up(runner: Callable[[Setup], object], life: Lifecycle, scope: Scope) ->
     for name in manifest.contexts:
         arguments[name] = ctx
     for name in manifest.nurseries:
-        arguments[name] = life.nursery_of(scope).nursery
+        arguments[name] = life.nursery_of(scope).hand_out()
     if manifest.config_type is not None:
         arguments["config"] = node.config
     for index, provision in enumerate(scope.uses):

@@ -8,10 +8,10 @@ import typing
 from collections.abc import Callable
 from typing import Any, Literal
 
-import attrs
+import msgspec
 import trio
 
-from snaffle.kernel.config import FieldError
+from snaffle.kernel.checking import structure_config
 from snaffle.kernel.errors import PluginError
 
 Target = Callable[..., object] | types.ModuleType
@@ -21,8 +21,7 @@ Key = Callable[..., Any]
 """A service's type. Not `type[T]`, which type checkers refuse for protocols and abstract classes."""
 
 
-@attrs.frozen
-class Need:
+class Need(msgspec.Struct, frozen=True):
     """A parameter of `apply` that asks for a service."""
 
     parameter: str
@@ -30,8 +29,7 @@ class Need:
     optional: bool
 
 
-@attrs.frozen
-class Manifest:
+class Manifest(msgspec.Struct, frozen=True):
     """What a plugin asks for. `manifest_of` reads it without running the plugin."""
 
     name: str
@@ -74,15 +72,16 @@ def prepare(target: Target, config: object, name: str | None) -> tuple[Manifest,
 
 def manifest_of(target: Target) -> Manifest:
     """Read a plugin's manifest, or raise `PluginError` if its signature is wrong."""
-    if not inspect.isfunction(target):
+    apply = entry_point(target)
+    if not isinstance(apply, types.FunctionType):
         return _read(target)
     # Kept on the function. A table, even a weak one, would keep alive every module that was hot-reloaded,
     # as a manifest's types refer to their module. `functools.wraps` copies attributes, hence the owner.
-    owner, manifest = target.__dict__.get("_manifest", (None, None))
+    owner, manifest = apply.__dict__.get("_manifest", (None, None))
     if owner is not target:
         manifest = _read(target)
-        target.__dict__["_manifest"] = target, manifest
-    return typing.cast(Manifest, manifest)
+        apply.__dict__["_manifest"] = target, manifest
+    return manifest  # type: ignore[no-any-return]
 
 
 def _read(target: Target) -> Manifest:
@@ -170,29 +169,3 @@ def _need(plugin: str, parameter: str, hint: Any) -> Need:
     if len(keys) != 1:
         raise PluginError(f'{plugin}: "{parameter}" must name one service, as X or X | None, not {hint}.')
     return Need(parameter, keys[0], optional=True)
-
-
-def convert(raw: object, kind: Any) -> Any:
-    """Return plain data as an instance of `kind`, or raise `FieldError` for the first thing that is wrong."""
-    from snaffle.kernel import converter  # It imports cattrs, which is slow to load.
-
-    return converter.convert(raw, kind)
-
-
-def structure_config(plugin: str, config_type: Any, raw: object) -> object:
-    """Return `raw` as a plugin's config type, or raise `FieldError`. The result can be passed in again."""
-    if config_type is None and not raw:
-        return None
-    subject = f"{plugin}: config"
-    if config_type is None:
-        keys = tuple(raw)[:1] if isinstance(raw, dict) else ()
-        raise FieldError('this plugin takes no config, as its apply has no "config".', keys, subject)
-    if isinstance(config_type, type) and attrs.has(config_type):
-        if isinstance(raw, config_type):
-            return raw
-        if raw in (None, {}) and all(f.default is not attrs.NOTHING for f in attrs.fields(config_type)):
-            return config_type()  # Most rows of a profile: not worth importing cattrs for.
-    try:
-        return convert({} if raw is None else raw, config_type)
-    except FieldError as error:
-        raise FieldError(error.problem, error.keys, subject) from None

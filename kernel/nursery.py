@@ -40,6 +40,14 @@ class PluginNursery:
         else:
             self._queued.append((contextvars.copy_context(), job, name))
 
+    def hand_out(self) -> trio.Nursery:
+        """Return the open nursery, for the plugin to start children in that the kernel does not wrap."""
+        assert self.nursery
+        for method in (trio.Nursery.start_soon, trio.Nursery.start):
+            bound = functools.partial(method, self.nursery)
+            setattr(self.nursery, method.__name__, functools.partial(_start_guarded, bound))
+        return self.nursery
+
     def children(self) -> frozenset[trio.lowlevel.Task]:
         """Return the tasks that are running in the nursery."""
         return self.nursery.child_tasks if self.nursery else frozenset()
@@ -62,8 +70,6 @@ class PluginNursery:
         try:
             async with trio.open_nursery() as self.nursery:
                 self.nursery.cancel_scope.shield = True
-                for method in (self.nursery.start_soon, self.nursery.start):
-                    setattr(self.nursery, method.__name__, functools.partial(_start_guarded, method))
                 self._start_queued()
                 try:
                     await self._closed.wait()
@@ -76,7 +82,8 @@ class PluginNursery:
                 self.nursery.cancel_scope.cancel()
         except BaseException as raised:
             error = raised
-        del vars(self.nursery)["start_soon"], vars(self.nursery)["start"]  # They refer back to it.
+        for guarded in ("start_soon", "start"):  # They refer back to it.
+            vars(self.nursery).pop(guarded, None)
         on_end(error)
 
 

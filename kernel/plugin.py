@@ -12,14 +12,7 @@ from snaffle.kernel.errors import Stuck
 from snaffle.kernel.events import Emit
 from snaffle.kernel.lifecycle import Lifecycle
 from snaffle.kernel.manifest import Key, Need, Target, prepare
-from snaffle.kernel.state import (
-    ACTIVE,
-    REMOVE,
-    REMOVED,
-    RESTART,
-    Node,
-    State,
-)
+from snaffle.kernel.state import ACTIVE, REMOVE, REMOVED, RESTART, Node, State
 
 if TYPE_CHECKING:
     from snaffle.kernel.context import Context
@@ -37,6 +30,8 @@ class Plugin:
     await plugin.unload()
     ```
     """
+
+    __slots__ = ("__weakref__", "_life", "_node")
 
     def __init__(self, life: Lifecycle, node: Node) -> None:
         self._life, self._node = life, node
@@ -144,9 +139,10 @@ class Plugin:
         """
         scope, self._node.request = self._node.scope, REMOVE
         self._life.advance(self._node)
-        if scope and not await scope.wait_ended():
+        if not scope or self._node.scope is not scope:
+            await trio.lowlevel.checkpoint()
+        elif not await scope.wait_ended():
             return
-        await trio.lowlevel.checkpoint()
         if scope and scope.stuck:
             raise Stuck(" ".join(scope.stuck))
 

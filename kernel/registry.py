@@ -7,12 +7,7 @@ from typing import Any, Protocol
 
 from snaffle.kernel.errors import PluginError
 from snaffle.kernel.manifest import Key, key_name
-from snaffle.kernel.state import (
-    ACTIVE,
-    Node,
-    Provision,
-    Scope,
-)
+from snaffle.kernel.state import ACTIVE, Node, Provision, Scope
 
 _ADDED_BY_TYPING = {"__init__", "__subclasshook__", "__annotate__", "__annotate_func__"}
 

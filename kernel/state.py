@@ -13,6 +13,7 @@ from types import MappingProxyType
 from typing import Any, Protocol
 
 import attrs
+import msgspec
 import trio
 
 from snaffle.kernel.errors import Unloaded
@@ -81,11 +82,17 @@ class Supervisor(Protocol):
     def nursery_of(self, scope: Scope) -> PluginNursery: ...
 
 
-@attrs.define(eq=False, repr=False, weakref_slot=False)
-class Signal:
+class Record(msgspec.Struct, eq=False):
+    """The base of the records. They are structs, which are quicker than attrs classes to define and make."""
+
+    def __repr__(self) -> str:  # Their fields lead to every other record, and to configs.
+        return f"<{type(self).__name__}>"
+
+
+class Signal(Record, kw_only=True):
     """Wakes the tasks that are waiting on it, each time that it is notified."""
 
-    awaited: trio.Event | None = attrs.field(default=None, init=False)
+    awaited: trio.Event | None = None
     """None while nobody waits, and there is then no need to `notify`."""
 
     async def wait(self) -> None:
@@ -101,7 +108,6 @@ class Signal:
             self.awaited = None
 
 
-@attrs.define(eq=False, repr=False, weakref_slot=False)
 class Node(Signal):
     """A mounted plugin, through all its runs. As a signal, it is notified each time that it moves."""
 
@@ -117,7 +123,7 @@ class Node(Signal):
     """For each isolated key, the rank of the plugin that isolates it."""
     gates: frozenset[Gate]
     """The gates that it keeps, or kept when it last ran."""
-    variables: contextvars.Context = attrs.Factory(contextvars.copy_context)
+    variables: contextvars.Context = msgspec.field(default_factory=contextvars.copy_context)
     state: State = State.REMOVED
     request: Request = Request.RUN
     error: BaseException | None = None
@@ -130,15 +136,14 @@ class Node(Signal):
         return (key, self.realms[key]) if key in self.realms else key
 
 
-@attrs.define(eq=False, repr=False)
 class Work:
     """What runs on a plugin's behalf: a task, or a call in another's task. Unloading waits for it."""
 
-    label: str
-    cancel_scope: trio.CancelScope
-    task: trio.lowlevel.Task | None
-    overdue: bool = False
+    overdue = False
     """It has already outstayed one deadline, so an unload need not wait for it again."""
+
+    def __init__(self, label: str, cancel_scope: trio.CancelScope, task: trio.lowlevel.Task | None) -> None:
+        self.label, self.cancel_scope, self.task = label, cancel_scope, task
 
     def interrupt(self, by: Scope) -> None:
         """Tell it that its plugin is stopping."""
@@ -149,8 +154,7 @@ class Work:
         self.cancel_scope.cancel()
 
 
-@attrs.define(eq=False, repr=False)
-class Scope:
+class Scope(Record):
     """One run of a plugin, from its setup to its last cleanup, and all that the run holds.
 
     The dicts whose values are None are sets that keep their order.
@@ -162,10 +166,10 @@ class Scope:
     """What each of the plugin's needs was given."""
     users: dict[Scope, None] = _NONE_YET
     children: dict[Node, None] = _NONE_YET
-    registrations: dict[Registration, None] = attrs.Factory(dict)
-    cleanups: dict[Handle, str] = attrs.Factory(dict)
+    registrations: dict[Registration, None] = {}
+    cleanups: dict[Handle, str] = {}
     """Each cleanup, and its label."""
-    work: dict[object, Work] = attrs.Factory(dict)
+    work: dict[object, Work] = {}
     setup: Work | None = None
     nursery: PluginNursery | None = None
     open: bool = True

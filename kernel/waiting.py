@@ -7,16 +7,7 @@ from snaffle.kernel.events import Gate
 from snaffle.kernel.foresight import may_bring_keeper
 from snaffle.kernel.lifecycle import Lifecycle
 from snaffle.kernel.manifest import Key, key_name, may_provide
-from snaffle.kernel.state import (
-    ACTIVE,
-    DRAINING,
-    FAILED,
-    REMOVED,
-    STARTING,
-    Node,
-    Scope,
-    lineage,
-)
+from snaffle.kernel.state import ACTIVE, DRAINING, FAILED, REMOVED, STARTING, Node, Scope, lineage
 
 GATE_TIMEOUT = 60.0
 """Seconds that a gated event waits for plugins to start."""

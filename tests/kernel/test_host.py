@@ -168,7 +168,7 @@ def test_the_kernel_touches_nothing_of_its_hosts():
         trio.run(main)
         ours = {name.split(".")[1] for name in sys.modules if name.startswith("snaffle.")}
         assert ours == {"kernel"}, ours
-        assert not {"httpx2", "msgspec", "cattrs", "click"} & set(sys.modules)
+        assert not {"httpx2", "cattrs", "click"} & set(sys.modules)
     """
     result = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
