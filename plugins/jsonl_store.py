@@ -55,6 +55,8 @@ class Config:
 class FileWriter:
     """Holds a log's lock. It writes at an offset, so lines offered again land on their own remains."""
 
+    ignores_cancellation = True
+
     def __init__(self, store: "JsonlStore", session: str, *, create: bool = False) -> None:
         self._store = store
         self._session = session
@@ -101,7 +103,7 @@ class FileWriter:
                 return
             self._synced = False
             if (sync and title is not None) or sum(map(len, lines)) > _LARGE:
-                await in_thread(self._write, lines, sync, title)
+                await in_bare_thread(lambda: self._write(lines, sync, title))
             else:
                 self._write(lines, sync, title)
             if sync:

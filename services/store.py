@@ -61,7 +61,11 @@ class SessionInfo:
 
 
 class Writer(Protocol):
-    """The one right to append to a session. Its calls come one at a time, and are not cancelled."""
+    """The one right to append to a session. Its calls come one at a time, and are not cancelled.
+
+    A class whose `append` never heeds cancellation may set `ignores_cancellation = True`. That saves
+    shielding it, twice a step.
+    """
 
     async def append(self, lines: Lines, *, sync: bool, title: str | None = None) -> None:
         """Store the lines so that they outlive this process and, with `sync`, this machine's power.

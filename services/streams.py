@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import msgspec
 import trio
 
-from snaffle.services.llm import Chunk, ReasoningDelta, TextDelta
+from snaffle.services.llm import Chunk
 from snaffle.services.log import SessionEvent
 
 
@@ -25,8 +25,6 @@ class ToolProgress(msgspec.Struct, frozen=True, tag_field="type", tag="tool/prog
 
 StreamEvent = SessionEvent | Chunk | ToolProgress
 """`match`, `isinstance` and a comparison of `event.type` each narrow this for a type checker."""
-TEXT = (TextDelta, ReasoningDelta)
-"""The events that are pieces of running text."""
 
 
 class EventStream(trio.abc.ReceiveChannel[StreamEvent]):
@@ -37,8 +35,8 @@ class EventStream(trio.abc.ReceiveChannel[StreamEvent]):
         """Wait for an event, and return all that have come. An empty list is the end."""
 
     @abstractmethod
-    def take(self, wake: Callable[[], object], *, for_text: bool = True) -> list[StreamEvent] | None:
+    def take(self, wake: Callable[[bool], object]) -> list[StreamEvent] | None:
         """Like `receive_all`, from any thread. In place of waiting, return None and call `wake` later.
 
-        Unless `for_text`, pieces of text and reasoning alone are neither returned nor a reason to wake.
+        `wake` gets False for the next event, and True once the turn ends or has to wait for its reader.
         """

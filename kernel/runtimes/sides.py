@@ -35,6 +35,7 @@ class Side(abc.ABC):
 
     def __init__(self) -> None:
         self.thread: int | None = None
+        self.courier: Courier | None = None
         self._mail: collections.deque[Job] = collections.deque()
         self._mail_due = False
         self._calls: queue.SimpleQueue[Job] = queue.SimpleQueue()
@@ -71,7 +72,14 @@ class Side(abc.ABC):
     def post(self, job: Job) -> None:
         """Have `job`, which must not raise, called in this thread, in order. A burst costs one wake-up."""
         self._mail.append(job)
-        if not self._mail_due:
+        if self.courier and self.courier.thread == threading.get_ident():
+            self.courier.wanted = True
+        else:
+            self.send_mail()
+
+    def send_mail(self) -> None:
+        """Wake this side for the jobs that wait, unless a wake-up is on its way."""
+        if self._mail and not self._mail_due:
             self._mail_due = True
             try:
                 self.wake(self._deliver)
@@ -81,12 +89,8 @@ class Side(abc.ABC):
                 raise
 
     def leave(self, job: Job) -> None:
-        """Like `notify`, but wake nobody. The job goes with the next post, or when a `Courier` sends it."""
+        """Like `notify`, but wake nobody. The job goes with the next post."""
         self._mail.append(job)
-
-    def has_mail_left(self) -> bool:
-        """Say whether a job is waiting, with no wake-up on its way."""
-        return bool(self._mail) and not self._mail_due
 
     def notify(self, job: Job) -> None:
         """Like `post`, for news that nobody misses if this side has ended."""
@@ -106,7 +110,8 @@ class Side(abc.ABC):
             inbox.put(lambda: None)
 
         self._calls.put(job)
-        self.post(self._serve)
+        self.leave(self._serve)
+        self.send_mail()
         while not results:
             try:
                 inbox.get(timeout=1)()
@@ -183,7 +188,7 @@ class TrioSide(Side):
 
 
 class Courier(trio.abc.Instrument):
-    """Sends the jobs that trio's thread has left for a side, once trio is about to sleep.
+    """Holds back what trio's thread posts to a side, until trio is about to sleep.
 
     Two threads that run at once fight over the interpreter's lock, which costs more than most jobs do.
     """
@@ -194,15 +199,31 @@ class Courier(trio.abc.Instrument):
     def __init__(self, to: Side) -> None:
         self._to = to
         self._due = math.inf
+        self.thread = threading.get_ident()
+        self.wanted = False
+        """Something has been posted."""
+
+    def before_run(self) -> None:
+        self._to.courier = self
 
     def before_io_wait(self, timeout: float) -> None:
-        if not self._to.has_mail_left():
-            self._due = math.inf
-        elif timeout or (now := time.monotonic()) >= self._due:
-            self._due = math.inf
-            self._to.notify(lambda: None)
+        if not self.wanted:
+            return
+        if timeout or (now := time.monotonic()) >= self._due:
+            self._send()
         else:
             self._due = min(self._due, now + self.PATIENCE)
+
+    def after_run(self) -> None:
+        self._to.courier = None
+        self._send()
+
+    def _send(self) -> None:
+        self._due, self.wanted = math.inf, False
+        try:
+            self._to.send_mail()
+        except Unloaded:
+            self._to.courier = None  # So that those who post are told.
 
 
 def _closed() -> Unloaded:

@@ -1,8 +1,7 @@
 """The default `llm` service: knows the providers, chooses the default model, and sends requests."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Generic, TypeVar
 
 import attrs
@@ -23,6 +22,7 @@ from snaffle.services.llm import (
 )
 
 T = TypeVar("T")
+_Send = Callable[[Stream], Awaitable[Completion]]
 
 _RELOADS = 5
 """How many reloads one request outlasts."""
@@ -49,21 +49,20 @@ class ProviderRegistry(Service):
 
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
-        self._preferences: list[_Entry[str]] = []
-        self._providers: list[_Entry[Provider]] = []
+        self._preferences: dict[object, _Entry[str]] = {}
+        self._providers: dict[object, _Entry[Provider]] = {}
         self._under_way: dict[trio.CancelScope, _Entry[Provider]] = {}
         """The requests to providers that are self-contained."""
 
     def register(self, provider: Provider) -> Handle:
-        for taken in self._providers:
-            if taken.value.name == provider.name:
-                raise SnaffleError(
-                    f'{self.owner.name} and {taken.owner.name} both register the provider "{provider.name}".'
-                )
-        return self._add(self._providers, provider, "provider", provider.name)
+        if taken := self._providers.get(provider.name):
+            raise SnaffleError(
+                f'{self.owner.name} and {taken.owner.name} both register the provider "{provider.name}".'
+            )
+        return self._add(self._providers, provider.name, provider, "provider", provider.name)
 
     def prefer(self, model: str) -> Handle:
-        return self._add(self._preferences, model, "default model", model)
+        return self._add(self._preferences, object(), model, "default model", model)
 
     def providers(self) -> list[Provider]:
         return self._in_order(self._providers)
@@ -109,16 +108,12 @@ class ProviderRegistry(Service):
                 return await entry.value.adapter.stream(sent, event.on_chunk)
 
         self.ctx.emit(wrapping := Wrapping([]))
-
-        def enter(depth: int, event: Stream) -> Awaitable[Completion]:
-            if depth == len(wrapping.middleware):
-                return self.ctx.waterfall(event, send)
-            return wrapping.middleware[depth](event, partial(enter, depth + 1))
+        enter = _around(wrapping.middleware, lambda event: self.ctx.waterfall(event, send))
 
         attempt = 0
         while True:
             try:
-                return await enter(0, Stream(request, on_chunk, session))
+                return await enter(Stream(request, on_chunk, session))
             except Unloaded as error:
                 if error is interruption or sent is None or (attempt := attempt + 1) > _RELOADS:
                     raise
@@ -158,13 +153,12 @@ class ProviderRegistry(Service):
                 await tree.wait_for_replacements()
 
     def _has(self, model: str) -> bool:
-        return any(entry.value.name == model.partition("/")[0] for entry in self._providers)
+        return model.partition("/")[0] in self._providers
 
     def _find(self, model: str) -> _Entry[Provider]:
         name = model.partition("/")[0]
-        for entry in self._providers:
-            if entry.value.name == name:
-                return entry
+        if entry := self._providers.get(name):
+            return entry
         known = ", ".join(provider.name for provider in self.providers()) or "none"
         raise NoModel(f'Unknown provider "{name}". Write the model as PROVIDER/NAME. Providers: {known}.')
 
@@ -185,9 +179,9 @@ class ProviderRegistry(Service):
             "\n  any chat-completions server: pass --model compatible/NAME --base-url URL"
         )
 
-    def _add(self, entries: list[_Entry[T]], value: T, kind: str, label: str) -> Handle:
+    def _add(self, entries: dict[object, _Entry[T]], key: object, value: T, kind: str, label: str) -> Handle:
         def withdraw() -> None:
-            entries.remove(entry)
+            del entries[key]
             listener.undo()
             if self._under_way:
                 self.ctx.spawn(self._cancel_orphans)
@@ -195,15 +189,23 @@ class ProviderRegistry(Service):
         entry = _Entry(value, self.owner)
         handle = self.owner.register(withdraw, kind, label)
         listener = self.owner.on(_RollCall, lambda roll_call: roll_call.answered.append(entry))
-        entries.append(entry)
+        entries[key] = entry
         return handle
 
-    def _in_order(self, entries: list[_Entry[T]]) -> list[T]:
+    def _in_order(self, entries: dict[object, _Entry[T]]) -> list[T]:
         """Sort by the owners' places in the tree. What the host program itself adds comes last."""
         self.ctx.emit(roll_call := _RollCall([]))
         place = roll_call.answered.index
-        ordered = sorted(entries, key=lambda entry: (entry.owner == self.ctx.kernel, place(entry)))
+        ordered = sorted(entries.values(), key=lambda entry: (entry.owner == self.ctx.kernel, place(entry)))
         return [entry.value for entry in ordered]
+
+
+def _around(middleware: Sequence[Callable[[Stream, _Send], Awaitable[Completion]]], last: _Send) -> _Send:
+    """Return `last` inside all of the middleware, of which the first is outermost."""
+    if not middleware:
+        return last
+    rest = _around(middleware[1:], last)
+    return lambda event: middleware[0](event, rest)
 
 
 def apply(ctx: Context) -> None:

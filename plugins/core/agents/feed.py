@@ -1,26 +1,26 @@
 """The channel behind `agent.stream`, for trio and for asyncio: the one place where a turn's events wait."""
 
 import contextlib
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
 import trio
 
 from snaffle.kernel import Unloaded
 from snaffle.services.agents import Agent, TurnStream
 from snaffle.services.llm import ReasoningDelta, TextDelta
 from snaffle.services.log import ToolCalled, ToolResult, ToolStarted
-from snaffle.services.streams import TEXT, StreamEvent, ToolProgress
+from snaffle.services.streams import StreamEvent, ToolProgress
 from snaffle.services.tools import Progress
 
 BACKLOG = 256
 """Unread events at which the turn waits for its reader before it asks the model again."""
 MAX_PROGRESS = 1_000_000
 """Characters of unread progress beyond which more is dropped, as a tool cannot be made to wait."""
-_JOINED = 1024
-"""Characters up to which unread pieces are joined, so that they take little more memory than their text."""
 
 
 class Feed(TurnStream[Any]):
@@ -31,13 +31,13 @@ class Feed(TurnStream[Any]):
         self._readers = trio.lowlevel.ParkingLot()
         self._turn = trio.lowlevel.ParkingLot()
         self._ended = False
+        self._join_at = 2 * BACKLOG
         self._running: set[str] = set()
         self._unread_progress = 0
         # For a reader in another thread.
         self._lock = threading.Lock()
         self._token = trio.lowlevel.current_trio_token()
-        self._wake: Callable[[], object] | None = None
-        self._wake_for_text = True
+        self._wake: Callable[[bool], object] | None = None
 
     @contextlib.contextmanager
     def showing_progress(self, agent: Agent) -> Iterator[None]:
@@ -58,17 +58,15 @@ class Feed(TurnStream[Any]):
         if self._ended:
             return
         with self._lock:
+            first = not self._events
             if type(event) is not TextDelta:
                 self._note(event)
-            if len(self._events) >= BACKLOG and (joined := _join(self._events[-1], event)):
-                self._events[-1] = joined
-            else:
-                self._events.append(event)
-            wake = None
-            if self._wake_for_text or type(event) not in TEXT:
-                wake, self._wake = self._wake, None
-        if wake:
-            wake()
+            self._events.append(event)
+            if len(self._events) >= self._join_at:
+                self._join_latest()
+        if self._wake:
+            if first:
+                self._wake(False)
         elif self._readers:
             self._readers.unpark()
 
@@ -77,13 +75,15 @@ class Feed(TurnStream[Any]):
         with self._lock:
             self._ended, wake, self._wake = True, self._wake, None
         if wake:
-            wake()
+            wake(True)
         self._readers.unpark_all()
         self._turn.unpark_all()
 
     async def pace(self) -> None:
         """Wait while the reader is `BACKLOG` events behind."""
         if len(self._events) >= BACKLOG:
+            if self._wake:
+                self._wake(True)
             await self._turn.park()
 
     async def receive(self) -> StreamEvent:
@@ -106,12 +106,12 @@ class Feed(TurnStream[Any]):
         except trio.EndOfChannel:
             return []
 
-    def take(self, wake: Callable[[], object], *, for_text: bool = True) -> list[StreamEvent] | None:
+    def take(self, wake: Callable[[bool], object]) -> list[StreamEvent] | None:
         """Return all that has come. It wakes the kernel's thread only if the turn may be waiting."""
         with self._lock:
-            if self._ended or any(for_text or type(event) not in TEXT for event in self._events):
+            if self._ended or self._events:
                 return self._drain()
-            self._wake, self._wake_for_text = wake, for_text
+            self._wake = wake
             return None
 
     async def aclose(self) -> None:
@@ -129,8 +129,20 @@ class Feed(TurnStream[Any]):
         elif isinstance(event, ToolProgress):
             self._unread_progress += len(event.text)
 
+    def _join_latest(self) -> None:
+        """Join the latest pieces of each text, so that they take little more memory than the text does."""
+        latest: list[Any] = [self._events.pop() for _ in range(BACKLOG)]
+        for _, run in itertools.groupby(reversed(latest), _text_key):
+            first, *rest = run
+            if rest:
+                first = msgspec.structs.replace(
+                    first, text=first.text + "".join([each.text for each in rest])
+                )
+            self._events.append(first)
+        self._join_at = len(self._events) + BACKLOG
+
     def _drain(self) -> list[StreamEvent]:
-        events, self._unread_progress = list(self._events), 0
+        events, self._unread_progress, self._join_at = list(self._events), 0, 2 * BACKLOG
         self._events.clear()
         if len(events) >= BACKLOG:
             with contextlib.suppress(trio.RunFinishedError):
@@ -138,13 +150,8 @@ class Feed(TurnStream[Any]):
         return events
 
 
-def _join(last: StreamEvent, event: StreamEvent) -> StreamEvent | None:
-    """Return two pieces of one text as one piece, or None if they are not that or the first is long."""
-    match last, event:
-        case (TextDelta(first), TextDelta(more)) if len(first) < _JOINED:
-            return TextDelta(first + more)
-        case (ReasoningDelta(first), ReasoningDelta(more)) if len(first) < _JOINED:
-            return ReasoningDelta(first + more)
-        case (ToolProgress(id, name, first), ToolProgress(other, _, more)) if id == other:
-            return ToolProgress(id, name, first + more) if len(first) < _JOINED else None
-    return None
+def _text_key(event: StreamEvent) -> object:
+    """Return what neighbours share if they are pieces of one text."""
+    if type(event) is TextDelta or type(event) is ReasoningDelta:
+        return type(event)
+    return event.call_id if type(event) is ToolProgress else id(event)

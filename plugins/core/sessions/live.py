@@ -1,5 +1,6 @@
 """A log that this process is writing, and the closing of a turn that was cut short."""
 
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
@@ -27,9 +28,10 @@ from snaffle.services.log import (
 from snaffle.services.sessions import Logged
 from snaffle.services.store import StoreError, Writer
 from snaffle.support.spool import Spool
-from snaffle.support.threads import in_thread
+from snaffle.support.threads import in_bare_thread
 
 E = TypeVar("E", bound=SessionEvent)
+_NO_SHIELD = contextlib.nullcontext()
 
 
 class LiveSession:
@@ -55,6 +57,8 @@ class LiveSession:
         self._ctx = ctx
         self._on_closed = on_closed
         self._writer = writer
+        # Only its own class can say so, as a subclass or a wrapper may add an await.
+        self._ignores_cancellation = vars(type(writer)).get("ignores_cancellation", False)
         self._lines = lines
         self._pending: list[bytes] = []
         self._stored_title = self.title
@@ -93,16 +97,17 @@ class LiveSession:
         """Store what was appended. It cannot be cancelled, which would leave that in doubt."""
         if not (self._pending or sync):
             return
-        with trio.CancelScope(shield=True):
-            try:
-                self._flushing.acquire_nowait()  # Saves a trip round the event loop, twice a step.
-            except trio.WouldBlock:
+        try:
+            self._flushing.acquire_nowait()  # Saves a trip round the event loop, twice a step.
+        except trio.WouldBlock:
+            with trio.CancelScope(shield=True):
                 await self._flushing.acquire()
-            try:
-                if self._pending or (sync and not self._closed):
+        try:
+            if self._pending or (sync and not self._closed):
+                with _NO_SHIELD if self._ignores_cancellation else trio.CancelScope(shield=True):
                     await self._store(sync)
-            finally:
-                self._flushing.release()
+        finally:
+            self._flushing.release()
 
     def answer_open_calls(self, why: str) -> None:
         """Give each call that has no result one. A call that may have run is never run again."""
@@ -171,7 +176,7 @@ class LiveSession:
                 self.on_stored(event)
         if self._lines.due:
             self.events.release()
-            await in_thread(self._lines.spill)
+            await in_bare_thread(self._lines.spill)
 
 
 def _object_in(arguments: str) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """Narrows what the registry offers an agent, by its restrictions and by which helper tools it needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import attrs
 
@@ -28,18 +28,19 @@ class _View:
             for entry in offered
             if entry.unneeded or all(entry.tool.name in each.names for each in restrictions)
         ]
-        self._helpers = [(entry, entry.unneeded) for entry in self._entries if entry.unneeded]
-        self._schemas: dict[frozenset[ToolEntry], tuple[ToolSchema, ...]] = {}
+        self._tests = list(dict.fromkeys(entry.unneeded for entry in self._entries if entry.unneeded))
+        """What says that a helper is not needed. Several may share one."""
+        self._schemas: dict[tuple[object, ...], tuple[ToolSchema, ...]] = {}
         self.has_background = any(entry.tool.background and not entry.unneeded for entry in self._entries)
 
     def is_of(self, offered: Sequence[ToolEntry], restrictions: Sequence[Restriction]) -> bool:
         return (offered is self._offered or offered == self._offered) and restrictions == self._restrictions
 
     def schemas(self, agent: Agent | None) -> tuple[ToolSchema, ...]:
-        left_out = frozenset([entry for entry, unneeded in self._helpers if unneeded(agent)])
-        if left_out not in self._schemas:
-            self._schemas[left_out] = tuple(entry.schema for entry in self._entries if entry not in left_out)
-        return self._schemas[left_out]
+        met = tuple([unneeded for unneeded in self._tests if unneeded(agent)])
+        if met not in self._schemas:
+            self._schemas[met] = tuple(entry.schema for entry in self._entries if entry.unneeded not in met)
+        return self._schemas[met]
 
 
 class Visibility:
@@ -88,7 +89,7 @@ class Visibility:
             self._views.clear()
 
     def _view(self, agent: Agent | None) -> _View:
-        offered, restrictions = self._registry.offered(agent), list(self._binding(agent))
+        offered, restrictions = self._registry.offered(agent), self._binding(agent)
         if (view := self._views.get(agent)) and view.is_of(offered, restrictions):
             return view
         if agent and (shared := self._view(None)).is_of(offered, restrictions):
@@ -96,7 +97,9 @@ class Visibility:
         view = self._views[agent] = _View(offered, restrictions)
         return view
 
-    def _binding(self, agent: Agent | None) -> Iterator[Restriction]:
-        while agent:
-            yield from self._restrictions.get(agent, ())
+    def _binding(self, agent: Agent | None) -> list[Restriction]:
+        found: list[Restriction] = []
+        while agent and self._restrictions:
+            found += self._restrictions.get(agent, ())
             agent = agent.parent
+        return found

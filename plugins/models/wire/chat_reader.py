@@ -114,11 +114,8 @@ class Reader:
                 self._take_whole(choice.message, len(data))
             elif type(choice.text) is str and not self._streamed:
                 self._say(choice.text)
-            if choice.finish_reason and finish_of(self._finish) == "stop":
-                self._finish = choice.finish_reason
-            for reason in (choice.finish_reason, choice.native_finish_reason, choice.stop_reason):
-                if reason and finish_of(str(reason)) == "refusal":
-                    self._draft.refused = True
+            if choice.finish_reason or choice.native_finish_reason or choice.stop_reason:
+                self._take_reasons(choice)
 
     def end_whole(self) -> None:
         """End a body that was plain JSON, and so has no last event."""
@@ -177,6 +174,13 @@ class Reader:
         if delta.tool_calls:
             for position, fragment in enumerate(filter(None, delta.tool_calls)):
                 self._calls.add(fragment, position, size)
+
+    def _take_reasons(self, choice: _Choice) -> None:
+        if choice.finish_reason and finish_of(self._finish) == "stop":
+            self._finish = choice.finish_reason
+        for reason in (choice.finish_reason, choice.native_finish_reason, choice.stop_reason):
+            if reason and finish_of(str(reason)) == "refusal":
+                self._draft.refused = True
 
     def _take_whole(self, message: _Delta, size: int) -> None:
         """Each call of a whole message is one of its own, whatever index it has."""

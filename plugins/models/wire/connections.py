@@ -11,7 +11,7 @@ import socket
 import ssl
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 from importlib.util import find_spec
 from typing import Any
@@ -26,6 +26,7 @@ from snaffle.support.threads import in_thread
 _KEEP_ALIVE = 60
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|0\.0\.0\.0|::1")
 _for_a_model = ContextVar("for_a_model", default=False)
+_has_resolver = trio.lowlevel.RunVar("has_resolver", default=False)
 
 
 class Connections(httpx2.AsyncBaseTransport):
@@ -105,15 +106,18 @@ class _Resolver(trio.abc.HostnameResolver):
         return await trio.to_thread.run_sync(socket.getnameinfo, *args, abandon_on_cancel=True)
 
 
-@contextlib.contextmanager
-def unqueued_lookups() -> Iterator[None]:
-    """Keep this task's look-ups of host names from queueing. A resolver that the program has set stays."""
-    trio.socket.set_custom_hostname_resolver(trio.socket.set_custom_hostname_resolver(None) or _Resolver())
-    token = _for_a_model.set(True)
-    try:
-        yield
-    finally:
-        _for_a_model.reset(token)
+class UnqueuedLookups:
+    """Keeps this task's look-ups of host names from queueing. A resolver that the program has set stays."""
+
+    def __enter__(self) -> None:
+        if not _has_resolver.get():
+            theirs = trio.socket.set_custom_hostname_resolver(None)
+            trio.socket.set_custom_hostname_resolver(theirs or _Resolver())
+            _has_resolver.set(True)
+        self._token = _for_a_model.set(True)
+
+    def __exit__(self, *error: object) -> None:
+        _for_a_model.reset(self._token)
 
 
 def _proxy_for(url: httpx2.URL) -> httpx2.Proxy | None:

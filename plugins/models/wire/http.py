@@ -14,7 +14,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import httpx2
 import trio
 
-from snaffle.plugins.models.wire.connections import Connections, unqueued_lookups
+from snaffle.plugins.models.wire.connections import Connections, UnqueuedLookups
 from snaffle.plugins.models.wire.errors import WrongUrl, failure
 from snaffle.plugins.models.wire.sse import Splitter
 from snaffle.services.content import well_formed
@@ -138,11 +138,16 @@ class Endpoint:
     async def _exchange(self, url: httpx2.URL, headers: dict[str, str], body: bytes, reader: Reader) -> None:
         if self._transport is None:
             self._transport = self._connections = Connections(url)
-        timeout = {"connect": self._connect_timeout}
-        request = httpx2.Request("POST", url, headers=headers, content=body, extensions={"timeout": timeout})
+        # Given a stream, httpx2 works out no headers, which is most of what a request costs to make.
+        headers["content-length"] = str(len(body))
+        extensions = {"timeout": {"connect": self._connect_timeout}}
+        request = httpx2.Request(
+            "POST", url, headers=headers, stream=httpx2.ByteStream(body), extensions=extensions
+        )
+        request.read()
         splitter, patience = Splitter(reader.feed), _Patience(self._idle_timeout)
         with patience.scope as scope:
-            with unqueued_lookups():
+            with UnqueuedLookups():
                 response: httpx2.Response = await self._transport.handle_async_request(request)
             self._has_answered, pieces = True, _pieces(response)
             try:
@@ -156,11 +161,13 @@ class Endpoint:
                         scope.deadline = min(scope.deadline, trio.current_time() + 1)
                     else:
                         patience.renew()
-            finally:
+                await response.aclose()
+            except BaseException:
                 with trio.CancelScope(shield=True):
                     await response.aclose()
                     if isinstance(pieces, AsyncGenerator):
                         await pieces.aclose()
+                raise
         if scope.cancelled_caught and not reader.done:
             if scope.deadline < patience.limit:
                 raise httpx2.ReadTimeout("")

@@ -17,6 +17,7 @@ MAX_EVENT = 32 * 2**20
 MAX_STREAM = 512 * 2**20
 MAX_LINES = 4_000_000
 
+_CR = ord("\r")
 _BOM = b"\xef\xbb\xbf"
 _COMMENTS = re.compile(rb"(?:\s*+:[^\r\n]*+[\r\n])*+\s*+")
 _OPENINGS = (b"data:", b"event:", b"id:", b"retry:", b"error:")
@@ -44,14 +45,15 @@ class Splitter:
         if self._received > MAX_STREAM:
             raise ModelError(f"the stream went past the limit of {MAX_STREAM >> 20} MB.")
         # As a rule, a piece is one whole event of one line, and then it need not be split.
-        single = piece.find(b"\n") == len(piece) - 2 and piece[-3:] == b"}\n\n" and piece.find(b"\r") < 0
+        line, _, after = piece.partition(b"\n")
+        single = after == b"\n" and _CR not in line
         self._lines += 2 if single else max(piece.count(b"\n"), piece.count(b"\r"))
         if self._lines > MAX_LINES:
             raise ModelError(f"the stream went past the limit of {MAX_LINES:,} lines.")
         between_events = self._streaming and not (self._rest or self._data or self._is_error)
-        if single and between_events and piece[:7] == b"data: {":
+        if single and between_events and line[:7] == b"data: {":
             self._after_cr = False
-            return self._on_data(piece[6:-2])
+            return self._on_data(line[6:])
         if not self._streaming and not (piece := self._opening(piece)):
             return
         if self._after_cr:

@@ -23,7 +23,9 @@ class Toolset:
     def __init__(self, tools: Sequence[ToolSchema], safe_keys: bool, plain: bool) -> None:
         self._given, self._style = tools, (safe_keys, plain)
         pairs = [(tool, _rewrite(msgspec.json.encode(tool.parameters), safe_keys, plain)) for tool in tools]
-        self._tools = tuple(replace(tool, parameters=rewrite.schema) for tool, rewrite in pairs)
+        self._tools: Sequence[ToolSchema] = tools
+        if any(tool.parameters != rewrite.schema for tool, rewrite in pairs):
+            self._tools = tuple(replace(tool, parameters=rewrite.schema) for tool, rewrite in pairs)
         self._aliases = {tool.name: rewrite.aliases for tool, rewrite in pairs if rewrite.aliases}
         self._originals = {
             name: {alias: key for key, alias in aliases.items()} for name, aliases in self._aliases.items()
@@ -41,6 +43,8 @@ class Toolset:
 
     def outgoing(self, request: Request) -> Request:
         """Return the request with the rewritten schemas, and with earlier calls that match them."""
+        if self._tools is self._given:
+            return request
         messages = [*map(self._message, request.messages)] if self._aliases else request.messages
         return attrs.evolve(request, tools=self._tools, messages=messages)
 

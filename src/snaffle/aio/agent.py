@@ -18,7 +18,7 @@ from snaffle.services import agents
 from snaffle.services.agents import Input, OnEvent, Reply, RunOptions, T, T_co
 from snaffle.services.approval import Answers
 from snaffle.services.log import UserQueued
-from snaffle.services.streams import TEXT, StreamEvent, ToolProgress
+from snaffle.services.streams import StreamEvent, ToolProgress
 
 if TYPE_CHECKING:
 
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 else:
     _Agent = Proxy
 
-GATHER = 0.01
-"""Seconds for which text is gathered while it comes quickly, as a wake-up costs more than a piece does."""
+GATHER = 0.02
+"""Seconds for which events are gathered while they come quickly, as a wake-up costs more than an event."""
 
 
 class TurnStream(Generic[T_co]):
@@ -42,7 +42,6 @@ class TurnStream(Generic[T_co]):
         self._source, self._crossing, self._finish = source, crossing, finish
         self._batch: deque[StreamEvent] = deque()
         self._more = asyncio.Event()
-        self._wake = partial(crossing.away.leave, self._more.set)
         self._last_batch = -math.inf
         self._gathering = False
 
@@ -66,28 +65,28 @@ class TurnStream(Generic[T_co]):
         if self._batch:
             rest, self._batch = list(self._batch), deque()
             return rest
-        events = await self._gather() if self._gathering else None
-        while events is None and (events := self._source.take(self._wake)) is None:
-            await self._more.wait()
+        while (events := self._source.take(self._wake)) is None:
+            await (self._gather() if self._gathering else self._more.wait())
             self._more.clear()
         earlier, self._last_batch = self._last_batch, time.monotonic()
-        quick = self._last_batch - earlier < len(events) * GATHER / 2
-        self._gathering = quick and type(events[-1]) in TEXT
+        self._gathering = self._last_batch - earlier < len(events) * GATHER / 2
         if not events and self.reply is None:
             await self._finish()  # It raises what the turn raised.
         return events
 
-    async def _gather(self) -> list[StreamEvent] | None:
-        """Let text pile up until `GATHER` after the last batch. Any other event ends the wait."""
-        if (events := self._source.take(self._wake, for_text=False)) is None:
-            delay = self._last_batch + GATHER - time.monotonic()
-            timer = asyncio.get_running_loop().call_later(delay, self._more.set)
-            try:
-                await self._more.wait()
-            finally:
-                timer.cancel()
-            self._more.clear()
-        return events
+    async def _gather(self) -> None:
+        """Let events pile up until `GATHER` after the last batch, or until the loop is woken anyway."""
+        delay = self._last_batch + GATHER - time.monotonic()
+        timer = asyncio.get_running_loop().call_later(delay, self._more.set)
+        try:
+            await self._more.wait()
+        finally:
+            timer.cancel()
+            self._gathering = False
+
+    def _wake(self, urgent: bool) -> None:
+        host = self._crossing.away
+        (host.leave if self._gathering and not urgent else host.notify)(self._more.set)
 
 
 class Agent(_Agent):
