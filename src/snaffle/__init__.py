@@ -3,6 +3,7 @@
 Names are imported when they are first used, so that `snaffle --help` and kernel-only programs load little.
 """
 
+import gc
 from importlib import import_module
 
 TYPE_CHECKING = False
@@ -64,7 +65,14 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'snaffle' has no attribute {name!r}")
-        return getattr(import_module(f"snaffle.{_HOMES[name]}"), name)
+        # An import makes next to no garbage, and looking for some would add a tenth to its time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return getattr(import_module(f"snaffle.{_HOMES[name]}"), name)
+        finally:
+            if collecting:
+                gc.enable()
 
     def __dir__() -> list[str]:
         return __all__

@@ -1,5 +1,6 @@
 """Kinds of command group."""
 
+import gc
 from importlib import import_module
 
 import click
@@ -13,7 +14,11 @@ class Lazy(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
         if command and not command.callback:
+            # What an import makes lasts as long as the process, so no collection need ever look at it.
+            gc.disable()
             command = import_module(f"snaffle.cli.{name}").command
+            gc.freeze()
+            gc.enable()
         return name, command, rest
 
     def list_commands(self, ctx: click.Context) -> list[str]:
