@@ -55,9 +55,7 @@ PEERS = {
     "cordispy": Peer("cordispy", ("cordispy",), ("emit", "load", "task", "swap", "memory")),
     "deepseek-cordis": Peer("deepseek_cordis", ("deepseek-cordis",), (*KERNEL,)),
     "pyee": Peer("pyee", ("pyee",), ("emit",)),
-    "floor": Peer(
-        "floor", ("trio", "httpx2", "msgspec"), (*_WITHOUT_LOG, "emit", "waterfall", "task"), rival=False
-    ),
+    "floor": Peer("floor", ("trio", "httpx2", "msgspec"), (*AGENT, "emit", "waterfall", "task"), rival=False),
 }
 
 

@@ -1,10 +1,17 @@
-"""A bare loop on trio, httpx2 and msgspec, with no events, validation, log or retries."""
+"""A bare loop on trio, httpx2's transport and msgspec, with no events, validation or retries.
+
+It keeps no log, except that where the peers do, it syncs each call to a file before the tool runs.
+"""
+
+import contextlib
+import os
+import ssl
 
 import httpx2
 import msgspec
 import trio
 
-from benchmarks.agents import FUNCTIONS, OnText, base_url, measure, on_trio
+from benchmarks.agents import FUNCTIONS, OnText, base_url, log_file, measure, on_trio
 from benchmarks.workloads import INSTRUCTIONS
 
 
@@ -46,16 +53,18 @@ SCHEMAS = raw(
 )
 URL = httpx2.URL(f"{base_url()}/chat/completions")
 decode = msgspec.json.Decoder(Chunk).decode
-tls = httpx2.create_ssl_context()
-idle: list[httpx2.AsyncClient] = []  # one client a stream, since a shared pool slows as streams are added
+tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+idle: list[httpx2.AsyncHTTPTransport] = []  # one for each stream, since a shared pool slows as they are added
+log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND) if (path := log_file()) else None
 
 
 async def ask(messages: list[msgspec.Raw], on_text: OnText) -> tuple[str, Call | None]:
-    client = idle.pop() if idle else httpx2.AsyncClient(verify=tls, timeout=None)
+    transport = idle.pop() if idle else httpx2.AsyncHTTPTransport(tls)
     body = msgspec.json.encode({"model": "x", "stream": True, "messages": messages, "tools": SCHEMAS})
     text, call, rest = [], None, b""
-    async with client.stream("POST", URL, content=body) as response:
-        async for data in response.aiter_bytes():
+    response = await transport.handle_async_request(httpx2.Request("POST", URL, content=body))
+    async with contextlib.aclosing(response):
+        async for data in response.stream:
             *events, rest = (rest + data).split(b"\n\n")
             for event in events:
                 for choice in () if event == b"data: [DONE]" else decode(event[6:]).choices:
@@ -67,7 +76,7 @@ async def ask(messages: list[msgspec.Raw], on_text: OnText) -> tuple[str, Call |
                             call.function.arguments += part.function.arguments
                         else:
                             call = part
-    idle.append(client)
+    idle.append(transport)
     return "".join(text), call
 
 
@@ -77,8 +86,11 @@ async def turn(prompt: str, on_text: OnText) -> str:
         text, call = await ask(messages, on_text)
         if call is None:
             return text
-        result = await TOOLS[call.function.name](**msgspec.json.decode(call.function.arguments))
         messages.append(raw({"role": "assistant", "tool_calls": [call]}))
+        if log:
+            os.write(log, b"\n".join(messages[-2:]) + b"\n")
+            await trio.to_thread.run_sync(getattr(os, "fdatasync", os.fsync), log)
+        result = await TOOLS[call.function.name](**msgspec.json.decode(call.function.arguments))
         messages.append(raw({"role": "tool", "tool_call_id": call.id, "content": result}))
 
 

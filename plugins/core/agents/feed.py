@@ -154,4 +154,4 @@ def _text_key(event: StreamEvent) -> object:
     """Return what neighbours share if they are pieces of one text."""
     if type(event) is TextDelta or type(event) is ReasoningDelta:
         return type(event)
-    return event.call_id if type(event) is ToolProgress else id(event)
+    return event.call_id if type(event) is ToolProgress else object()

@@ -14,10 +14,11 @@ import msgspec
 import trio
 
 from snaffle.kernel import Context, Handle, PluginError, Service, SnaffleError, suggest, ungroup
+from snaffle.plugins.core.tools.arguments import call_with, converted, decoded
 from snaffle.plugins.core.tools.fallbacks import Fallbacks
 from snaffle.plugins.core.tools.journal import Journal
 from snaffle.plugins.core.tools.nesting import Siblings
-from snaffle.plugins.core.tools.outcomes import encode, present, with_non_finite
+from snaffle.plugins.core.tools.outcomes import present
 from snaffle.plugins.core.tools.pipeline import Pipeline
 from snaffle.plugins.core.tools.policies import Policies
 from snaffle.plugins.core.tools.visibility import Restriction, Visibility
@@ -42,11 +43,8 @@ from snaffle.services.tools.conversion import Converter
 from snaffle.services.tools.schemas import Invalid
 from snaffle.services.tools.service import ToolChoice
 from snaffle.services.tools.stages import POLICY
-from snaffle.support.nesting import MAX_DEPTH, too_deep
 
 LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-MAX_ARGUMENTS = 16 * 2**20
-"""Characters of JSON."""
 
 _BACKGROUND = {"type": "boolean", "description": "Start it as a job, and go on without waiting."}
 _AS_FLAG = Converter(_BACKGROUND)
@@ -198,7 +196,7 @@ class PipelineTools(Service):
         return results
 
     async def call(self, name: str, arguments: dict[str, Any], agent: Agent | None = None) -> ToolResult:
-        wanted = _wanted(f"direct_{next(self._direct_calls)}", name, arguments)
+        wanted = call_with(f"direct_{next(self._direct_calls)}", name, arguments)
         await self._pipeline.run(call := await _previewed(self._prepare(wanted, agent)))
         return _with_value(call)
 
@@ -210,7 +208,7 @@ class PipelineTools(Service):
         async with siblings.place(alone=not (entry and entry.tool.parallel)):
             if parent.trace.ended or parent.cancelled:
                 raise SnaffleError(f"The call of {parent.name} has ended, so it cannot call other tools.")
-            wanted = _wanted(siblings.next_id(parent), name, arguments)
+            wanted = call_with(siblings.next_id(parent), name, arguments)
             call = attrs.evolve(await _previewed(self._prepare(wanted, parent.agent)), parent=parent)
             if not (parent.agent and parent.call_id in parent.agent.session.history.started):
                 await self._pipeline.run(call)  # Its parent is a direct call, which has no log.
@@ -297,7 +295,7 @@ class PipelineTools(Service):
         trace = self._new_trace()
         try:
             json, fault = wanted.arguments, wanted.fault
-            arguments = _decode(json)
+            arguments = decoded(json)
         except Invalid as error:
             json, arguments, fault = "{}", {}, fault or f"Invalid arguments for {name}: {error}"
         if entry is None or self._visibility.hidden(entry, agent):
@@ -311,7 +309,7 @@ class PipelineTools(Service):
             else:
                 fault = f"Invalid arguments for {name}: {BACKGROUND}: expected true or false"
         if not fault:
-            json = _converted(tool, json, arguments)
+            json = converted(tool, json, arguments)
         call = Call(
             wanted.call_id, name, json, agent, tool, entry.owner, fault, background is True, trace=trace
         )
@@ -352,45 +350,8 @@ def _well_formed_copy(schema: dict[str, Any]) -> Any:
         return map_text(schema, well_formed)
 
 
-def _wanted(id: str, name: str, arguments: dict[str, Any]) -> ToolCall:
-    try:
-        if with_non_finite(arguments, data := encode(arguments)):
-            raise ValueError("they hold NaN or an infinity")
-        return ToolCall(id, name, data.decode())
-    except (TypeError, ValueError, RecursionError) as error:
-        return ToolCall(id, name, fault=f"The arguments have no form in JSON: {error}")
-
-
 def _with_value(call: Call) -> ToolResult:
     return msgspec.structs.replace(call.result(), value=call.trace.outcome.value)
-
-
-def _decode(json: str) -> dict[str, Any]:
-    if len(json) > MAX_ARGUMENTS:
-        raise Invalid(f"they are over the limit of {MAX_ARGUMENTS >> 20} MiB.")
-    try:
-        arguments = msgspec.json.decode(json)
-        deep = too_deep(json, arguments)
-    except RecursionError:
-        deep = True
-    except ValueError as error:
-        raise Invalid(f"they are not valid JSON ({error}).") from None
-    if deep:
-        raise Invalid(f"they are nested more than {MAX_DEPTH} deep.")
-    if not isinstance(arguments, dict):
-        raise Invalid("they must be a JSON object.")
-    return arguments
-
-
-def _converted(tool: Tool, json: str, arguments: dict[str, Any]) -> str:
-    """Return the arguments as they were meant, which is all that policies, cards and the log then see."""
-    try:
-        if (meant := tool.input.convert(arguments)) is not arguments:
-            _decode(converted := msgspec.json.encode(meant).decode())  # The limits hold for these too.
-            return converted
-    except Exception:
-        pass  # The pipeline says what is wrong with the arguments as they were sent.
-    return json
 
 
 def _fault(tool: Tool) -> str | None:

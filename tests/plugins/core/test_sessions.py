@@ -1,9 +1,10 @@
 from pathlib import Path
 
 import pytest
+import trio
 
 from snaffle import tool
-from snaffle.plugins.jsonl_store import JsonlStore
+from snaffle.plugins.jsonl_store import FileWriter, JsonlStore
 from snaffle.plugins.memory_store import MemoryStore
 from snaffle.services.content import Text
 from snaffle.services.host import Notice
@@ -103,3 +104,24 @@ async def test_search_covers_what_was_cut_from_a_long_result():
         await (await harness.agent()).run("Go.")
         assert "needle" not in texts(model.requests[1].messages)[-1]
         assert len(await harness.sessions.search("hay needle")) == 1
+
+
+@pytest.mark.parametrize("extended", [False, True])
+async def test_a_cancelled_flush_stores_all_the_same_also_if_a_writer_adds_an_await(tmp_path, extended):
+    class Slower(FileWriter):
+        async def append(self, lines, **options):
+            await trio.lowlevel.checkpoint()
+            await super().append(lines, **options)
+
+    class Store(JsonlStore):
+        async def create(self, session):
+            return (Slower if extended else FileWriter)(self, session, create=True)
+
+    async with open_sessions(Store(tmp_path)) as sessions:
+        session = await sessions.create(tmp_path, id="s")
+        session.append(UserMessage((Text("Hi"),)), "user")
+        with trio.CancelScope() as scope:
+            scope.cancel()
+            await session.flush(sync=True)
+        assert len(await sessions.store.read("s")) == 2
+        await session.aclose()
