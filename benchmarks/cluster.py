@@ -50,7 +50,7 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as scratch,
         open_server() as model,
-        open_postgres() as postgres,
+        open_postgres(fsync=True) as postgres,
     ):
         folder = Path(scratch)
         os.environ |= {"SNAFFLE_HOME": scratch, "TEMPORAL_CONFIG_FILE": f"{scratch}/temporal.toml"}

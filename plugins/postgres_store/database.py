@@ -56,14 +56,16 @@ class Database:
             raise
         return connection
 
-    async def run(self, statement: str, **values: object) -> Rows:
+    async def run(self, statement: str, *, abandon_on_cancel: bool = False, **values: object) -> Rows:
         """Run one statement as a transaction. It must be safe to run twice, as its answer can be lost.
 
         All callers share one wait, so the writes that close a failed turn do not each sit through another.
         """
         while not self._closed:
             try:
-                rows = await trio.to_thread.run_sync(self._run, statement, values, limiter=self._limiter)
+                rows = await trio.to_thread.run_sync(
+                    self._run, statement, values, limiter=self._limiter, abandon_on_cancel=abandon_on_cancel
+                )
             except psycopg.Error as error:
                 if not (_gone(error) and self._still_waiting()):
                     raise explain(error) from None

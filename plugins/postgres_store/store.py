@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, closing
-from typing import NoReturn
+from typing import Any, NoReturn
 from uuid import uuid4
 
 import psycopg
@@ -10,10 +10,10 @@ import trio
 
 from snaffle.kernel import ungroup
 from snaffle.plugins.postgres_store.database import Database, explain
-from snaffle.plugins.postgres_store.presence import RELEASE, Presence
+from snaffle.plugins.postgres_store.presence import Presence
 from snaffle.plugins.postgres_store.schema import migrate
 from snaffle.services.lines import summarise
-from snaffle.services.store import Lines, NoSession, SessionBusy, SessionInfo, StoreError, check_id
+from snaffle.services.store import Lines, NoSession, SessionBusy, SessionInfo, check_id
 from snaffle.support.spool import Spool
 from snaffle.support.threads import in_thread
 
@@ -21,7 +21,7 @@ POLL = 0.1
 """Seconds between a follower's queries. NOTIFY would make all writers' commits queue for one lock."""
 
 _FREE = """
-    CASE WHEN s.holder IS NULL OR s.fence = %(fence)s THEN true
+    CASE WHEN s.holder IS NULL OR s.fence = %(fence)s OR s.fence = ANY(%(unreleased)s::uuid[]) THEN true
          WHEN s.holder = %(holder)s THEN false
          ELSE pg_try_advisory_xact_lock_shared(s.holder) END
 """
@@ -84,9 +84,11 @@ class PostgresWriter:
     async def claim(self, statement: str) -> bool | None:
         """Say whether the session is now ours, or None if the statement found no row."""
         try:
-            rows = await self.run(statement, holder=self._presence.key)
+            rows = await self.run(
+                statement, holder=self._presence.key, unreleased=[*self._presence.unreleased.copy()]
+            )
         except BaseException:
-            self._presence.unreleased[self._fence] = self._session  # Only the answer may have been lost.
+            self._presence.release_later(self._session, self._fence)  # Only the answer may have been lost.
             raise
         return rows[0][0] if rows else None
 
@@ -101,13 +103,9 @@ class PostgresWriter:
 
     async def aclose(self) -> None:
         """Let go of the session: now, or as soon as the database is back."""
-        with trio.CancelScope(shield=True):
-            try:
-                await self.run(RELEASE)
-            except StoreError:
-                self._presence.unreleased[self._fence] = self._session
+        await self._presence.release(self._session, self._fence)
 
-    async def run(self, statement: str, **values: object) -> Sequence[tuple[bool]]:
+    async def run(self, statement: str, **values: Any) -> Sequence[tuple[bool]]:
         """Run a statement that takes this session's id and this writer's fence."""
         return await self._database.run(statement, id=self._session, fence=self._fence, **values)
 

@@ -30,10 +30,11 @@ def until(condition, seconds=120):
 
 
 class Postgres:
-    def __init__(self, programs, folder):
+    def __init__(self, programs, folder, fsync):
         self.port = free_port()
         self._programs = programs
         self._folder = folder
+        self._fsync = fsync
         self._names = itertools.count()
         self._user = {"user": "postgres"} if os.getuid() == 0 else {}  # It refuses to run as root.
         if self._user:
@@ -43,7 +44,9 @@ class Postgres:
         self._run("initdb", "--no-sync", "-U", "snaffle", "-A", "scram-sha-256", "--pwfile", "password")
 
     def start(self):
-        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories="
+        options = (
+            f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories= -c fsync={self._fsync}"
+        )
         self._run("pg_ctl", "start", "--wait", "-l", "log", "-o", options)
 
     def crash(self):
@@ -80,14 +83,15 @@ def sql(url, statement):
 
 
 @contextlib.contextmanager
-def open_postgres():
+def open_postgres(fsync=False):
+    """Tests crash the server and not the machine. With `fsync`, each recovery would sync all its files."""
     pytest.importorskip("psycopg", reason="needs the postgres extra")
     if not (
         found := shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default="")
     ):
         pytest.skip("needs PostgreSQL's server programs")
     with tempfile.TemporaryDirectory() as folder:
-        server = Postgres(Path(found).resolve().parent, Path(folder))
+        server = Postgres(Path(found).resolve().parent, Path(folder), fsync)
         server.start()
         try:
             yield server

@@ -8,9 +8,11 @@ import trio
 pytest.importorskip("psycopg", reason="needs the postgres extra")
 
 from snaffle import open_harness, tool
+from snaffle.cluster.turn import Turn
 from snaffle.plugins.postgres_store import schema
 from snaffle.plugins.postgres_store.database import Database
 from snaffle.plugins.postgres_store.store import open_store
+from snaffle.services.agents import TurnEnded
 from snaffle.services.store import NewerFormat, SessionBusy, StoreError
 from snaffle.testing import ScriptedModel, call
 from snaffle.testing.stores import StoreContract
@@ -177,6 +179,34 @@ async def test_a_crash_in_mid_turn_loses_nothing(postgres, url):
                 await trio.sleep(0.05)
         with pytest.raises(SessionBusy):
             await other.open(agent.id)
+
+
+async def test_a_crash_as_a_turn_ends_neither_fails_it_nor_keeps_its_session(postgres, url):
+    notices, model = [], ScriptedModel(["Done."])
+    options = {"profile": "minimal", "model": model.name, "overrides": [store_row(url)]}
+    async with open_harness(plugins=[model], on_notice=notices.append, **options) as harness:
+        turn = Turn("a", "first", "Go.")
+        crashing = harness.kernel.on(TurnEnded, lambda _: postgres.crash())
+        try:
+            reply = await turn.take(harness)
+        finally:
+            postgres.start()
+        crashing.undo()
+        assert (reply.reason, reply.text, notices) == ("completed", "Done.", [])
+        assert await turn.take(harness) == reply
+
+
+async def test_closing_does_not_wait_for_a_server_that_is_silent(url):
+    import psycopg
+
+    async with connect(url) as store, connect(url) as other:
+        writer = await store.create("a")
+        await writer.append([b"one"], sync=True)
+        with psycopg.connect(url) as blocker:
+            blocker.execute("SELECT FROM snaffle_sessions FOR UPDATE")
+            await writer.aclose()
+        _, lines = await eventually(lambda: other.open("a"))
+        assert lines == [b"one"]
 
 
 async def test_a_long_outage_fails_and_leaves_no_lock_behind(postgres, url):

@@ -1,5 +1,6 @@
 """A turn as a value. Taking it again resumes it from the session's log, or repeats its reply."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ import msgspec
 import trio
 
 from snaffle.harness import Harness
-from snaffle.kernel import SnaffleError
+from snaffle.kernel import SnaffleError, Stuck
 from snaffle.services.agents import Reply
 from snaffle.services.approval import Answer
 from snaffle.services.log import EndReason, Pending, Usage
@@ -67,7 +68,8 @@ class Turn:
             so_far, detail = agent.last_reply or Reply(""), harness.mask(describe(error))
             raise TurnFailed(attrs.evolve(so_far, reason="error", detail=detail)) from error
         finally:
-            with trio.CancelScope(shield=True):
+            # How the turn ended is in the log by now. The kernel reports what is slow to close.
+            with trio.CancelScope(shield=True), contextlib.suppress(Stuck):
                 await agent.aclose()
 
 
