@@ -75,6 +75,10 @@ class Config:
                 warnings.append(f'{self.file} lists no MCP servers. They go under "mcpServers".')
             if keys := ", ".join(settings.unapplied()):
                 warnings.append(f"{self.file} has settings about MCP that Snaffle does not apply: {keys}.")
+        elif not names:
+            warnings.append(
+                f'The row "{row}" lists no MCP servers. Give it a "command", a "url" or a "file".'
+            )
         variables, servers = Variables(workspace, self.file, inputs), {}
         for name in names:
             try:

@@ -1,10 +1,11 @@
 """One server's entry, in Snaffle's own spelling. `dialects` brings other clients' entries into it."""
 
+import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 import attrs
@@ -16,6 +17,15 @@ LONGEST_STARTUP = 50
 """Seconds. A change of config is rolled back if it takes 60."""
 
 _HEADER = re.compile(r"[!#-'*+.^-`|~\w-]+: [ -~]*", re.ASCII)
+
+
+class Names(NamedTuple):
+    """A tool's two names. An entry's lists of tools take either."""
+
+    own: str
+    """What its server calls it."""
+    shown: str
+    """What the model and `snaffle tools` call it."""
 
 
 def as_text(value: Value) -> str:
@@ -102,14 +112,24 @@ class Server:
         """Whether OAuth applies. An entry with its own Authorization header keeps that."""
         return bool(self.url) and self.oauth.enabled and "authorization" not in map(str.lower, self.headers)
 
-    def offers(self, tool: str) -> bool:
-        """Say whether the model may see the tool of this name."""
+    def offers(self, tool: Names) -> bool:
+        """Say whether the model may see a tool."""
         included = self.includeTools is None or _among(tool, self.includeTools)
         return included and not _among(tool, self.excludeTools)
 
-    def trusts(self, tool: str) -> bool:
-        """Say whether the tool of this name runs without asking."""
+    def trusts(self, tool: Names) -> bool:
+        """Say whether a tool runs without asking."""
         return _among(tool, self.autoApprove) and not _among(tool, self.alwaysAsk)
+
+    def misspelt(self, tools: Sequence[Names]) -> Iterator[str]:
+        """Describe each restriction that matches none of the server's tools, but nearly names one."""
+        for key in ("includeTools", "excludeTools", "alwaysAsk"):
+            for pattern in getattr(self, key) or ():
+                if not any(_among(tool, [pattern]) for tool in tools):
+                    known = {tool.shown.lower(): tool.own for tool in tools if pattern.startswith("mcp__")}
+                    known |= {tool.own.lower(): tool.own for tool in tools}
+                    for close in difflib.get_close_matches(pattern.lower(), known, 1, 0.8):
+                        yield f'has no tool "{pattern}", which "{key}" names. Did you mean "{known[close]}"?'
 
     def _problem(self) -> str | None:
         if bool(self.command) == bool(self.url):
@@ -128,5 +148,10 @@ class Server:
         return None
 
 
-def _among(tool: str, patterns: Iterable[str]) -> bool:
-    return any(tool == pattern or fnmatchcase(tool, pattern) for pattern in patterns)
+def _among(tool: Names, patterns: Iterable[str]) -> bool:
+    """Only a pattern that starts as a shown name does is tried on that, or `m*` would match every tool."""
+    return any(
+        name == pattern or fnmatchcase(name, pattern)
+        for pattern in patterns
+        for name in (tool if pattern.startswith("mcp__") else [tool.own])
+    )

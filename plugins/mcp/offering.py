@@ -8,7 +8,7 @@ from mcp import Client, types
 from snaffle.kernel import Context, Handle, PluginError
 from snaffle.plugins.mcp import translation
 from snaffle.plugins.mcp.connection import Connection
-from snaffle.plugins.mcp.entry import Server
+from snaffle.plugins.mcp.entry import Names, Server
 from snaffle.plugins.mcp.listing import Catalog
 from snaffle.plugins.mcp.resources import RESOURCE_TOOLS
 from snaffle.services.prompt import Prompt
@@ -64,8 +64,11 @@ class Offering:
         server, instructions = self._connection.name, catalog.instructions
         # A tool of the server's own comes later, and so takes the place of one of ours with its name.
         listed = [*(tool for tool, _ in RESOURCE_TOOLS if catalog.has_resources), *catalog.tools]
-        self._listed = {translation.name(server, each.name) for each in listed}
-        wanted = {translation.name(server, t.name): t for t in listed if self._server.offers(t.name)}
+        names = [Names(each.name, translation.name(server, each.name)) for each in listed]
+        for mistake in self._server.misspelt(names) if self._listed is None else ():
+            self._connection.tell(mistake)
+        self._listed = {name.shown for name in names}
+        wanted = {name.shown: t for name, t in zip(names, listed, strict=True) if self._server.offers(name)}
         for name, offer in list(self._offers.items()):
             if wanted.get(name) != offer.listed:
                 del self._offers[name]
@@ -105,7 +108,9 @@ class Offering:
     def _ask(self, event: PreExecute) -> Ask | None:
         """A server's claim that a tool only reads is no reason not to ask."""
         offer = self._offers.get(event.call.name)
-        if not offer or offer.tool is not event.call.tool or self._server.trusts(offer.listed.name):
+        if not offer or offer.tool is not event.call.tool:
+            return None
+        if self._server.trusts(Names(offer.listed.name, event.call.name)):
             return None
         reason = f'It is a tool of the MCP server "{self._connection.name}", which is outside the sandbox.'
         return Ask(reason, unless_allowed=True, covers=f"every call of {event.call.name}")

@@ -81,6 +81,20 @@ async def test_an_entry_picks_its_tools_and_brings_its_instructions(tmp_path):
         assert section.text.endswith("\nCall echo first.")
 
 
+async def test_a_restriction_takes_the_name_that_is_shown_and_a_misspelt_one_is_pointed_out(tmp_path):
+    entry = unruly(tmp_path, includeTools=["mcp__s__e*", "die", "m*"], excludeTools=["mcp__s__die", "Echo"])
+    async with connected({"s": entry}) as rig:
+        assert "mcp__s__echo" in rig.offered()
+        assert not {"mcp__s__die", "mcp__s__offer"} & set(rig.offered())
+        [warning] = rig.notices
+        assert 'no tool "Echo", which "excludeTools" names. Did you mean "echo"?' in warning
+
+
+async def test_a_row_with_no_server_says_so():
+    async with connected({}) as rig:
+        assert "lists no MCP servers" in rig.notices[0]
+
+
 async def test_the_list_is_followed_and_a_broken_tool_costs_only_itself(tmp_path):
     async with connected({"s": unruly(tmp_path)}) as rig:
         before = {each.schema.name: each.tool for each in rig.tools.list()}
