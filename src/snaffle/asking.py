@@ -54,6 +54,10 @@ def ask(
     you name another. Async tools and callbacks run on an asyncio loop of this call's own.
     """
     given: dict[str, Any] = dict(options)
+    if "api_key" in given:  # The nearest name is `key`, which is no secret and is logged.
+        raise TypeError(
+            "ask() takes no API key. Set the provider's variable, or run: snaffle auth set PROVIDER"
+        )
     for name in given.keys() - (known := AskOptions.__optional_keys__):
         raise TypeError(
             f'ask() has no option "{name}".{suggest(name, [*known, "output", "on_event", "key"])}'

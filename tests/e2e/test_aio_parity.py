@@ -202,6 +202,8 @@ def test_ask_works_with_or_without_a_running_loop(host):
 def test_ask_names_a_wrong_option_and_unloads_on_ctrl_c():
     with pytest.raises(TypeError, match='Did you mean "instructions"'):
         snaffle.ask("Go.", instruction="Be brief.")
+    with pytest.raises(TypeError, match="snaffle auth set"):
+        snaffle.ask("Go.", api_key="sk-0123456789")
     log = []
 
     async def interrupt() -> str:

@@ -43,6 +43,12 @@ def test_a_key_from_an_earlier_version_works_where_it_did_after_another_is_store
     assert [keys_at(server) for server in servers] == [[KEY], [KEY]]
 
 
+def test_a_line_of_an_environment_file_is_not_stored_as_a_key(snaffle, home):
+    run = snaffle("auth", "set", "deepseek", input=f"DEEPSEEK_API_KEY={KEY}")
+    assert (run.returncode, "after the =" in run.stderr, KEY in run.stderr) == (2, True, False)
+    assert not (home / "credentials.json").exists()
+
+
 def test_a_redirect_takes_no_key_along(snaffle, servers):
     with ModelServer([Raw(b"", 307, {"location": f"{servers[1].url}/chat/completions"})]) as moved:
         snaffle("auth", "set", "compatible", "--base-url", moved.url, input=KEY)

@@ -58,7 +58,7 @@ def test_a_real_run_is_listed_rebuilt_exported_and_replayed(snaffle, sessions, t
 
 
 def test_with_no_sessions_the_verbs_say_so_and_write_nothing(sessions, home):
-    assert "no sessions yet" in sessions().stderr
+    assert "no sessions yet" in sessions("--profile", "minimal", "-n", 1).stderr
     assert "no sessions yet" in sessions("show", status=2).stderr
     assert "cannot be a session's id" in sessions("show", "../x", status=2).stderr
     assert not (home / "sessions").exists()

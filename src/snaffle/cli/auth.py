@@ -38,13 +38,15 @@ def list_keys() -> None:
         async with _open() as (keys, providers):
             stored = keys.stored()
         names = {provider.key_variable or "": provider.name for provider in reversed(providers)}
-        for variable in dict.fromkeys([*reversed(names), *stored]):
+        variables = dict.fromkeys([*reversed(names), *stored])
+        first, second = (max(map(len, column), default=0) for column in (names.values(), variables))
+        for variable in variables:
             place = "stored" if variable in stored else "not set"
             if _in_environment(variable):
                 place = "environment, which hides the stored key" if variable in stored else "environment"
             elif origins := stored.get(variable):
                 place += f", for {' and '.join(origins)}"
-            click.echo(f"{names.get(variable, ''):<11} {variable:<20} {place}")
+            click.echo(f"{names.get(variable, ''):<{first}}  {variable:<{second}}  {place}")
 
     run_command(body)
 
@@ -71,7 +73,10 @@ def set_key(name: str, extra: tuple[str, ...], urls: tuple[str, ...]) -> None:
         variable, origins = trio.run(find)
         if extra:
             raise ConfigError(f"Shells remember a key on the command line. Run: snaffle auth set {name}")
-        place = trio.run(store, _read_key(name))  # The prompt is outside the event loop, so Ctrl-C ends it.
+        key = _read_key(name)  # The prompt is outside the event loop, so Ctrl-C ends it.
+        if re.match(r"\s*(export )?[A-Z_][A-Z0-9_]*_(KEY|TOKEN)=", key):
+            raise ConfigError("That is a line of an environment file. Give only what comes after the =.")
+        place = trio.run(store, key)
     whom = " and ".join(origins) or "the first server that it is sent to"
     click.echo(f"Stored {variable} in {place}, for {whom}.", err=True)
     _mention_environment(variable)

@@ -13,6 +13,7 @@ import click
 import msgspec
 import trio
 
+from snaffle.cli.groups import ListByDefault
 from snaffle.cli.options import Options, common_options
 from snaffle.cli.runner import DONE, FAILED, complain, run_command
 from snaffle.cli.sessions_copy import copy
@@ -36,15 +37,12 @@ _session = click.argument("session", required=False)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, one value a line.")
 
 
-@click.group("sessions", invoke_without_command=True)
-@click.pass_context
-def command(ctx: click.Context) -> None:
+@click.group("sessions", cls=ListByDefault)
+def command() -> None:
     """Look into and manage sessions.
 
     SESSION is an id or the start of one. Where it is optional, the default is the latest session.
     """
-    if ctx.invoked_subcommand is None:
-        command.commands["list"].main([], standalone_mode=False)
 
 
 command.add_command(copy)
