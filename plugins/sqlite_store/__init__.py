@@ -14,8 +14,13 @@ from snaffle.services.store import SessionStore
 class Config:
     """Where the sessions are kept."""
 
-    file: Path | None = None
+    file: Path | None = attrs.field(default=None)
     """By default, `sessions.db` in the home folder. It must be on a local disk."""
+
+    @file.validator
+    def _on_disk(self, _: object, file: Path | None) -> None:
+        if file and file.name == ":memory:":  # It would be taken for a file's name.
+            raise ValueError("to keep sessions in memory, use the plugin snaffle.plugins.memory_store")
 
 
 async def apply(ctx: Context, host: Host, config: Config) -> None:

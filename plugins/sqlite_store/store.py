@@ -11,11 +11,13 @@ from typing import NoReturn
 
 import trio
 
+from snaffle.kernel import ungroup
 from snaffle.plugins.sqlite_store import erasing, index
 from snaffle.plugins.sqlite_store.database import Database
+from snaffle.plugins.sqlite_store.indexer import Indexer
 from snaffle.services.lines import summarise
 from snaffle.services.metadata import Metadata, entries
-from snaffle.services.search import Hit, find, searched_texts
+from snaffle.services.search import Hit, find
 from snaffle.services.store import Lines, NoSession, Reach, SessionBusy, SessionInfo, StoreError, check_id
 from snaffle.support.file_locks import LockedFile
 from snaffle.support.spool import Spool
@@ -23,6 +25,9 @@ from snaffle.support.threads import in_thread
 
 POLL = 0.1
 """Seconds between a follower's queries, and between attempts to empty the write-ahead log."""
+
+INDEX_WAIT = 1.0
+"""Seconds for which closing a session waits its turn to write to the index."""
 
 ERASE_PATIENCE = 30.0
 """Seconds for which a delete waits for readers that can still see the session."""
@@ -44,10 +49,11 @@ _BY_METADATA = """
 class SqliteWriter:
     """The right to append to one session. Raises `SessionBusy` if someone else has it."""
 
-    def __init__(self, database: Database, session: str) -> None:
+    def __init__(self, database: Database, indexer: Indexer, session: str) -> None:
         self.count = 0
         """How many lines are stored."""
         self._database = database
+        self._indexer = indexer
         self._session = check_id(session)
         self._synced = True
         with database.explained():
@@ -67,15 +73,12 @@ class SqliteWriter:
             self.count, self._synced = self.count + len(lines), sync
 
     async def aclose(self) -> None:
-        """Index what is new, which spares each step that work, and let go."""
-        try:
-            # A search reads the sessions that are not indexed, so a failure here costs only time.
-            with trio.CancelScope(shield=True), contextlib.suppress(StoreError):
-                held = self.count and not self._lock.closed
-                if held and (new := await self._database.read(_new_grams, self._session)):
-                    await self._database.write(_index, *new, sync=False)
-        finally:
-            self.unlock()
+        """Let go, and index what is new, which spares each step that work."""
+        held = self.count and not self._lock.closed
+        self.unlock()
+        if held:
+            with trio.move_on_after(INDEX_WAIT, shield=True):
+                await self._indexer.update(self._session)
 
     def unlock(self) -> None:
         """Let go at once."""
@@ -90,15 +93,16 @@ class SqliteStore:
 
     reach: Reach = "machine"
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, indexer: Indexer) -> None:
         self._database = database
+        self._indexer = indexer
         self._searching = trio.CapacityLimiter(2)
         """Leaves most of the database's readers to the sessions that are running."""
 
     async def create(self, session: str) -> SqliteWriter:
         """Start a log. It gets its row with its first line."""
         with contextlib.suppress(SessionBusy), contextlib.ExitStack() as on_failure:
-            writer = SqliteWriter(self._database, session)
+            writer = SqliteWriter(self._database, self._indexer, session)
             on_failure.callback(writer.unlock)
             if not await self._database.read(_exists, session):
                 on_failure.pop_all()
@@ -107,7 +111,7 @@ class SqliteStore:
 
     async def open(self, session: str) -> tuple[SqliteWriter, Lines]:
         """Lock a log, and then read it."""
-        writer = SqliteWriter(self._database, session)
+        writer = SqliteWriter(self._database, self._indexer, session)
         try:
             lines = await self._database.read(_spooled, session, self._database.file.parent)
         except BaseException:
@@ -144,11 +148,13 @@ class SqliteStore:
     async def search_text(self, query: str, limit: int | None) -> Sequence[Hit]:
         """Search only the logs that the index cannot rule out."""
         async with self._searching:
-            return await self._database.read(_search, query, limit)
+            hits = await self._database.read(_search, query, limit)
+        await self._indexer.catch_up()
+        return hits
 
     async def delete(self, session: str) -> None:
         """Delete a session, and leave none of its text in any of the store's files."""
-        writer = SqliteWriter(self._database, session)
+        writer = SqliteWriter(self._database, self._indexer, session)
         try:
             await trio.lowlevel.checkpoint()
             with trio.CancelScope(shield=True):
@@ -177,20 +183,27 @@ async def open_store(file: Path) -> AsyncIterator[SqliteStore]:
         await harness.sessions.copy(session, store)
     """
     async with contextlib.aclosing(await in_thread(Database, file)) as database:
-        yield SqliteStore(database)
+        indexer = Indexer(database)
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(indexer.work)
+                yield SqliteStore(database, indexer)
+                indexer.finish()
+        except BaseExceptionGroup as group:
+            raise ungroup(group) from None
 
 
 def _exists(connection: Connection, session: str) -> bool:
     return bool(connection.execute("SELECT 1 FROM sessions WHERE id = ?", [session]).fetchall())
 
 
-def _row(connection: Connection, session: str) -> tuple[int, int, int]:
-    """Return a session's key, its number of lines, and how many of those are indexed."""
-    rows = connection.execute("SELECT key, lines, indexed FROM sessions WHERE id = ?", [session]).fetchall()
+def _row(connection: Connection, session: str) -> tuple[int, int]:
+    """Return a session's key and its number of lines."""
+    rows = connection.execute("SELECT key, lines FROM sessions WHERE id = ?", [session]).fetchall()
     if not rows:
         raise NoSession(f"There is no session {session}.")
-    [(key, lines, indexed)] = rows
-    return key, lines, indexed
+    [(key, lines)] = rows
+    return key, lines
 
 
 def _lines(connection: Connection, key: int, after: int) -> Lines:
@@ -198,20 +211,20 @@ def _lines(connection: Connection, key: int, after: int) -> Lines:
 
 
 def _spooled(connection: Connection, session: str, folder: Path) -> Lines:
-    key, _, _ = _row(connection, session)
+    key, _ = _row(connection, session)
     return Spool(folder).fill(line for (line,) in connection.execute(_LINES, [key, 0]))
 
 
 def _read(connection: Connection, session: str, after: int) -> tuple[int, Lines]:
     """Also return the key, which tells a session from a later one under the same id."""
-    key, count, _ = _row(connection, session)
+    key, count = _row(connection, session)
     return key, _lines(connection, key, min(after, count))
 
 
 def _append(connection: Connection, session: str, start: int, lines: Lines, title: str | None) -> None:
     if not start:
         connection.execute("INSERT OR IGNORE INTO sessions (id) VALUES (?)", [session])
-    key, count, _ = _row(connection, session)
+    key, count = _row(connection, session)
     # A commit that failed may have been stored all the same. Any other lines are a second writer's.
     if count != start and (count < start or _lines(connection, key, start) != list(lines[: count - start])):
         raise SessionBusy(f"This process has lost its lock on session {session}. Open it again.")
@@ -229,19 +242,6 @@ def _append(connection: Connection, session: str, start: int, lines: Lines, titl
 
 def _hashes(metadata: Metadata) -> list[int]:
     return list({zlib.crc32(entry) for entry in entries(metadata)})
-
-
-def _new_grams(connection: Connection, session: str) -> tuple[int, int, list[int]] | None:
-    key, count, indexed = _row(connection, session)
-    if indexed >= count:
-        return None
-    lines = (line for (line,) in connection.execute(_LINES, [key, indexed]))
-    return key, count, index.grams_of(text for _, text in searched_texts(lines))
-
-
-def _index(connection: Connection, key: int, count: int, grams: list[int]) -> None:
-    index.add(connection, key, grams)
-    connection.execute("UPDATE sessions SET indexed = ? WHERE key = ?", [count, key])
 
 
 def _infos(connection: Connection, clause: str, *values: object) -> list[SessionInfo]:
@@ -267,6 +267,6 @@ def _search(connection: Connection, query: str, limit: int | None) -> list[Hit]:
 
 def _delete(connection: Connection, session: str) -> int:
     """Return how many lines the session had."""
-    key, count, _ = _row(connection, session)
+    key, count = _row(connection, session)
     erasing.erase(connection, key)
     return count

@@ -6,15 +6,17 @@ import stat
 import subprocess
 import sys
 import textwrap
+import threading
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trio
 
-from snaffle import open_harness
+from snaffle import ConfigError, open_harness
 from snaffle.plugins.memory_store import MemoryStore
-from snaffle.plugins.sqlite_store import index
+from snaffle.plugins.sqlite_store import index, indexer
 from snaffle.plugins.sqlite_store import store as module
 from snaffle.plugins.sqlite_store.store import open_store
 from snaffle.services.content import Text
@@ -229,6 +231,66 @@ async def test_search_reads_only_the_logs_that_may_match(store, monkeypatch):
         len(await store.search_text(query, None)) for query in ("北京", "LO  TH", "nowhere", "the red dog")
     ]
     assert (found, read) == ([1, 1, 0, 0], ["北京", "LO  TH"])
+
+
+def behind(file):
+    with closing(sqlite3.connect(file)) as connection:
+        return [id for (id,) in connection.execute("SELECT id FROM sessions WHERE indexed < lines")]
+
+
+async def caught_up(file):
+    with trio.fail_after(60):
+        while behind(file):
+            await trio.sleep(0.01)
+
+
+@pytest.fixture
+def slow_index(monkeypatch):
+    """Every log counts as long, and indexing waits until the test sets `go`."""
+    started, go, grams_of = threading.Event(), threading.Event(), index.grams_of
+
+    def slowly(texts):
+        if not isinstance(texts, list):  # A search's phrase comes in a list.
+            started.set()
+            go.wait()
+        return grams_of(texts)
+
+    monkeypatch.setattr(index, "grams_of", slowly)
+    monkeypatch.setattr(indexer, "AT_ONCE", 1)
+    monkeypatch.setattr(indexer, "BATCH", 1)
+    yield SimpleNamespace(started=started, go=go)
+    go.set()
+
+
+async def test_closing_does_not_wait_for_a_long_log_to_be_indexed(file, slow_index, monkeypatch):
+    monkeypatch.setattr(indexer, "LAST_WAIT", 0)
+    async with open_store(file) as store, open_sessions(store) as sessions:
+        await say(sessions, "long", "the first words", "and the last")
+    assert behind(file) == ["long"]
+    async with open_store(file) as store:
+        assert len(await store.search_text("the last", None)) == 1
+        slow_index.go.set()
+        await caught_up(file)
+        assert [len(await store.search_text(query, None)) for query in ("first w", "the last")] == [1, 1]
+
+
+async def test_a_session_that_is_deleted_while_it_is_indexed_leaves_no_grams(file, slow_index, monkeypatch):
+    monkeypatch.setattr(indexer, "BATCH", 2**20)
+    monkeypatch.setattr(indexer, "LAST_WAIT", 60)
+    async with open_store(file) as store, open_sessions(store) as sessions:
+        await say(sessions, "gone", "private words")
+        await trio.to_thread.run_sync(slow_index.started.wait)
+        await store.delete("gone")
+        slow_index.go.set()
+    with closing(sqlite3.connect(file)) as connection:
+        assert connection.execute("SELECT * FROM grams").fetchall() == []
+
+
+async def test_memory_is_not_taken_for_the_name_of_a_file():
+    row = {"id": "session-store", "name": "snaffle.plugins.sqlite_store", "config": {"file": ":memory:"}}
+    with pytest.raises(ConfigError, match="memory_store"):
+        async with open_harness(profile="minimal", overrides=[row]):
+            pass
 
 
 async def test_deleting_leaves_no_text_however_the_sessions_were_interleaved(store, file):
