@@ -4,8 +4,10 @@ import contextlib
 import sqlite3
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
+import attrs
+import outcome
 import trio
 
 from snaffle.plugins.sqlite_store.schema import migrate
@@ -20,6 +22,13 @@ PATIENCE = 60
 """Seconds for which a write waits for another process's."""
 
 
+@attrs.define
+class _Write:
+    work: Callable[[sqlite3.Connection], object]
+    sync: bool
+    result: "outcome.Outcome[Any] | None" = None
+
+
 class Database:
     """One connection that writes, and one for each read. Making it blocks, and makes the file if need be."""
 
@@ -28,6 +37,7 @@ class Database:
         self.locks = self.file.with_name(f"{self.file.name}-locks")
         """The folder of the files that sessions' writers hold."""
         self._writing = trio.Lock()
+        self._waiting: list[_Write] = []
         self._reading = trio.CapacityLimiter(16)
         with self.explained():
             if self.file.exists() and not self.file.is_file():
@@ -59,15 +69,23 @@ class Database:
             return await in_thread(run)
 
     async def write(self, work: Callable[[sqlite3.Connection, *Args], T], *args: *Args, sync: bool) -> T:
-        """Run `work` as a transaction. With `sync`, it and all before it are on the disk afterwards."""
+        """Run `work` whole or not at all. With `sync`, it and all before it are on the disk afterwards.
 
-        def run(connection: sqlite3.Connection) -> T:
-            connection.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
-            with connection:
-                connection.execute("BEGIN IMMEDIATE")
-                return work(connection, *args)
-
-        return await self.maintain(run)
+        Writes that wait together share one transaction, and so one thread and one sync.
+        """
+        self._waiting.append(write := _Write(lambda connection: work(connection, *args), sync))
+        try:
+            async with self._writing:
+                if not write.result:
+                    group, self._waiting = self._waiting, []
+                    with trio.CancelScope(shield=True):
+                        await in_thread(self._commit, group)
+        except trio.Cancelled:
+            self._waiting = [each for each in self._waiting if each is not write]
+            raise
+        assert write.result
+        with self.explained():
+            return write.result.unwrap()  # type: ignore[no-any-return]
 
     async def maintain(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run `work` on the connection that writes, outside any transaction."""
@@ -89,6 +107,25 @@ class Database:
             raise StoreError(f"Cannot use {self.file}: {str(error).rstrip('.')}.") from None
         except OSError as error:
             raise StoreError(f"Cannot use {error.filename or self.file}: {error.strerror}.") from None
+
+    def _commit(self, group: list[_Write]) -> None:
+        """Give each write its result. If one raises, all are run again alone, so that only that one fails."""
+        connection, begun = self._writer, False
+        try:
+            connection.execute(f"PRAGMA synchronous = {'FULL' if any(w.sync for w in group) else 'NORMAL'}")
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                begun = True
+                values = [write.work(connection) for write in group]
+        except Exception as error:
+            for write in group:
+                if begun and len(group) > 1:
+                    self._commit([write])
+                else:
+                    write.result = outcome.Error(error)
+        else:
+            for write, value in zip(group, values, strict=True):
+                write.result = outcome.Value(value)
 
     def _connect(self) -> sqlite3.Connection:
         # With mode=rw, a file that someone has removed is an error, and not a new and empty store.

@@ -18,8 +18,8 @@ AT_ONCE = 64 * 1024
 """Bytes of new lines that are indexed while the caller waits."""
 BATCH = 1024 * 1024
 """Bytes of lines that the background task indexes in one transaction."""
-LAST_WAIT = 1.0
-"""Seconds that the background task gets once the store is closing. A later search hands it the rest."""
+WAIT = 1.0
+"""Seconds for which closing a session, or the store, waits for the index. A search hands on what is left."""
 
 _NEW = """
     SELECT sessions.key, seq, lines, CAST(text AS BLOB) FROM sessions
@@ -39,8 +39,10 @@ class Indexer:
 
     async def update(self, session: str) -> None:
         """Index a session's new lines if they are few, or else leave them to the background task."""
-        if await self._index(session, AT_ONCE, partly=False):
-            self._defer(session)
+        with trio.move_on_after(WAIT, shield=True):
+            if not await self._index(session, AT_ONCE, partly=False):
+                return
+        self._defer(session)
 
     async def catch_up(self) -> None:
         """Hand the background task all that is not indexed, such as what another process left."""
@@ -58,9 +60,9 @@ class Indexer:
                     self._backlog.add(session)
 
     def finish(self) -> None:
-        """Have `work` return once the backlog is empty, or after `LAST_WAIT`."""
+        """Have `work` return once the backlog is empty, or after `WAIT`."""
         self._closing = True
-        self._working.relative_deadline = LAST_WAIT
+        self._working.relative_deadline = WAIT
         self._wake.set()
 
     def _defer(self, session: str) -> None:

@@ -26,9 +26,6 @@ from snaffle.support.threads import in_thread
 POLL = 0.1
 """Seconds between a follower's queries, and between attempts to empty the write-ahead log."""
 
-INDEX_WAIT = 1.0
-"""Seconds for which closing a session waits its turn to write to the index."""
-
 ERASE_PATIENCE = 30.0
 """Seconds for which a delete waits for readers that can still see the session."""
 
@@ -77,8 +74,7 @@ class SqliteWriter:
         held = self.count and not self._lock.closed
         self.unlock()
         if held:
-            with trio.move_on_after(INDEX_WAIT, shield=True):
-                await self._indexer.update(self._session)
+            await self._indexer.update(self._session)
 
     def unlock(self) -> None:
         """Let go at once."""

@@ -131,7 +131,8 @@ async def test_processes_start_write_and_delete_together(file):
         assert [len(await store.read(info.id)) for info in await store.list()] == [3] * 15
 
 
-async def test_a_sync_is_a_full_commit_even_with_no_new_line(file, monkeypatch):
+@pytest.fixture
+def statements(monkeypatch):
     statements, connect = [], sqlite3.connect
 
     def traced(*arguments, **options):
@@ -140,6 +141,34 @@ async def test_a_sync_is_a_full_commit_even_with_no_new_line(file, monkeypatch):
         return connection
 
     monkeypatch.setattr(sqlite3, "connect", traced)
+    return statements
+
+
+async def test_appends_that_wait_together_share_a_commit_but_not_a_failure(file, statements):
+    async def append(writer, line, sync):
+        try:
+            await writer.append([line], sync=sync)
+        except SessionBusy:
+            refused.append(writer)
+
+    async with open_store(file) as store:
+        refused, writers = [], [await store.create(f"s{number}") for number in range(20)]
+        statements.clear()
+        async with trio.open_nursery() as nursery:
+            for writer in writers:
+                nursery.start_soon(append, writer, b"1", writer is writers[7])
+        assert statements.count("COMMIT") == statements.count("PRAGMA synchronous = FULL") == 1
+        writers[3].count = 5  # As if a rival had changed its log.
+        async with trio.open_nursery() as nursery:
+            for writer in writers:
+                nursery.start_soon(append, writer, b"2", True)
+        assert refused == [writers[3]]
+        for number, writer in enumerate(writers):
+            assert await store.read(f"s{number}") == ([b"1"] if number == 3 else [b"1", b"2"])
+            await writer.aclose()
+
+
+async def test_a_sync_is_a_full_commit_even_with_no_new_line(file, statements):
     async with open_store(file) as store:
         writer = await store.create("a")
         await writer.append([b"{}"], sync=False)
@@ -263,7 +292,7 @@ def slow_index(monkeypatch):
 
 
 async def test_closing_does_not_wait_for_a_long_log_to_be_indexed(file, slow_index, monkeypatch):
-    monkeypatch.setattr(indexer, "LAST_WAIT", 0)
+    monkeypatch.setattr(indexer, "WAIT", 0)
     async with open_store(file) as store, open_sessions(store) as sessions:
         await say(sessions, "long", "the first words", "and the last")
     assert behind(file) == ["long"]
@@ -276,7 +305,7 @@ async def test_closing_does_not_wait_for_a_long_log_to_be_indexed(file, slow_ind
 
 async def test_a_session_that_is_deleted_while_it_is_indexed_leaves_no_grams(file, slow_index, monkeypatch):
     monkeypatch.setattr(indexer, "BATCH", 2**20)
-    monkeypatch.setattr(indexer, "LAST_WAIT", 60)
+    monkeypatch.setattr(indexer, "WAIT", 60)
     async with open_store(file) as store, open_sessions(store) as sessions:
         await say(sessions, "gone", "private words")
         await trio.to_thread.run_sync(slow_index.started.wait)
