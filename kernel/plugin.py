@@ -139,10 +139,9 @@ class Plugin:
         """
         scope, self._node.request = self._node.scope, REMOVE
         self._life.advance(self._node)
-        if not scope or self._node.scope is not scope:
-            await trio.lowlevel.checkpoint()
-        elif not await scope.wait_ended():
+        if scope and not await scope.wait_ended():
             return
+        await trio.lowlevel.checkpoint()
         if scope and scope.stuck:
             raise Stuck(" ".join(scope.stuck))
 
