@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import attrs
 import trio
 
 from snaffle.kernel.errors import PluginError, Stuck, Unloaded, name_of, ungroup
@@ -15,8 +14,7 @@ from snaffle.kernel.state import Node, Registration, Scope, Work
 from snaffle.kernel.tasks import Visit
 
 
-@attrs.define(eq=False, repr=False, kw_only=True)
-class Listener(Registration):
+class Listener(Registration, kw_only=True):
     """One function's registration for one class of event."""
 
     event: type[Event]

@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Protocol
 
-import attrs
 import msgspec
 import trio
 
@@ -230,8 +229,7 @@ class Scope(Record):
         return True
 
 
-@attrs.define(eq=False, repr=False)
-class Registration:
+class Registration(Record):
     """An entry in some registry. All of a plugin's are withdrawn at once, before its tasks are cancelled."""
 
     scope: Scope
@@ -242,7 +240,7 @@ class Registration:
     gate: Gate | None = None
     """The gate that the plugin keeps by this registration."""
 
-    def __attrs_post_init__(self) -> None:
+    def __post_init__(self) -> None:
         self.scope.admit(self.kind)
         self.scope.registrations[self] = None
         if self.gate:
@@ -264,13 +262,12 @@ class Registration:
         await trio.lowlevel.checkpoint()
 
 
-@attrs.define(eq=False, repr=False, kw_only=True)
-class Provision(Registration):
+class Provision(Registration, kw_only=True):
     """One registration of a service. Its users restart when it goes, even if its provider stays."""
 
     slot: object
     value: object
-    users: dict[Scope, None] = attrs.Factory(dict)
+    users: dict[Scope, None] = {}
 
     async def aclose(self) -> None:
         """Withdraw the service, and wait until its users have let go of it."""

@@ -4,7 +4,6 @@ import base64
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import attrs
 import msgspec
 
 from snaffle.kernel import ConfigError, SnaffleError
@@ -64,16 +63,15 @@ def _part(block: Content) -> dict[str, Any]:
     return {"type": "file", "file": {"filename": block.name, "file_data": url}}
 
 
-@attrs.define
-class Imported:
+class Imported(msgspec.Struct):
     """Chat-completions messages, read as the events of a log. `from_chat` makes one."""
 
-    system: list[str] = attrs.Factory(list)
+    system: list[str] = []
     """The texts of the system and developer messages."""
-    events: list[Message | ToolCalled] = attrs.Factory(list)
-    _open: dict[str, ToolCall] = attrs.Factory(dict)
+    events: list[Message | ToolCalled] = []
+    _open: dict[str, ToolCall] = {}
     """The calls that have no result yet, by the id that the messages give them."""
-    _ids: set[str] = attrs.Factory(set)
+    _ids: set[str] = set()
 
     def add(self, message: ChatMessage) -> None:
         """Read one more message."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import attrs
 import msgspec
 
 from snaffle.kernel import SnaffleError
@@ -48,8 +47,7 @@ class _Envelope(msgspec.Struct):
 _envelope = msgspec.json.Decoder(_Envelope).decode
 
 
-@attrs.frozen
-class Log:
+class Log(msgspec.Struct, frozen=True):
     """As much of a log as can be read."""
 
     events: Sequence[SessionEvent]

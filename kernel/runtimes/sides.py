@@ -11,7 +11,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
-import attrs
+import msgspec
 import outcome
 import trio
 
@@ -230,8 +230,7 @@ def _closed() -> Unloaded:
     return Unloaded("The kernel has been closed.")
 
 
-@attrs.define
-class Runtimes:
+class Runtimes(msgspec.Struct):
     """What the kernels of one `trio.run` share: the way to their asyncio loop, once there is one."""
 
     to_loop: Any = None

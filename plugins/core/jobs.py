@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import attrs
+import msgspec
 import trio
 
 from snaffle.kernel import Context, SnaffleError, Task
@@ -38,10 +39,9 @@ class _Job:
         await self.task.aclose()
 
 
-@attrs.define
-class _Table:
+class _Table(msgspec.Struct):
     numbers: Iterator[int]
-    jobs: dict[str, Job] = attrs.Factory(dict)
+    jobs: dict[str, Job] = {}
 
 
 class TaskJobs:

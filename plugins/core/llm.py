@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Generic, TypeVar
 
 import attrs
+import msgspec
 import trio
 
 from snaffle.kernel import Context, Emit, Handle, Service, SnaffleError, Unloaded
@@ -29,8 +30,7 @@ _RELOADS = 5
 _RELOAD_SECONDS = 30
 
 
-@attrs.frozen(eq=False)
-class _Entry(Generic[T]):
+class _Entry(msgspec.Struct, Generic[T], frozen=True, eq=False):
     value: T
     owner: Context
 

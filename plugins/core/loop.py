@@ -1,6 +1,7 @@
 """The default agent loop: ask the model, run the tools that it calls, and repeat until it answers."""
 
 import attrs
+import msgspec
 
 from snaffle.kernel import Context
 from snaffle.services.loop import Loop, Turn
@@ -14,8 +15,7 @@ class Config:
     """Requests to the model in one turn."""
 
 
-@attrs.frozen
-class ToolLoop:
+class ToolLoop(msgspec.Struct, frozen=True):
     """The default `Loop`."""
 
     max_steps: int

@@ -2,7 +2,7 @@
 
 import contextlib
 
-import attrs
+import msgspec
 
 from snaffle.kernel import Context, SnaffleError
 from snaffle.services.agents import Agent
@@ -15,8 +15,7 @@ from snaffle.services.meter import Meter, Reading
 from snaffle.support.threads import in_thread
 
 
-@attrs.frozen
-class LogMeter:
+class LogMeter(msgspec.Struct, frozen=True):
     """Implements `Meter` from the session's log."""
 
     _ctx: Context

@@ -1,6 +1,7 @@
 """The default `prompt` service: the `system` setting, and then the sections that plugins add."""
 
 import attrs
+import msgspec
 
 from snaffle.kernel import Context, Handle, PluginError, Service
 from snaffle.services.agents import Agent
@@ -16,8 +17,7 @@ class Config:
     system: str = "You are a helpful assistant. Use the tools when they help."
 
 
-@attrs.frozen(eq=False)
-class _Entry:
+class _Entry(msgspec.Struct, frozen=True, eq=False):
     name: str
     text: SectionText
     order: int

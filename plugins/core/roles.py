@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Iterator
 
 import attrs
+import msgspec
 from msgspec.structs import replace
 
 from snaffle.kernel import ConfigError, Context, Handle, suggest
@@ -36,15 +37,14 @@ class _Part:
     """The names of its subagents' own tools. A restriction binds subagents too, so it must allow these."""
 
 
-@attrs.define
-class _Cast:
+class _Cast(msgspec.Struct):
     """The roles that one agent can come to play."""
 
     parts: dict[str, _Part]
     settings: ModelSettings
     budget: Budget | None
     """With `settings`, the agent's in every role."""
-    handles: list[Handle] = attrs.Factory(list)
+    handles: list[Handle] = []
     """The present role's tools and restriction."""
 
 

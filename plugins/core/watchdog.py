@@ -15,6 +15,7 @@ from functools import partial
 from types import FrameType, ModuleType
 
 import attrs
+import msgspec
 import trio
 
 from snaffle.kernel import Context, Plugin
@@ -38,8 +39,7 @@ class Config:
     """Seconds after which the warning is logged at once, as the loop may never be free to deliver it."""
 
 
-@attrs.frozen
-class _Culprit:
+class _Culprit(msgspec.Struct, frozen=True):
     plugin: str
     place: str
 

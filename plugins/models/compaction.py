@@ -69,8 +69,7 @@ class Config:
             raise ValueError("keep must be less than threshold")
 
 
-@attrs.define
-class _Gauge:
+class _Gauge(msgspec.Struct):
     """The tokens in the next request: the model's own latest count, plus an estimate of what came since."""
 
     compacted: int
@@ -89,8 +88,7 @@ class _Gauge:
         return self.tokens
 
 
-@attrs.define
-class _Bill:
+class _Bill(msgspec.Struct):
     """The tokens of compaction's own requests that the log has yet to be told of."""
 
     usage: Usage = Usage()

@@ -5,6 +5,7 @@ polling, which is told from a loop by the waiting between its calls.
 """
 
 import attrs
+import msgspec
 import trio
 
 from snaffle.kernel import Context
@@ -27,11 +28,10 @@ class Config:
     """Seconds with nothing new, after which waiting is no excuse."""
 
 
-@attrs.define
-class _Turn:
-    seen: set[Repeat] = attrs.Factory(set)
+class _Turn(msgspec.Struct):
+    seen: set[Repeat] = set()
     last_news: float = 0
-    counts: Counts = attrs.Factory(Counts)
+    counts: Counts = msgspec.field(default_factory=Counts)
 
 
 def apply(ctx: Context, config: Config) -> None:

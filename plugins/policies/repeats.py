@@ -4,7 +4,6 @@ import collections
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import attrs
 import msgspec
 
 from snaffle.kernel import Context
@@ -27,12 +26,11 @@ def reader(call: Call) -> Agent | None:
     return None if call.parent or (call.background and call.trace.runs) else call.agent
 
 
-@attrs.define
-class Counts:
+class Counts(msgspec.Struct):
     """How often each call has come. It counts once a step, so that a warning is read before the stop."""
 
-    steps: collections.Counter[Repeat] = attrs.Factory(collections.Counter)
-    _this_step: set[Repeat] = attrs.Factory(set)
+    steps: collections.Counter[Repeat] = msgspec.field(default_factory=collections.Counter)
+    _this_step: set[Repeat] = set()
 
     def add(self, repeat: Repeat) -> int:
         """Count a call, and return its count."""

@@ -34,8 +34,7 @@ class Config:
     """Tools that bound their own results, and whose text is of no use with its middle left out."""
 
 
-@attrs.frozen
-class _Part:
+class _Part(msgspec.Struct, frozen=True):
     """Where a piece of a result is in the log, and its length in characters."""
 
     seq: int

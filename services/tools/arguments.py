@@ -8,7 +8,6 @@ import typing
 from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any
 
-import attrs
 import msgspec
 
 from snaffle.services.tools.constraints import PydanticType, is_field_info, parts_of, pydantic_type
@@ -18,8 +17,7 @@ from snaffle.services.tools.stand_ins import REQUIRED, UNSTATED, Field, StandIns
 from snaffle.services.tools.values import stated_default
 
 
-@attrs.frozen
-class _Parameter:
+class _Parameter(msgspec.Struct, frozen=True):
     """A parameter, with what any `pydantic.Field` on it says taken into account."""
 
     name: str

@@ -19,8 +19,7 @@ _LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_
 """The fields of `msgspec.Meta` that constrain a value."""
 
 
-@attrs.frozen
-class PydanticType:
+class PydanticType(msgspec.Struct, frozen=True):
     """A type that pydantic checks."""
 
     adapter: Any

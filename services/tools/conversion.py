@@ -11,7 +11,6 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
-import attrs
 import msgspec
 
 Schema = dict[str, Any]
@@ -30,15 +29,14 @@ _TYPES = {
 }
 
 
-@attrs.frozen
-class Converter:
+class Converter(msgspec.Struct, frozen=True):
     """Converts plain data towards one JSON Schema. What needs no change comes back as the same object.
 
     Converter({"type": "array", "items": {"type": "integer"}})('[1, "2"]')  # [1, 2]
     """
 
     _root: Schema
-    _known: dict[int, list[Schema]] = attrs.field(factory=dict, init=False)
+    _known: dict[int, list[Schema]] = {}
     """The forms of each part of the schema, by that part's `id`."""
 
     def __call__(self, value: Any) -> Any:

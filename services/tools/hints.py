@@ -9,7 +9,7 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Annotated, Any
 
-import attrs
+import msgspec
 
 from snaffle.services.tools.arguments import (
     adds_to_schema,
@@ -33,8 +33,7 @@ _SECTIONS = (
 """What a description leaves out. The parser's own would also lose the notes and warnings that follow."""
 
 
-@attrs.frozen
-class Signature:
+class Signature(msgspec.Struct, frozen=True):
     """What a function says about itself as a tool."""
 
     description: str
@@ -177,8 +176,14 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     if ":" not in text and "---" not in text:  # It has no sections, so the parser need not be imported.
         return text.strip(), {}
     import docstring_parser
+    from docstring_parser import Style
 
-    doc = docstring_parser.parse(text)
+    try:  # Trying every style takes four times as long, and only Google's has none of these marks.
+        doc = docstring_parser.parse(
+            text, Style.AUTO if re.search(r"(?m)---|^ *[:@]", text) else Style.GOOGLE
+        )
+    except docstring_parser.ParseError:
+        return text.strip(), {}
     about = {param.arg_name: param.description for param in doc.params if param.description}
     return (re.sub(_SECTIONS, "", f"{text}\n") if doc.meta else text).strip(), about
 

@@ -48,8 +48,7 @@ UNSTATED = object()
 """The default of a field that may be left out, where there is no value to tell the model of."""
 
 
-@attrs.frozen
-class Field:
+class Field(msgspec.Struct, frozen=True):
     """A parameter of a function, or a field of a record."""
 
     name: str

@@ -46,8 +46,7 @@ class Config:
     """Tools that one search returns."""
 
 
-@attrs.frozen
-class _Split:
+class _Split(msgspec.Struct, frozen=True):
     """An agent's tools, divided into those that are always offered and those that are searched."""
 
     whole: Schemas
@@ -57,13 +56,12 @@ class _Split:
     searched: Schemas = ()
 
 
-@attrs.define
-class _Offer:
+class _Offer(msgspec.Struct):
     """What one agent is offered, and how much of its log that takes into account."""
 
     split: _Split
     tools: Schemas | None = None
-    found: dict[str, None] = attrs.Factory(dict)
+    found: dict[str, None] = {}
     """The names that were found or called, with the most recent last."""
     events_read: int = 0
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
 import attrs
+import msgspec
 import trio
 
 from snaffle.kernel import Context, Plugin, SnaffleError, Unloaded, ungroup
@@ -35,8 +36,7 @@ from snaffle.services.store import StoreError
 T = TypeVar("T")
 
 
-@attrs.frozen
-class _Receipt:
+class _Receipt(msgspec.Struct, frozen=True):
     """Awaiting it waits until the log is on disk. Unlike a coroutine, it need not be awaited."""
 
     _stored: Callable[[], Coroutine[Any, Any, None]]

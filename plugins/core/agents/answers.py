@@ -97,8 +97,7 @@ def _boxed(schema: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", **box, **top}
 
 
-@attrs.frozen
-class AnsweringLoop:
+class AnsweringLoop(msgspec.Struct, frozen=True):
     """A `Loop` that runs another until the model has given a valid answer."""
 
     _loop: Loop
@@ -119,8 +118,7 @@ class AnsweringLoop:
                 return
 
 
-@attrs.define
-class _WatchedTurn:
+class _WatchedTurn(msgspec.Struct):
     """The `Turn` of the wrapped loop. It answers calls of the answer tool, which that loop never sees."""
 
     _turn: Turn

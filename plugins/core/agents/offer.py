@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-import attrs
+import msgspec
 from msgspec.structs import replace
 
 from snaffle.plugins.core.agents.answers import Form
@@ -11,8 +11,7 @@ from snaffle.services.log import Message, PromptSnapshot, Section, ToolResult, T
 from snaffle.services.model_settings import NO_SETTINGS, ModelSettings
 
 
-@attrs.frozen
-class Offer:
+class Offer(msgspec.Struct, frozen=True):
     """One run's additions. The agent's own are read from the log at each step, as a hand-off changes them."""
 
     _history: History

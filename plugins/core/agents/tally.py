@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-import attrs
+import msgspec
 
 from snaffle.kernel import SnaffleError
 from snaffle.services.agents import Reply
@@ -49,8 +49,7 @@ _COUNTED = (
 )
 
 
-@attrs.define
-class Tally:
+class Tally(msgspec.Struct):
     """What the turns that were run for one prompt add up to."""
 
     prompt: tuple[Content, ...]
@@ -62,13 +61,13 @@ class Tally:
     """The seq of the prompt's first `turn/start`."""
     _text: str = ""
     _ended_by_tool: bool = False
-    _spent: list[Spend] = attrs.Factory(list)
+    _spent: list[Spend] = []
     _steps: int = 0
     _turn: int = 0
     _end: TurnEnd = TurnEnd("interrupted")
-    _unfinished: dict[str, ToolCall] = attrs.Factory(dict)
+    _unfinished: dict[str, ToolCall] = {}
     """The calls of the last reply that had no result when the process ended."""
-    _started: set[str] = attrs.Factory(set)
+    _started: set[str] = set()
 
     @classmethod
     def under(cls, key: str | None, prompt: tuple[Content, ...], session: Session) -> "Tally":

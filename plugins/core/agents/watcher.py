@@ -2,21 +2,20 @@
 
 from collections.abc import Awaitable, Callable
 
-import attrs
+import msgspec
 
 from snaffle.services.agents import OnEvent
 from snaffle.services.llm import Chunk
 from snaffle.services.log import SessionEvent
 
 
-@attrs.define(eq=False)
-class Watcher:
+class Watcher(msgspec.Struct, eq=False):
     """Passes on a turn's events. An `on_event` that raises stops the turn, and its error is kept."""
 
     _on_event: OnEvent | None
     _stop: Callable[[], None]
     _pace: Callable[[], Awaitable[None]] | None
-    error: Exception | None = attrs.field(init=False, default=None)
+    error: Exception | None = None
 
     def show(self, event: SessionEvent | Chunk) -> None:
         """Pass on one event."""

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from typing import Literal
 
-import attrs
 import msgspec
 import trio
 
@@ -15,8 +14,7 @@ from snaffle.services.tools import Call
 from snaffle.services.tools.call import BACKGROUND
 
 
-@attrs.define
-class _Place:
+class _Place(msgspec.Struct):
     """How far one call has got, in the log and in the pipeline."""
 
     call: Call

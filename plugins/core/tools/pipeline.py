@@ -38,12 +38,11 @@ class _Stale(Exception):
     """The policies have changed since they allowed the call."""
 
 
-@attrs.define
-class _Permit:
+class _Permit(msgspec.Struct):
     """What the checks before a call leave for its execution."""
 
     parsed: Any
-    approved: list[Ask] = attrs.Factory(list)
+    approved: list[Ask] = []
     stamp: object = None
     """Stands for the policies that allowed it."""
     produced: Outcome | None = None
@@ -53,8 +52,7 @@ class _Permit:
     """Where to log that the call waits for approval, until it is logged as started."""
 
 
-@attrs.frozen
-class Pipeline:
+class Pipeline(msgspec.Struct, frozen=True):
     """Checks a call, runs its tool inside the middleware, and has the outcome reviewed."""
 
     _ctx: Context

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-import attrs
+import msgspec
 
 from snaffle.services.agents import Agent
 from snaffle.services.log import ToolSchema
 from snaffle.services.tools import ToolEntry, ToolRegistry
 
 
-@attrs.frozen(eq=False)
-class Restriction:
+class Restriction(msgspec.Struct, frozen=True, eq=False):
     """The only tools that an agent and its descendants may see, and the plugin that says so."""
 
     agent: Agent

@@ -6,6 +6,7 @@ It wraps each request, so it serves every provider, and the note that it adds to
 import re
 
 import attrs
+import msgspec
 
 from snaffle.kernel import Context, Next
 from snaffle.plugins.models.replies.thinking import LiveText, with_thinking_apart
@@ -33,8 +34,7 @@ class Config:
     retries: int = attrs.field(default=2, validator=attrs.validators.ge(0))
 
 
-@attrs.frozen
-class _Fault:
+class _Fault(msgspec.Struct, frozen=True):
     """Why a reply cannot stand, in words for the user, and the note that tells the model."""
 
     reason: str

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import attrs
+import msgspec
 
 from snaffle.plugins.models.wire.chat_reader import Reader
 from snaffle.plugins.models.wire.http import Endpoint, bearer
@@ -24,18 +24,17 @@ from snaffle.services.llm import Completion, OnChunk, Request
 from snaffle.services.log import ToolSchema
 
 
-@attrs.frozen
-class ChatAdapter:
+class ChatAdapter(msgspec.Struct, frozen=True):
     """The adapter for chat completions."""
 
     endpoint: Endpoint
-    extra: Mapping[str, object] = attrs.field(factory=dict)
+    extra: Mapping[str, object] = {}
     """Fields to add to every request."""
     needs_reasoning: bool = False
     """The server wants `reasoning_content` on every reply in the history, also on another model's."""
     takes_cache_key: bool = False
     """The server is OpenAI's. Others may refuse the field."""
-    renames: Mapping[str, str] = attrs.field(factory=dict)
+    renames: Mapping[str, str] = {}
     """What the server calls a setting, where that is not the usual name."""
     short_ids: bool = False
     """The server takes only call ids of nine letters and digits."""
@@ -117,8 +116,7 @@ def _messages(exchange: Exchange) -> Iterator[dict[str, Any]]:
         yield {"role": "user", "content": content}
 
 
-@attrs.frozen
-class _Dialect:
+class _Dialect(msgspec.Struct, frozen=True):
     """Encodes an exchange for one server. It is a value, so the transcript can tell that it is unchanged."""
 
     needs_reasoning: bool

@@ -4,7 +4,6 @@ import io
 import json
 from typing import Any, Literal, TypeVar
 
-import attrs
 import msgspec
 
 from snaffle.services.content import Reasoning, ReplyBlock, Text, ToolCall, well_formed
@@ -43,8 +42,7 @@ class Wire(msgspec.Struct, gc=False):
     """A piece of a server's JSON. Fields are all optional, as servers send `null` anywhere."""
 
 
-@attrs.define(eq=False)
-class Part:
+class Part(msgspec.Struct, eq=False):
     """One block of a reply, as far as it has come."""
 
     kind: Kind
@@ -55,7 +53,7 @@ class Part:
     """The latest piece written."""
     held: str = ""
     """The first half of a surrogate pair, whose second half may come in the next piece."""
-    buffer: io.StringIO = attrs.field(factory=io.StringIO)
+    buffer: io.StringIO = msgspec.field(default_factory=io.StringIO)
 
     @property
     def text(self) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
-import attrs
 import msgspec
 
 from snaffle.plugins.models.wire.schemas import strict
@@ -23,8 +22,7 @@ _GROUPS = ("reasoning", "text", "output_config")
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
-@attrs.define
-class Exchange:
+class Exchange(msgspec.Struct):
     """One reply and what followed it. The first of a conversation has no reply."""
 
     reply: tuple[ReplyBlock, ...]

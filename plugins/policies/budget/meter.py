@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-import attrs
+import msgspec
 
 from snaffle.services.agents import Agent
 from snaffle.services.budget import Budget
@@ -13,15 +13,14 @@ COUNTED_CALL = "budget/call"
 """The name of the event that counts a tool call, in the log of each agent that has a limit on them."""
 
 
-@attrs.define
-class Account:
+class Account(msgspec.Struct):
     """What has been spent by a whole session, or for one prompt."""
 
     tokens: int = 0
     cost: float = 0.0
-    unpriced: list[Spend] = attrs.Factory(list)
+    unpriced: list[Spend] = []
     """The requests that `cost` leaves out. They are priced only under a limit on cost."""
-    calls: set[str] = attrs.Factory(set)
+    calls: set[str] = set()
     refused: bool = False
     """A call has been refused in this turn, for being one too many."""
 

@@ -15,7 +15,7 @@ P = ParamSpec("P")
 
 if TYPE_CHECKING:
 
-    class _Kernel(Proxy, core.Kernel): ...
+    class _Kernel(Proxy, core.Kernel): ...  # type: ignore[misc]
 else:
     _Kernel = ContextProxy
 
