@@ -50,9 +50,11 @@ def covering(path: Path, places: Iterable[Path], workspace: Path) -> Path | None
 
     One with the workspace below it does not cover the workspace. Case is ignored, as on macOS.
     """
-    inside, folded = path.is_relative_to(workspace), Path(str(path).casefold())
+    folded = f"{path}/".casefold()
     for place in places:
-        if folded.is_relative_to(str(place).casefold()) and not (inside and place in workspace.parents):
+        if folded.startswith(str(place).casefold().rstrip("/") + "/") and not (
+            place in workspace.parents and path.is_relative_to(workspace)
+        ):
             return place
     return None
 

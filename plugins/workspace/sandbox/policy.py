@@ -15,7 +15,7 @@ from snaffle.kernel import Context, Handle, Service
 from snaffle.kernel.tree import Tree
 from snaffle.plugins.workspace.sandbox import checkouts, path_rules, places
 from snaffle.plugins.workspace.sandbox.nested import Inspection
-from snaffle.plugins.workspace.sandbox.repositories import Repositories, Scan
+from snaffle.plugins.workspace.sandbox.repositories import Layout, Repositories, Scan
 from snaffle.services.agents import Agent
 from snaffle.services.fs import Fs
 from snaffle.services.host import Host, Notice, RunsOutside
@@ -341,7 +341,8 @@ class Policy(Service):
     async def _judge_write(self, call: Call, workspace: Path, path: Path) -> Ask | Deny | None:
         if self.mode(call.agent) == "read-only":
             return Deny(f"The mode is read-only, so {path} cannot be changed.")
-        protected = [each.path for each in (await self._guard(workspace)).protected]
+        *_, named = await self._survey(workspace)
+        protected = [self._fs.resolve(each.path, workspace) for each in named]
         home = self._fs.resolve("~", workspace)
         if path.is_relative_to(home) and (names := path.relative_to(home).parts) and names[0].startswith("."):
             protected += {home / names[0]} - {workspace}  # It need not exist yet.
@@ -351,8 +352,8 @@ class Policy(Service):
             return _outside(workspace, path, f"changing {path}")
         return None
 
-    async def _guard(self, workspace: Path) -> _Guard:
-        judged = {} if self._running else self._judged
+    async def _survey(self, workspace: Path) -> tuple[Scan, Layout, set[Protected]]:
+        """Return the workspace's repositories, and all that is protected, by the paths that name it."""
         scan = await self._repositories.scan(workspace)
         layout = await self._repositories.layout(workspace, scan.markers, self._made)
         self._own.emit(outside := RunsOutside(list(self._tree.files() if self._tree else ())))
@@ -362,6 +363,11 @@ class Policy(Service):
             *await places.dotfiles(self._fs, workspace),
             *layout.protected,
         }
+        return scan, layout, named
+
+    async def _guard(self, workspace: Path) -> _Guard:
+        judged = {} if self._running else self._judged
+        scan, layout, named = await self._survey(workspace)
         protected = {attrs.evolve(each, path=self._fs.resolve(each.path, workspace)) for each in named}
         paths = (*self._secrets, *(str(each.path) for each in named))
         links = {link for path in paths for link in self._fs.links(path, workspace)}

@@ -1,9 +1,11 @@
 """Runs one process, passes its output on, and leaves nothing of it behind."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -16,6 +18,8 @@ from snaffle.support.threads import in_thread
 
 LINGER = 5
 """Seconds to wait for the pipes to close, in case something that could not be killed holds them."""
+_PIPE, _WIDE_PIPE = 2**16, 2**20
+"""Bytes that a pipe holds at first, and once a command has filled it. Each piece costs time to pass on."""
 
 
 async def run(
@@ -59,7 +63,12 @@ async def run(
 
     async def relay(descriptor: int, sink: Sink) -> None:
         async with trio.lowlevel.FdStream(os.dup(descriptor)) as pipe:
-            async for chunk in pipe:
+            size = _PIPE
+            while chunk := await pipe.receive_some(size):
+                if len(chunk) == size == _PIPE and sys.platform == "linux":
+                    size = _WIDE_PIPE
+                    with contextlib.suppress(OSError):  # The user's allowance for pipes is used up.
+                        fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, size)
                 try:
                     sink(bytes(chunk))
                 except Exception as error:

@@ -39,8 +39,8 @@ class CodeFilter:
     def feed(self, text: str) -> str:
         """Return the next piece without its codes. A code that is cut off waits for the next piece."""
         text, self._held = self._held + text, ""
-        if "\x1b" not in text:
-            return text.replace("\x07", "")
+        if "\x1b" not in text and "\x07" not in text:
+            return text
         if unfinished := _UNFINISHED.search(text, max(len(text) - WIDTH, 0)):
             text, self._held = text[: unfinished.start()], unfinished[0]
         return _CODE.sub("", text)
@@ -63,7 +63,9 @@ class Screen:
 
     def feed(self, text: str) -> str:
         """Take more output, and return the text that nothing can change any more."""
-        text, self._cut = (self._cut + text).replace("\r\n", "\n"), ""
+        text, self._cut = self._cut + text, ""
+        if "\r" in text:  # One character is found many times faster than two.
+            text = text.replace("\r\n", "\n")
         start = 0
         if "\r" in text or "\x1b" in text or "\x08" in text:
             if unfinished := _UNFINISHED.search(text, max(len(text) - 16, 0)):
