@@ -1,11 +1,12 @@
 """Turns what a server sent into text for a model."""
 
-import contextlib
 import re
-from urllib.parse import urljoin
 
-from bs4 import BeautifulSoup, UnicodeDammit
-from markdownify import MarkdownConverter
+import html_to_markdown
+from bs4 import UnicodeDammit
+
+from snaffle.services.content import well_formed
+from snaffle.services.tools import ToolError
 
 _HTML = ("text/html", "application/xhtml+xml")
 _TEXT = re.compile(r"text/.*|.*[/+-](json|ndjson|xml|yaml|toml|javascript|sh)")
@@ -26,26 +27,17 @@ def to_text(body: bytes, kind: str, charset: str | None, url: str) -> str | None
 
 
 def _markdown(html: str, url: str) -> str:
-    # The wrapper keeps Beautiful Soup from warning about a page that looks like a URL or like XML.
-    page = BeautifulSoup(f"<div>{html}", "html.parser")
-    for tag in page.find_all(_UNSEEN):
-        tag.clear()
-    if base := page.find("base", href=True):
-        url = _absolute(url, str(base["href"])) or url
-    for name, attribute in (("a", "href"), ("img", "src")):
-        for tag in page.find_all(name):
-            if tag.has_attr(attribute):
-                tag[attribute] = _absolute(url, str(tag[attribute]))
-    converter = MarkdownConverter(heading_style="atx", bullets="-", escape_underscores=False)
+    options = html_to_markdown.ConversionOptions(
+        base_url=url,
+        bullets="-",
+        compact_tables=True,
+        exclude_selectors=_UNSEEN,
+        extract_metadata=False,
+        hidden_content="reachable",  # Such as the other tabs of an example.
+        inline_data_media="alt_text_only",
+        preprocessing=html_to_markdown.PreprocessingOptions(enabled=False),  # It would guess what matters.
+    )
     try:
-        return converter.convert_soup(page).strip()
-    except RecursionError:  # Tags that are never closed nest without end.
-        return page.get_text("\n", strip=True)
-
-
-def _absolute(base: str, link: str) -> str:
-    """Return a link that can be fetched as it stands. Inline data and scripts are dropped."""
-    with contextlib.suppress(ValueError):
-        if (joined := urljoin(base, link.strip())).startswith(("http:", "https:", "mailto:")):
-            return joined
-    return ""
+        return (html_to_markdown.convert(well_formed(html), options).content or "").strip()
+    except html_to_markdown.ConversionError as error:
+        raise ToolError(f"{url} cannot be read as a page. {error}") from None
