@@ -7,6 +7,8 @@ the offer: every tool that the agent can see may still be called, and each call 
 from __future__ import annotations
 
 import collections
+import functools
+import itertools
 import weakref
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -17,7 +19,7 @@ import msgspec
 
 from snaffle.kernel import Context
 from snaffle.services.agents import Agent, AgentOpened
-from snaffle.services.log import PluginEvent, ToolResult, ToolSchema
+from snaffle.services.log import PluginEvent, StepStart, ToolResult, ToolSchema
 from snaffle.services.tools import Call, ToolEntry, ToolRegistry, Tools, tool
 from snaffle.support.threads import in_thread
 
@@ -29,6 +31,8 @@ MAX_OWN = 32
 """An agent's own tools stay on offer if it has no more than these."""
 _MAX_SOURCES = 12
 _INDEXES = 8
+_WRAPPING = 80
+"""Bytes that a request adds around a tool's name, description and parameters."""
 
 Schemas = tuple[ToolSchema, ...]
 
@@ -44,6 +48,8 @@ class Config:
     """Names of tools that stay on offer. They may have `*` in them."""
     results: int = attrs.field(default=5, validator=attrs.validators.ge(1))
     """Tools that one search returns."""
+    found_bytes: int = attrs.field(default=3500, validator=attrs.validators.ge(1))
+    """For the schemas that searches add. Over it, earlier finds that were never called make room."""
 
 
 class _Split(msgspec.Struct, frozen=True):
@@ -55,6 +61,10 @@ class _Split(msgspec.Struct, frozen=True):
     kept: Schemas
     searched: Schemas = ()
 
+    @functools.cached_property
+    def by_name(self) -> dict[str, ToolSchema]:
+        return {each.name: each for each in self.searched}
+
 
 class _Offer(msgspec.Struct):
     """What one agent is offered, and how much of its log that takes into account."""
@@ -63,6 +73,9 @@ class _Offer(msgspec.Struct):
     tools: Schemas | None = None
     found: dict[str, None] = {}
     """The names that were found or called, with the most recent last."""
+    called: set[str] = attrs.Factory(set)
+    fresh: set[str] = attrs.Factory(set)
+    """The names that the latest step found."""
     events_read: int = 0
 
 
@@ -88,17 +101,21 @@ class ToolSearch:
         split = offer.split
         if not split.searched:
             return split.kept
-        for event in agent.session.events.select(PluginEvent, ToolResult, after=offer.events_read):
-            if type(event) is PluginEvent and event.name == FOUND:
+        for event in agent.session.events.select(StepStart, PluginEvent, ToolResult, after=offer.events_read):
+            if type(event) is StepStart:
+                offer.fresh.clear()
+            elif type(event) is PluginEvent and event.name == FOUND:
+                offer.fresh.update(event.data)
                 self._remember(offer, reversed(event.data))
+                self._make_room(offer)
             elif type(event) is ToolResult:
+                offer.called.add(event.name)
                 self._remember(offer, [event.name])
         offer.events_read = len(agent.session.events)
         self._remember(offer, _forced(agent))
         if offer.tools is None:
-            by_name = {each.name: each for each in split.searched}
             room = max(split.limit - len(split.kept), self._config.results)
-            found = [by_name[name] for name in offer.found if name in by_name][-room:]
+            found = [split.by_name[name] for name in offer.found if name in split.by_name][-room:]
             offer.tools = tuple(sorted([*split.kept, *found], key=lambda each: each.name))
         return offer.tools
 
@@ -117,8 +134,23 @@ class ToolSearch:
         if not (found := await in_thread(index.search, query, self._config.results)):
             some = searched[:: len(searched) // 3 + 1]
             return f"No tool matches. Try other words, in the language of tools such as these:\n{_list(some)}"
-        agent.session.append(PluginEvent(FOUND, [each.name for each in found]), self._ctx.name)
-        return f"You can now call these tools. If none fits, search with other words.\n{_list(found)}"
+        totals = itertools.accumulate(map(_size, found))
+        count = max(sum(total <= self._config.found_bytes for total in totals), 1)
+        agent.session.append(PluginEvent(FOUND, [each.name for each in found[:count]]), self._ctx.name)
+        said = f"You can now call these tools. If none fits, search with other words.\n{_list(found[:count])}"
+        if rest := found[count:]:
+            said += f"\nTo call one of these, first search for its name.\n{_list(rest)}"
+        return said
+
+    def _make_room(self, offer: _Offer) -> None:
+        """Take the oldest finds off the offer, but for those that the model has called or just been given."""
+        known = offer.split.by_name
+        sizes = {name: _size(known[name]) for name in offer.found if name in known}
+        excess = sum(sizes.values()) - self._config.found_bytes
+        for name, size in sizes.items():
+            if excess > 0 and name not in offer.called and name not in offer.fresh:
+                del offer.found[name]
+                excess, offer.tools = excess - size, None
 
     def _remember(self, offer: _Offer, names: Iterable[str]) -> None:
         for name in names:
@@ -191,6 +223,10 @@ def _sources(searched: Schemas) -> str:
     counts = collections.Counter(each.owner[:40] for each in searched)
     named = ", ".join(f"{owner} ({count})" for owner, count in counts.most_common(_MAX_SOURCES))
     return f"There are {len(searched)} more, from {named}{' and others' * (len(counts) > _MAX_SOURCES)}."
+
+
+def _size(schema: ToolSchema) -> int:
+    return len(msgspec.json.encode([schema.name, schema.description, schema.parameters])) + _WRAPPING
 
 
 def _list(found: Iterable[ToolSchema]) -> str:

@@ -112,6 +112,19 @@ async def test_the_oldest_finds_make_room_at_the_limit():
         ]
 
 
+async def test_finds_keep_within_their_bytes_and_called_tools_stay():
+    large = [made(f"large_{n}", f"Sends parcel{n} by post. {'Really. ' * 170}") for n in range(5)]
+    async with open_rig(*many(200), *large) as rig:
+        [result] = await rig.turn(call("tool_search", query="post"))
+        assert offers(rig.model)[-1] == ["large_0", "large_1", "tool_search"]
+        assert "first search for its name.\nlarge_2: " in text(result)
+        await rig.turn(call("large_1"))
+        await rig.turn(call("tool_search", query="large_2"))
+        assert offers(rig.model)[-1] == ["large_1", "large_2", "tool_search"]
+        await rig.turn([call("tool_search", query="large_3"), call("tool_search", query="large_4")])
+        assert offers(rig.model)[-1] == ["large_1", "large_3", "large_4", "tool_search"]
+
+
 async def test_a_typed_answer_counts_as_a_tool():
     async with open_rig(*many(128)) as rig:
         rig.model.script[:] = [call("final_answer", value=1), "Done."]
