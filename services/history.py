@@ -7,7 +7,7 @@ import msgspec
 
 from snaffle.kernel import SnaffleError
 from snaffle.services.content import Text, ToolCall, text_of
-from snaffle.services.events import Events
+from snaffle.services.events import E, Events
 from snaffle.services.llm import Request
 from snaffle.services.log import (
     AgentSetup,
@@ -257,16 +257,16 @@ class History:
         return self.messages[:]
 
 
-def standing(log: Events, *types: type[SessionEvent]) -> Iterator[SessionEvent]:
-    """Yield the events of these classes that no undo has taken back, the latest first."""
-    before = len(log) + 1
-    for event in log.select(Rewound, *types, reverse=True):
-        if event.seq >= before:
-            continue
-        if isinstance(event, Rewound):
-            before = event.before
-        else:
-            yield event
+def standing(log: Events, events: Iterable[E]) -> Iterator[E]:
+    """Yield those of a log's `events` that no undo has taken back.
+
+    latest = next(standing(log, log.select(UserMessage, reverse=True)))
+    """
+    undone: list[range] = []
+    for rewind in log.select(Rewound, reverse=True):
+        if not (undone and rewind.seq in undone[-1]):  # A redo takes back an undo.
+            undone.append(range(rewind.before, rewind.seq + 1))
+    return (event for event in events if not any(event.seq in span for span in undone))
 
 
 def is_summary(message: Message) -> bool:

@@ -137,9 +137,17 @@ def _list(path: Path) -> Sequence[Entry]:
     with opened(path) as handle:
         folder = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle)
     try:
-        return [Entry(name, kind) for name in sorted(os.listdir(folder)) if (kind := _kind_in(folder, name))]
+        with os.scandir(folder) as entries:
+            return [Entry(each.name, _kind_of(each)) for each in sorted(entries, key=lambda each: each.name)]
     finally:
         os.close(folder)
+
+
+def _kind_of(entry: os.DirEntry[str]) -> Kind:
+    """A listing has the kinds in it, so this asks the system nothing more."""
+    if entry.is_symlink():
+        return "link"
+    return "file" if entry.is_file() else "folder" if entry.is_dir() else "special"
 
 
 def _survey(top: Path, names: frozenset[str], earlier: dict[str, _Listing]) -> dict[str, _Listing]:

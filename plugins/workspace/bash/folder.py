@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from snaffle.services.agents import Agent
+from snaffle.services.history import standing
 from snaffle.services.log import PluginEvent
 
 _EVENT = "bash/folder"
@@ -20,8 +21,10 @@ _RUN = '_command=$1; shift; eval -- "$_command"'
 
 def kept(agent: Agent | None) -> str:
     """Return an agent's folder. It is relative if it is in the workspace, and empty for the workspace."""
-    events = agent.session.events.named(_EVENT, reverse=True) if agent else ()
-    return next((str(each.data) for each in events), "")
+    if not agent:
+        return ""
+    log = agent.session.events
+    return next((str(each.data) for each in standing(log, log.named(_EVENT, reverse=True))), "")
 
 
 def keep(agent: Agent, folder: str) -> None:

@@ -29,6 +29,8 @@ def restore(workspace: Path, changes: Sequence[Change], contents: Mapping[str, b
                 for folder, permissions in zip(folders_of(change.path), change.folders, strict=True):
                     _make_folder(workspace / folder, permissions)
                 _write(file, before.mode, _permissions(before, change.after, now), contents[before.blob])
+            elif change.in_bare_folder:
+                file.unlink()
             else:
                 _delete(file, workspace)
         except OSError as error:

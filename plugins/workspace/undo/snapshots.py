@@ -8,6 +8,7 @@ import stat
 import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import attrs
 
@@ -44,6 +45,19 @@ class Change:
     after: Version | None
     folders: tuple[int, ...]
     """The permissions that the folders which lead to it had before, from the top down."""
+    in_bare_folder: bool
+    """It is below a folder that was there before, though that snapshot has no file in it."""
+
+
+class _Notes(NamedTuple):
+    """What git does not store. A snapshot has it as its commit's message."""
+
+    left: dict[str, str]
+    """By path, why it was left out."""
+    unusual: dict[str, int]
+    """By path, the permissions that are not the usual."""
+    bare: list[str]
+    """The outermost folders that have no file in the snapshot."""
 
 
 @attrs.frozen
@@ -78,10 +92,7 @@ class Snapshots:
         return self._attributes.stat().st_mode & 0o666
 
     async def take(self, ref: str, hidden: Sequence[Path], closing: Closing | None = None) -> None:
-        """Store the workspace under `ref`.
-
-        The commit's message holds what was left out and why, and the permissions that are not the usual.
-        """
+        """Store the workspace under `ref`, without what is `hidden`."""
         if not self.exists:
             await self._git("init", "--quiet", "--bare", "--template=")
             self._attributes.parent.mkdir(exist_ok=True)
@@ -116,13 +127,16 @@ class Snapshots:
         folders = _split(await self._git("ls-tree", "-r", "-d", "-z", "--name-only", tree))
         record, touched = self.store.permissions, [*states, *wanted, *folders]
         unusual = await in_thread(find_unusual, record, self._workspace, self._usual, touched, started)
-        commit = await self._git("commit-tree", tree, given=json.dumps([left, unusual]).encode())
+        untracked = await self._list("--others", "--exclude-standard", "--directory", *visible)
+        notes = _Notes(left, unusual, [path[:-1] for path in untracked if path.endswith("/")])
+        commit = await self._git("commit-tree", tree, given=json.dumps(notes).encode())
         await self._git("update-ref", ref, commit.decode().strip())
 
     async def compare(self, before: str, after: str) -> tuple[list[Change], dict[str, str]]:
         """Return what changed between two snapshots, and by path why the rest is not covered."""
-        (left, was), (also_left, now) = await self._notes(before), await self._notes(after)
-        left, usual = left | also_left, self._usual
+        first, last = await self._notes(before), await self._notes(after)
+        left, was, now = first.left | last.left, first.unusual, last.unusual
+        usual, bare = self._usual, set(first.bare)
         fields = _split(await self._git("diff-tree", "-r", "-z", before, after))
         sides = {path: line[1:].split()[:4] for line, path in zip(fields[::2], fields[1::2], strict=True)}
         if others := {path for path, _ in was.items() ^ now.items()} - sides.keys():  # As after a `chmod`.
@@ -141,6 +155,7 @@ class Snapshots:
                 version(path, old_mode, old, was),
                 version(path, new_mode, new, now),
                 tuple(permissions_of(folder, was, usual, program=True) for folder in folders_of(path)),
+                not bare.isdisjoint(folders_of(path)),
             )
             for path, (old_mode, new_mode, old, new) in sides.items()
             if not _left_as(path, left)
@@ -187,10 +202,8 @@ class Snapshots:
             else:
                 return await self.store.remove()
 
-    async def _notes(self, ref: str) -> tuple[dict[str, str], dict[str, int]]:
-        """Return what `take` wrote in the commit's message."""
-        left, unusual = json.loads((await self._git("cat-file", "commit", ref)).partition(b"\n\n")[2])
-        return left, unusual
+    async def _notes(self, ref: str) -> _Notes:
+        return _Notes(*json.loads((await self._git("cat-file", "commit", ref)).partition(b"\n\n")[2]))
 
     async def _new_files(self, visible: Sequence[str]) -> list[str]:
         """Git lists a nested repository as one folder, unless the index has a file in it. So it gets one."""

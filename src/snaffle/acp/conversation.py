@@ -7,7 +7,7 @@ import trio
 
 from snaffle.acp import updates
 from snaffle.acp.updates import Update
-from snaffle.harness import Harness
+from snaffle.harness import Harness, reopened
 from snaffle.kernel import Context, SnaffleError
 from snaffle.services.agents import Agent, Streamed
 from snaffle.services.approval import Answer, ApprovalRequest
@@ -54,7 +54,7 @@ class Conversation:
     async def open(self, session: str | None) -> None:
         """Start a session, or load one and tell the editor its history."""
         self.agent = await self._harness.agent(session=session)
-        for event in reversed([*standing(self.agent.session.events, *updates.SHOWN)]):
+        for event in standing(log := self.agent.session.events, log):
             for update in updates.messages(event):
                 self._send(update)
             self._show_calls(event)
@@ -72,7 +72,7 @@ class Conversation:
 
     async def prompt(self, content: Sequence[Content]) -> str:
         """Run a turn or a slash command, and return the protocol's stop reason."""
-        await self._reopen()
+        self.agent = await reopened(self._harness, self.agent)
         try:
             first, commands = text_of(content[:1]), self._harness.kernel.find(Commands)
             if commands and is_command(first):
@@ -111,15 +111,8 @@ class Conversation:
 
     async def set_mode(self, name: str) -> None:
         """Change the mode, also in the middle of a turn."""
-        await self._reopen()
+        self.agent = await reopened(self._harness, self.agent)
         await self._harness.kernel.get(Modes).set(self.agent, name)
-
-    async def _reopen(self) -> None:
-        """An agent ends when a service that it rests on is reloaded. Its session goes on."""
-        await self._harness.tree.settled()
-        if (old := self.agent).ctx.closed:
-            await old.aclose()
-            self.agent = await self._harness.agent(session=old.id, create=True, model=old.model)
 
     def _show_calls(self, event: SessionEvent) -> None:
         for update in updates.calls(event, self.agent.workspace):

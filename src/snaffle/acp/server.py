@@ -16,7 +16,7 @@ from acp.connection import StreamDirection, StreamEvent
 from snaffle import aio
 from snaffle.acp.conversation import Conversation
 from snaffle.acp.prompts import mcp_rows, read_prompt
-from snaffle.acp.updates import Update
+from snaffle.acp.updates import Update, joined
 from snaffle.harness import Harness
 from snaffle.services.store import NoSession
 from snaffle.support.tracebacks import describe
@@ -70,17 +70,24 @@ class Session:
         self._loop.call_soon_threadsafe(self._outbox.put_nowait, update)
 
     async def _pass_on(self) -> None:
+        outbox = self._outbox
         while True:
-            update = await self._outbox.get()
+            waiting = [await outbox.get(), *(outbox.get_nowait() for _ in range(outbox.qsize()))]
             try:
-                checked = schema.SessionNotification.model_validate({"sessionId": self.id, "update": update})
-                await self._editor.session_update(self.id, checked.update)
-            except ConnectionError:
-                pass  # The editor has gone, and the server is about to end.
-            except ValueError:
-                logging.getLogger("snaffle").exception("An update could not be sent to the editor.")
+                for update in joined(waiting):
+                    await self._tell(update)
             finally:
-                self._outbox.task_done()
+                for _ in waiting:
+                    outbox.task_done()
+
+    async def _tell(self, update: Update) -> None:
+        try:
+            checked = schema.SessionNotification.model_validate({"sessionId": self.id, "update": update})
+            await self._editor.session_update(self.id, checked.update)
+        except ConnectionError:
+            pass  # The editor has gone, and the server is about to end.
+        except ValueError:
+            logging.getLogger("snaffle").exception("An update could not be sent to the editor.")
 
     async def _choose(self, call: Update, options: list[dict[str, str]]) -> str | None:
         await self._outbox.join()

@@ -1,8 +1,9 @@
 """Translates a session's events and cards into the updates that an editor shows."""
 
 import base64
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,6 @@ from snaffle.services.log import (
 Update = dict[str, Any]
 """As it goes over the wire. The SDK checks it on the way out."""
 
-SHOWN = (UserMessage, AssistantMessage, ToolCalled, ToolStarted, ToolResult)
-"""The events that an editor is told of."""
-
 _KINDS = {"web_fetch": "fetch", "todo_write": "think", "propose_plan": "switch_mode", "read": "read"}
 _HUNK = re.compile(r"^@@ -(\d+),\d+ \+(\d+),\d+ @@\n", re.MULTILINE)
 
@@ -33,6 +31,20 @@ _HUNK = re.compile(r"^@@ -(\d+),\d+ \+(\d+),\d+ @@\n", re.MULTILINE)
 def chunk(kind: str, text: str) -> Update:
     """Return more of a `user_message`, an `agent_message` or an `agent_thought`."""
     return {"sessionUpdate": f"{kind}_chunk", "content": {"type": "text", "text": text}}
+
+
+def joined(waiting: Iterable[Update]) -> Iterator[Update]:
+    """Yield the updates with each run of the agent's text as one, so that a burst is sent quickly."""
+
+    def kind_of_text(update: Update) -> str | None:
+        kind: str = update["sessionUpdate"].removesuffix("_chunk")
+        return kind if kind.startswith("agent_") and update["content"]["type"] == "text" else None
+
+    for kind, run in itertools.groupby(waiting, kind_of_text):
+        if kind:
+            yield chunk(kind, "".join(each["content"]["text"] for each in run))
+        else:
+            yield from run
 
 
 def call_id(session: str, call: str) -> str:

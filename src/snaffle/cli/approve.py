@@ -15,7 +15,7 @@ from snaffle.cli.cards import block, draw, headline
 from snaffle.cli.terminal import results
 from snaffle.kernel import Context
 from snaffle.services.approval import Answer, ApprovalRequest
-from snaffle.services.cards import Card, DiffCard, TerminalCard
+from snaffle.services.cards import Card, DiffCard, GenericCard, TerminalCard
 from snaffle.services.control import clean
 from snaffle.services.questions import Question
 from snaffle.services.tools import Call
@@ -114,9 +114,10 @@ def question(request: ApprovalRequest) -> str:
 def what_it_does(card: Card | None, arguments: str) -> list[str]:
     """Return the lines that show a call: its card, and its arguments unless the card says all."""
     lines = block(headline(card)) + draw(card) if card else []
-    return (
-        lines if isinstance(card, TerminalCard | DiffCard) else lines + block(msgspec.json.format(arguments))
+    says_all = isinstance(card, TerminalCard | DiffCard) or (
+        isinstance(card, GenericCard) and [*msgspec.json.decode(arguments).values()] == [card.body]
     )
+    return lines if says_all else lines + block(msgspec.json.format(arguments))
 
 
 def _on_one_line(text: str) -> str:

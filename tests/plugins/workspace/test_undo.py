@@ -271,3 +271,17 @@ async def test_many_files_are_packed_and_still_come_back_and_go_with_their_sessi
         await harness.kernel.get(Sessions).delete(second.agent.id)
     assert b"PRIVATE" not in stored(work)
     assert b"kept" in stored(work)
+
+
+async def test_a_folder_that_was_empty_stays_and_the_shell_goes_back_with_the_turn(work):
+    (work / "empty/inner").mkdir(parents=True)
+    async with chat_in(work) as chat:
+        await chat.runs("mkdir new; touch new/a empty/inner/b; cd empty")
+        await chat.types("/undo")
+        assert sorted(str(path.relative_to(work)) for path in work.rglob("*")) == [
+            "a",
+            "empty",
+            "empty/inner",
+        ]
+        await chat.runs("touch here")
+    assert (work / "here").exists()

@@ -9,7 +9,7 @@ from snaffle.cli.chat.own_command import run_own_command
 from snaffle.cli.progress import describe_pending, show_ending
 from snaffle.cli.runner import complain
 from snaffle.cli.terminal import one_line, say
-from snaffle.harness import Harness
+from snaffle.harness import Harness, reopened
 from snaffle.kernel import Context, SnaffleError
 from snaffle.services.agents import Agent, Reply, Streamed
 from snaffle.services.approval import Answer
@@ -17,7 +17,7 @@ from snaffle.services.commands import Commands, is_command
 from snaffle.services.content import Text, text_of
 from snaffle.services.control import clean
 from snaffle.services.history import standing
-from snaffle.services.jobs import JobEnded
+from snaffle.services.jobs import JobEnded, Jobs
 from snaffle.services.llm import Chunk, TextDelta
 from snaffle.services.log import AssistantMessage, SessionEvent, ToolCalled, ToolResult, UserMessage
 from snaffle.services.mentions import Expanded, Mentions
@@ -132,8 +132,9 @@ class Conversation:
 
     def recall(self) -> None:
         """Show the end of a resumed session, and any messages that were left waiting in it."""
-        latest = standing(self.agent.session.events, UserMessage, AssistantMessage, ToolCalled, ToolResult)
-        events = list(islice(latest, RECALLED + 1))
+        log = self.agent.session.events
+        latest = log.select(UserMessage, AssistantMessage, ToolCalled, ToolResult, reverse=True)
+        events = list(islice(standing(log, latest), RECALLED + 1))
         if len(events) > RECALLED:
             say(f"… `snaffle sessions show {self.agent.id}` has what came before.", dim=True)
         for event in reversed(events[:RECALLED]):
@@ -172,7 +173,7 @@ class Conversation:
         """Say whether it went well. If not, the user has been told why."""
         try:
             if not self.agent.busy:
-                await self._reopen()
+                self.agent = await reopened(self.harness, self.agent, max_steps=self._max_steps)
             if self.is_message(line):
                 return await self._send(line)
             if not is_command(line):
@@ -199,6 +200,9 @@ class Conversation:
 
     async def _switch(self, agent: Agent) -> None:
         old, self.agent = self.agent, agent
+        jobs = self.harness.kernel.find(Jobs)
+        if running := [job.id for job in (jobs.of(old) if jobs else ()) if job.state == "running"]:
+            say(f"Stopped {', '.join(running)}, of the session that you left.", fg="yellow")
         await old.aclose()
 
     async def _pick_session(self) -> str | None:
@@ -217,15 +221,6 @@ class Conversation:
         answers = {call.call_id: answer for call in self.agent.session.history.pending[:1]}
         self._ending(await self.agent.resume(answers))
         return ""
-
-    async def _reopen(self) -> None:
-        """An agent ends when a service that it rests on is reloaded. Its session goes on."""
-        await self.harness.tree.settled()
-        if (old := self.agent).ctx.closed:
-            await old.aclose()
-            self.agent = await self.harness.agent(
-                session=old.id, create=True, model=old.model, max_steps=self._max_steps
-            )
 
     def _ending(self, reply: Reply) -> bool:
         if self._broken:

@@ -20,6 +20,7 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, has_completions, is_searching
 from prompt_toolkit.formatted_text import ANSI, AnyFormattedText, StyleAndTextTuples, to_formatted_text
 from prompt_toolkit.history import History
+from prompt_toolkit.input.vt100 import Vt100Input
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout import BufferControl, FormattedTextControl, HSplit, Layout, Window
 from prompt_toolkit.layout.containers import AnyContainer, ConditionalContainer
@@ -27,7 +28,7 @@ from prompt_toolkit.layout.menus import CompletionsMenu
 from prompt_toolkit.layout.processors import AfterInput, BeforeInput, ConditionalProcessor
 from prompt_toolkit.widgets import SearchToolbar
 
-from snaffle.cli.chat.stand_in import FrameOutput, StandIn
+from snaffle.cli.chat.stand_in import FrameOutput, StandIn, WholePastes
 from snaffle.cli.runner import PATIENCE
 from snaffle.cli.terminal import one_line, say, say_styled
 from snaffle.kernel import ungroup
@@ -90,9 +91,12 @@ class Editor:
             tempfile_suffix=".md",
         )
         output = FrameOutput(sys.stdout, _size, os.environ.get("TERM"))
+        keyboard = Vt100Input(sys.stdin)
+        keyboard.stdin_reader = WholePastes(keyboard.fileno(), sys.stdin.encoding)
         self._app: Application[None] = Application(
             self._layout(),
             key_bindings=self._keys(),
+            input=keyboard,
             output=output,
             erase_when_done=True,
             min_redraw_interval=0.02,

@@ -1,6 +1,7 @@
 """`!command`: the user runs a command of their own, and the model is told what it printed."""
 
 import codecs
+from collections import deque
 
 from snaffle.cli.terminal import say
 from snaffle.kernel import Kernel, SnaffleError
@@ -11,6 +12,8 @@ from snaffle.support.screen import CodeFilter, as_shown
 
 MAX_TOLD = 20_000
 """Characters at the end of the output that the model gets."""
+MAX_SHOWN = 1_000_000
+"""Characters that are shown as they come. More could pile up faster than a terminal draws them."""
 
 
 async def run_own_command(kernel: Kernel, agent: Agent, command: str) -> None:
@@ -23,14 +26,21 @@ async def run_own_command(kernel: Kernel, agent: Agent, command: str) -> None:
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     codes, masker = CodeFilter(), credentials.mask_stream()
     unfinished = told = ""
+    printed, unshown = 0, deque[str](maxlen=2)
 
     def show(text: str, *, last: bool = False) -> None:
-        nonlocal unfinished, told
+        nonlocal unfinished, told, printed
         text = unfinished + text
         end = len(text) if last or len(text) > MAX_TOLD else text.rfind("\n") + 1
         unfinished = text[end:]
         if end:
-            say(lines := credentials.mask(as_shown(text[:end])).removesuffix("\n"))
+            lines = credentials.mask(as_shown(text[:end])).removesuffix("\n")
+            if printed <= MAX_SHOWN:
+                say(lines)
+                if (printed := printed + end) > MAX_SHOWN:
+                    say("[Of the rest, only the end will be shown.]", dim=True)
+            else:
+                unshown.append(lines[-MAX_TOLD:])
             told = f"{told}{lines}\n"[-MAX_TOLD - 1 :]
 
     ending = "The user stopped it."
@@ -38,6 +48,8 @@ async def run_own_command(kernel: Kernel, agent: Agent, command: str) -> None:
         wanted = Command(["bash", "-c", "--", command], agent.workspace)
         status = await shell.run(wanted, lambda data: show(masker.feed(codes.feed(decoder.decode(data)))))
         show(masker.feed(decoder.decode(b"", final=True)) + masker.flush(), last=True)
+        for lines in unshown:
+            say(lines)
         if status:
             say(f"exit status {status}", fg="red")
         ending = f"Exit status {status}."

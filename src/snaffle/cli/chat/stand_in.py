@@ -1,4 +1,4 @@
-"""Lets the program print while the editor is on the screen. Whole lines appear above it."""
+"""The editor's input and output. What the program prints meanwhile appears above it, in whole lines."""
 
 import io
 import threading
@@ -7,7 +7,32 @@ from typing import Any, TextIO
 
 from prompt_toolkit.application import Application
 from prompt_toolkit.data_structures import Size
+from prompt_toolkit.input.posix_utils import PosixStdinReader
 from prompt_toolkit.output.vt100 import Vt100_Output
+
+_PASTE_START, _PASTE_END = "\x1b[200~", "\x1b[201~"
+
+
+class WholePastes(PosixStdinReader):
+    """Holds a paste back until its end. Given each piece, prompt_toolkit would search it all again."""
+
+    def __init__(self, descriptor: int, encoding: str) -> None:
+        super().__init__(descriptor, encoding=encoding)
+        self._held: list[str] = []
+        self._seam = ""
+        """The end of what has been read, as a mark can come in two pieces."""
+
+    def read(self, count: int = 4096) -> str:
+        """Return what has been typed or pasted, which may be nothing yet."""
+        text = self._seam + (piece := super().read(count))
+        start, end = text.rfind(_PASTE_START), text.rfind(_PASTE_END)
+        pasting = start > end or (bool(self._held) and end < 0)
+        self._seam = text[1 - len(_PASTE_END) :]
+        self._held.append(piece)
+        if pasting:
+            return ""
+        whole, self._held = "".join(self._held), []
+        return whole
 
 
 class FrameOutput(Vt100_Output):
