@@ -121,6 +121,12 @@ class Completion:
     finish: FinishReason = "stop"
     usage: Usage = Usage()
 
+    def __attrs_post_init__(self) -> None:
+        if not (isinstance(self.usage, Usage) and all(isinstance(b, ReplyBlock) for b in self.content)):
+            raise TypeError(
+                'A Completion takes blocks and a Usage: Completion((Text("Hi"),), usage=Usage(9, 1)).'
+            )
+
 
 class Adapter(Protocol):
     """Talks to one kind of model server. `snaffle.testing.AdapterContract` tests one."""

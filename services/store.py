@@ -153,6 +153,8 @@ def is_id(session: str) -> bool:
 
 def check_id(session: str) -> str:
     """Return the id, or raise `NoSession` if it cannot be one."""
+    if not isinstance(session, str):
+        raise NoSession(f"A session's id is a string, not a value of type {type(session).__name__}.")
     if not is_id(session):
         raise NoSession(
             f"{session[:200]!r} cannot be a session's id: use up to 128 of a-z, A-Z, 0-9, dot, _ and -,"

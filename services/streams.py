@@ -2,13 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar, Literal
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NoReturn, TypeVar
 
 import msgspec
 import trio
 
 from snaffle.services.llm import Chunk
 from snaffle.services.log import SessionEvent
+
+S = TypeVar("S")
 
 
 class ToolProgress(msgspec.Struct, frozen=True, tag_field="type", tag="tool/progress"):
@@ -25,6 +28,26 @@ class ToolProgress(msgspec.Struct, frozen=True, tag_field="type", tag="tool/prog
 
 StreamEvent = SessionEvent | Chunk | ToolProgress
 """`match`, `isinstance` and a comparison of `event.type` each narrow this for a type checker."""
+
+
+class OpeningStream(Generic[S]):
+    """What `agent.stream()` returns. Only `async with` can stop the turn of a reader that leaves early."""
+
+    def __init__(self, opening: AbstractAsyncContextManager[S]) -> None:
+        self._opening = opening
+
+    async def __aenter__(self) -> S:
+        return await self._opening.__aenter__()
+
+    async def __aexit__(self, *exception: Any) -> bool | None:
+        return await self._opening.__aexit__(*exception)
+
+    def __aiter__(self) -> NoReturn:
+        raise TypeError(
+            "Write `async with agent.stream(...) as events:`, and in it `async for event in events:`."
+        )
+
+    __await__ = __aiter__
 
 
 class EventStream(trio.abc.ReceiveChannel[StreamEvent]):

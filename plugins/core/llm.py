@@ -105,10 +105,14 @@ class ProviderRegistry(Service):
             if on_send:
                 await on_send(sent)
             with self._call(entry, f"request to {sent.model}"):
-                return await entry.value.adapter.stream(sent, event.on_chunk)
+                reply = await entry.value.adapter.stream(sent, event.on_chunk)
+            return _checked(reply, f"The adapter of {sent.model}")
+
+        async def through_middleware(event: Stream) -> Completion:
+            return _checked(await self.ctx.waterfall(event, send), "Middleware of llm/stream")
 
         self.ctx.emit(wrapping := Wrapping([]))
-        enter = _around(wrapping.middleware, lambda event: self.ctx.waterfall(event, send))
+        enter = _around(wrapping.middleware, through_middleware)
 
         attempt = 0
         while True:
@@ -206,6 +210,12 @@ def _around(middleware: Sequence[Callable[[Stream, _Send], Awaitable[Completion]
         return last
     rest = _around(middleware[1:], last)
     return lambda event: middleware[0](event, rest)
+
+
+def _checked(reply: object, who: str) -> Completion:
+    if not isinstance(reply, Completion):
+        raise SnaffleError(f"{who} must return a Completion, not a value of type {type(reply).__name__}.")
+    return reply
 
 
 def apply(ctx: Context) -> None:

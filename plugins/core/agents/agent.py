@@ -32,6 +32,7 @@ from snaffle.services.model_settings import ModelSettings
 from snaffle.services.roles import check_type
 from snaffle.services.sessions import Session
 from snaffle.services.store import StoreError
+from snaffle.services.streams import OpeningStream
 
 T = TypeVar("T")
 
@@ -126,16 +127,21 @@ class LiveAgent:
         run = self._prepare(None, None, form, options, on_event, answers=answers)
         return self._typed(await self._take(run), form)
 
-    @asynccontextmanager
-    async def stream(
+    def stream(
         self,
         prompt: Input | UserQueued | Answers,
         *,
         output: object = None,
         key: str | None = None,
         **options: Unpack[RunOptions],
-    ) -> AsyncIterator[TurnStream[Any]]:
+    ) -> OpeningStream[TurnStream[Any]]:
         """Run one turn in a task of its own, and yield its events."""
+        return OpeningStream(self._stream(prompt, output, key, options))
+
+    @asynccontextmanager
+    async def _stream(
+        self, prompt: Input | UserQueued | Answers, output: object, key: str | None, options: RunOptions
+    ) -> AsyncIterator[TurnStream[Any]]:
         said, answers = (None, prompt) if isinstance(prompt, Mapping) else (prompt, None)
         feed, form = Feed(), self._form(output, resuming=answers is not None)
         run = self._prepare(said, key, form, options, feed.put, feed.pace, answers=answers)
@@ -228,6 +234,11 @@ class LiveAgent:
         pace: Callable[[], Awaitable[None]] | None = None,
         answers: Answers | None = None,
     ) -> Run:
+        if self.ctx.closed:
+            raise Unloaded(
+                f"This agent is closed. To go on, open it again: harness.agent(session={self.id!r})."
+            )
+        check_type("on_event", on_event, Callable | None, "a function")
         if inspect.iscoroutinefunction(on_event):
             raise SnaffleError("on_event must be a plain def. To await between events, use agent.stream().")
         if key is not None and not (isinstance(key, str) and key == well_formed(key)):

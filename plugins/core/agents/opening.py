@@ -57,4 +57,9 @@ class Opening:
 def check_keywords(given: Mapping[str, object], options: Any) -> None:
     """Raise `TypeError`, as Python would, for a keyword that the `TypedDict` of options does not have."""
     for name in given.keys() - options.__optional_keys__:
-        raise TypeError(f'There is no option "{name}".{suggest(name, sorted(options.__optional_keys__))}')
+        if name in ("output", "on_event", "key"):
+            raise TypeError(f'"{name}" is an option of agent.run().')
+        if name in AgentOptions.__optional_keys__:
+            raise TypeError(f'"{name}" is an option of harness.agent().')
+        known = [*options.__optional_keys__, *(() if options is AgentOptions else ["output", "key"])]
+        raise TypeError(f'There is no option "{name}".{suggest(name, sorted(known))}')

@@ -18,7 +18,8 @@ from snaffle.services import agents
 from snaffle.services.agents import Input, OnEvent, Reply, RunOptions, T, T_co
 from snaffle.services.approval import Answers
 from snaffle.services.log import UserQueued
-from snaffle.services.streams import StreamEvent, ToolProgress
+from snaffle.services.roles import check_type
+from snaffle.services.streams import OpeningStream, StreamEvent, ToolProgress
 
 if TYPE_CHECKING:
 
@@ -139,7 +140,7 @@ class Agent(_Agent):
         A reader that falls behind holds up the turn's next step, so events never pile up.
         """
         named = self.proxy_by.keywords(self.proxy_of, {"output": output, "key": key, **options})
-        return _open_stream(self.proxy_by, partial(self.proxy_of.stream, prompt, **named))
+        return OpeningStream(_open_stream(self.proxy_by, partial(self.proxy_of.stream, prompt, **named)))
 
     async def steer(self, message: Input) -> None:
         """Add a user's message before the next step. It is on disk when this returns."""
@@ -167,6 +168,7 @@ async def _open_stream(crossing: Crossing, make: Callable[[], Any]) -> AsyncIter
 
 
 async def _watch(stream: AbstractAsyncContextManager[TurnStream[T]], on_event: OnEvent) -> Reply[T]:
+    check_type("on_event", on_event, Callable, "a function")
     async with stream as events:
         while batch := await events.receive_all():
             for event in batch:

@@ -85,11 +85,11 @@ def _with_callbacks_on(to_host: Crossing, options: dict[str, Any]) -> dict[str, 
     async def ask_host(request: object) -> object:
         return await to_host.run(options["approve"], to_host.back.carry(request))
 
-    if on_notice := options.get("on_notice"):
+    if callable(on_notice := options.get("on_notice")):
         if inspect.iscoroutinefunction(on_notice):
             raise SnaffleError("on_notice is not awaited. Make it a plain def, which can start a task.")
         changed["on_notice"] = tell_host
-    if options.get("approve"):
+    if callable(options.get("approve")):
         changed["approve"] = ask_host
     return changed
 
