@@ -6,6 +6,7 @@ wrong is left as it was sent, for the check that follows to refuse.
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
@@ -58,14 +59,37 @@ class Converter(msgspec.Struct, frozen=True):
         places = [
             [each for form in forms for each in self._forms(_item(form, at))] for at in range(fixed + 1)
         ]
-        if not fixed and not any("enum" in form or "const" in form for form in places[0]):
-            samples = [
-                kind() for kind in set(map(type, items))
-            ]  # One of each kind can speak for a long list.
-            if all(not isinstance(each, dict | list) and _fitting(places[0], each) for each in samples):
-                return items
+        if not fixed and self._all_fit(items, places[0]):
+            return items
         converted = [self._convert(item, places[min(at, fixed)]) for at, item in enumerate(items)]
         return items if all(new is old for new, old in zip(converted, items, strict=True)) else converted
+
+    def _all_fit(self, values: list[Any], forms: list[Schema]) -> bool:
+        """Say quickly that values need no change, by looking at records in columns. False proves nothing."""
+        kinds = set(map(type, values))
+        if any("enum" in form or "const" in form for form in forms):
+            distinct = () if kinds & {dict, list} else set(zip(map(type, values), values, strict=True))
+            return bool(distinct) and all(_fitting(forms, value) for _, value in distinct)
+        for kind in kinds:
+            if not (fitting := _fitting(forms, kind())):
+                return False
+            if kind not in (dict, list) or {} in fitting:
+                continue
+            if len(fitting) > 1 or _leading(form := fitting[0]):
+                return False
+            columns: defaultdict[str | None, list[Any]] = defaultdict(list)
+            for value in (each for each in values if type(each) is kind):
+                if isinstance(value, list):
+                    columns[None] += value
+                else:
+                    for key, item in value.items():
+                        columns[key].append(item)
+            for key, column in columns.items():
+                if not self._all_fit(
+                    column, self._forms(_item(form, 0) if key is None else _property(form, key))
+                ):
+                    return False
+        return True
 
     def _record(self, record: dict[str, Any], forms: list[Schema]) -> dict[str, Any]:
         if len(forms) > 1:
