@@ -5,6 +5,9 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 BIN := .venv/bin
 HOSTED := $(DEEPSEEK_API_KEY)$(OPENAI_API_KEY)$(ANTHROPIC_API_KEY)
 
+# Or each process that a test starts would compile Snaffle anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs
 .PRECIOUS: .venv/.with-%
 
@@ -12,7 +15,7 @@ demo: $(if $(HOSTED),.venv/.with-nothing,.venv/.with-local)
 	$(BIN)/snaffle run --profile minimal --patch examples/greet/patch.yml "Use the greet tool to greet Ada."
 
 test: .venv/.with-dev
-	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: .venv/.with-dev
 	$(BIN)/ruff check .

@@ -1,8 +1,11 @@
+import gc
 import os
 import subprocess
 import sys
 
 import pytest
+
+from tests import forks
 
 PROVIDER_VARIABLES = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "_API_BASE", "OLLAMA_HOST")
 
@@ -17,17 +20,41 @@ def home(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def no_public_certificates(request, monkeypatch, home):
+    """Every HTTP client would take 40 ms to load them, and only a real model's download needs them."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+        monkeypatch.setenv("SSL_CERT_DIR", str(home / "certificates"))
+
+
 @pytest.fixture
 def snaffle(tmp_path):
-    """Run the command as a process in tmp_path. `server=` points it at a scripted model server."""
+    """Run the command as a process in tmp_path. `server=` points it at a scripted model server.
 
-    def run(*arguments, server=None, input="", **options):
+    The process is a fork that has imported Snaffle already, unless `fresh=True`.
+    """
+
+    def run(*arguments, server=None, input="", fresh=False, **options):
         model = ["--model", "compatible/x", "--base-url", server.url] if server else []
         command = [sys.executable, "-m", "snaffle", *map(str, arguments), *model]
         options = {"cwd": tmp_path, "timeout": 120} | options
-        return subprocess.run(command, input=input, capture_output=True, encoding="utf-8", **options)
+        start = subprocess.run if fresh else forks.run
+        return start(command, input=input, capture_output=True, encoding="utf-8", **options)
 
     return run
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays, so neither the collector nor a test's count of objects need go through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)  # As the command does.
+        gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,11 +1,11 @@
 """Runs batches and workers with the `act` plugin, and a model that calls it once for each prompt."""
 
 import json
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
+from tests import forks
 from tests.model_server import call
 
 
@@ -47,6 +47,6 @@ def results(folder):
 def start(stack, folder, *arguments, **more):
     """Start the command, to be killed when `stack` closes."""
     command = [sys.executable, "-m", "snaffle", *map(str, arguments)]
-    process = stack.enter_context(subprocess.Popen(command, cwd=folder, **more))
+    process = stack.enter_context(forks.Popen(command, cwd=folder, **more))
     stack.callback(process.kill)
     return process

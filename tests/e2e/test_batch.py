@@ -22,7 +22,7 @@ def server():
 
 @pytest.fixture
 def batch(snaffle, tmp_path, server):
-    return lambda *more: snaffle("batch", "tasks.jsonl", *rig.options(tmp_path, server), *more)
+    return lambda *more, **how: snaffle("batch", "tasks.jsonl", *rig.options(tmp_path, server), *more, **how)
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_results_are_in_order_and_a_rerun_does_nothing(batch, tmp_path, server, 
     assert [result["text"] for result in rest] == [f"did {n}" for n in [*range(30), 0]]
     assert "did 北京" in snaffle("sessions", "show", first["session"]).stdout
     assert (first["id"], first["reason"], first["steps"], first["usage"]["input"]) == (0, "completed", 2, 20)
-    assert batch().returncode == 0
+    assert batch(fresh=True).returncode == 0
     assert results(tmp_path) == before
     assert Counter(request.body["model"] for request in server.requests) == {"x": 62, "y": 2}
     assert not list(tmp_path.glob(".*"))

@@ -6,7 +6,6 @@ import pty
 import re
 import select
 import signal
-import subprocess
 import sys
 import termios
 import time
@@ -15,6 +14,7 @@ from contextlib import contextmanager
 import pyte
 import pytest
 
+from tests import forks
 from tests.e2e.test_run import plugin
 from tests.e2e.test_tool_commands import TAKE_TERMINAL
 from tests.model_server import Hold, ModelServer, Reply, call, failure
@@ -84,7 +84,7 @@ def chat(tmp_path):
         argv += ["--model", "compatible/x", "--base-url", server.url]
         env = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES", "NO_COLOR")}
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-        with subprocess.Popen(
+        with forks.Popen(
             argv, cwd=tmp_path, env=env | {"TERM": term}, start_new_session=True, **streams
         ) as process:
             try:
@@ -506,3 +506,12 @@ def test_ctrl_d_waits_for_the_turn(chat):
         hold.release()
         assert (tty.status(), "Half and half." in tty.text) == (0, True)
         tty.assert_left_in_order()
+
+
+def test_a_users_command_that_floods_the_screen_shows_its_start_and_its_end(chat):
+    with ModelServer() as server, chat(server) as tty:
+        tty._stream.feed = len  # The emulator would take a minute over a megabyte.
+        tty.type("!yes a long line of output | head -c 50000000; echo the e''nd\r")
+        tty.until(lambda: b"the end" in tty.raw[-5000:])
+    assert b"only the end will be shown" in tty.raw
+    assert len(tty.raw) < 4_000_000

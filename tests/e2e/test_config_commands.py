@@ -108,7 +108,7 @@ def test_a_plugins_own_error_shows_its_line_and_its_row(snaffle, tmp_path):
 def test_nothing_is_loaded_from_the_workspace_unasked(snaffle, tmp_path, home):
     code = "open('ran', 'w')\ndef apply(): ..."
     write(tmp_path, cattrs_py=code, mine_py=code, patch_yml="- insert: [{id: a, name: ./mine.py}]")
-    assert snaffle("plugins", "--model", "compatible/x").returncode == 0
+    assert snaffle("plugins", "--model", "compatible/x", fresh=True).returncode == 0
     write(home, patch_yml="- insert: [{id: mine, name: mine}]")
     assert "neither an installed module" in snaffle("plugins").stderr
     assert not (tmp_path / "ran").exists()

@@ -11,6 +11,7 @@ from snaffle.services.lines import decode
 from snaffle.services.log import ToolCalled, ToolResult, TurnEnd, UserMessage
 from snaffle.services.store import NoSession
 from snaffle.testing import call
+from tests import forks
 from tests.agent_rig import assert_sound, of, scripted, texts
 from tests.model_server import Hold, ModelServer, Reply
 
@@ -89,7 +90,7 @@ async def test_a_log_cut_at_any_byte_resumes(home):
 def test_a_second_process_is_refused_until_the_first_is_killed(snaffle, tmp_path):
     with ModelServer([Reply("Half", hold=(hold := Hold())), "Again."]) as server:
         command = ["run", "--json", "--model", "compatible/x", "--base-url", server.url, "First"]
-        with subprocess.Popen(
+        with forks.Popen(
             [sys.executable, "-m", "snaffle", *command], cwd=tmp_path, stdout=subprocess.PIPE
         ) as first:
             try:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pytest
 
 from snaffle import open_kernel
 from snaffle.harness import build_tree
+from tests import forks
 from tests.model_server import ModelServer, call
 
 REPO = Path(__file__).parents[2]
@@ -63,7 +63,7 @@ def test_python_sample_runs(source, tmp_path, home):
             (tmp_path / "load.yml").write_text(swap if "provide(Loop" in source else insert)
             commands.append(["-m", "snaffle", "run", "--patch", "load.yml", "Hello."])
         for command in commands:
-            done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
+            done = forks.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import forks
 from tests.model_server import Hold, ModelServer, Reply, call, failure
 
 GREET = Path(__file__).parents[2] / "examples" / "greet" / "patch.yml"
@@ -70,8 +71,8 @@ def test_a_silent_pipe_is_waited_for_aloud_unless_it_is_declined(blocking):
         command = [sys.executable, "-m", "snaffle", "run", "Review.", "--profile", "minimal"]
         command += ["--model", "compatible/x", "--base-url", server.url]
         pipe.write(b"early, ")
-        subprocess.run([*command, "--no-stdin"], stdin=stdin, capture_output=True, timeout=120, check=True)
-        with subprocess.Popen(command, stdin=stdin, stderr=subprocess.PIPE, text=True) as process:
+        forks.run([*command, "--no-stdin"], stdin=stdin, capture_output=True, timeout=120, check=True)
+        with forks.Popen(command, stdin=stdin, stderr=subprocess.PIPE, text=True) as process:
             said = process.stderr.readline()
             pipe.write(b"late")
             pipe.close()
@@ -176,13 +177,13 @@ def test_a_workspace_cannot_run_code(snaffle, tmp_path):
         (tmp_path / name).write_text("open('ran', 'w')\n")
     (tmp_path / "patch.yml").write_text("- insert: [{id: mine, name: ./mine.py}]\n")
     with ModelServer(["Done."]) as server:
-        assert snaffle("run", "Go.", server=server).stdout == "Done.\n"
+        assert snaffle("run", "Go.", server=server, fresh=True).stdout == "Done.\n"
     assert not (tmp_path / "ran").exists()
 
 
 def start(server, *arguments):
     command = [sys.executable, "-m", "snaffle", "run", "--model", "compatible/x", "--base-url", server.url]
-    return subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return forks.Popen([*command, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def test_ctrl_c_ends_the_turn_in_the_log_and_exits_with_130():
@@ -286,7 +287,7 @@ def test_a_standard_stream_may_be_closed(closed):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_while_the_prompt_is_read_gives_130(number):
     command = [sys.executable, "-m", "snaffle", "run", "-"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with forks.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdin.write(b"x" * 2**20)  # More than a pipe holds, so it is reading.
         process.stdin.flush()
         process.send_signal(number)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import forks
 from tests.model_server import ModelServer, call
 
 SAMPLE = (Path(__file__).parents[1] / "services/format-1.jsonl").read_bytes()
@@ -77,7 +78,7 @@ def test_show_prints_the_trajectory_and_filters_it(sessions, plant):
 def test_show_follows_what_another_process_logs(sessions, plant):
     plant()
     command = [sys.executable, "-m", "snaffle", "sessions", "show", "-f", "--json", "--type", "session/title"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as follower:
+    with forks.Popen(command, stdout=subprocess.PIPE) as follower:
         try:
             assert json.loads(follower.stdout.readline())["title"] == "Greetings"
             sessions("rename", "sample", "New", "name")

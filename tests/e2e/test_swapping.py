@@ -11,6 +11,7 @@ import httpx2
 import pytest
 
 from snaffle import aio, open_harness
+from tests import forks
 from tests.model_server import ModelServer, call
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -67,7 +68,7 @@ def under_batch(snaffle, patches, server):
 
 def under_web(snaffle, patches, server):
     command = [sys.executable, "-m", "snaffle", "web", "--port", "0", "--no-open", *options(patches, server)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with forks.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             url = httpx2.URL(process.stdout.readline().strip())
             bearer = {"authorization": f"Bearer {url.params['token']}"}

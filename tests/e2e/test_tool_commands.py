@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests import forks
 from tests.model_server import ModelServer, call
 
 PLUGIN = '''
@@ -125,7 +126,7 @@ def in_terminal(folder, server, ahead=""):
     command = [sys.executable, "-c", TAKE_TERMINAL, "run", "-", *ASKING]
     command += ["--model", "compatible/x", "--base-url", server.url]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": theirs}
-    with subprocess.Popen(command, cwd=folder, start_new_session=True, **pipes) as process:
+    with forks.Popen(command, cwd=folder, start_new_session=True, **pipes) as process:
         try:
             os.close(theirs)
             process.stdin.write(b"Go.")

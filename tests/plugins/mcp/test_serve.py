@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import trio
 from mcp import Client, StdioServerParameters, stdio_client, types
 
+from tests import forks
 from tests.plugins.mcp.rig import PLUGIN, connected, until
 
 KIT = '''
@@ -71,13 +73,14 @@ both_protocols = pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
 
 
 @pytest.fixture
-def client(tmp_path, home):
+def client(tmp_path, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", forks.Popen)  # The SDK starts the server.
     (tmp_path / "kit.py").write_text(KIT)
     (tmp_path / "patch.yml").write_text(PATCH)
 
     @contextlib.asynccontextmanager
     async def connect(mode="legacy", **options):
-        env = {"SNAFFLE_HOME": str(home), "MY_API_KEY": "sk-1234567890"}
+        env = os.environ | {"MY_API_KEY": "sk-1234567890"}
         server = StdioServerParameters(command=sys.executable, args=SERVE, cwd=tmp_path, env=env)
         with open(tmp_path / "stderr", "w") as errors:
             async with Client(stdio_client(server, errors), mode=mode, **options) as opened:
@@ -165,7 +168,7 @@ async def test_a_reloaded_tool_is_announced(client, mode, tmp_path):
 @pytest.mark.parametrize("ending", ["input closes", "SIGTERM"])
 def test_stdout_holds_only_messages(client, tmp_path, ending):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen([sys.executable, *SERVE], cwd=tmp_path, text=True, **pipes) as process:
+    with forks.Popen([sys.executable, *SERVE], cwd=tmp_path, text=True, **pipes) as process:
 
         def ask(**message):
             print(

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+from tests import forks
 from tests.plugins.mcp.rig import PLUGIN, unruly
 
 IN_ENVIRONMENT, STORED, IN_CONFIG = SECRETS = (
@@ -59,7 +60,7 @@ def test_no_secret_reaches_the_client_or_stderr(tmp_path, monkeypatch, snaffle):
     (tmp_path / "patch.yml").write_text(json.dumps(rows))
     command = [sys.executable, "-m", "snaffle", "mcp", "serve", "--patch", "patch.yml"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as process:
+    with forks.Popen(command, cwd=tmp_path, text=True, **pipes) as process:
 
         def send(**message):
             print(json.dumps({"jsonrpc": "2.0", **message}), file=process.stdin, flush=True)

@@ -5,15 +5,19 @@ import sys
 
 import pytest
 
+from tests import forks
 from tests.model_server import ModelServer
+
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser")
+"""The first is the same engine with no window around each page, and takes a third of the time."""
 
 
 @pytest.fixture(scope="package")
 def browser():
     """Not for the whole session: while Playwright is open, this thread has an asyncio loop running."""
     playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium on PATH")
+    if not (chromium := next(filter(None, map(shutil.which, PROGRAMS)), None)):
+        pytest.skip(f"needs one of these on the PATH: {', '.join(PROGRAMS)}")
     playwright.expect.set_options(timeout=60_000)
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
@@ -36,7 +40,7 @@ def open_ui(browser, model, tmp_path, home):
             command = [sys.executable, "-m", "snaffle", "web", "--port", "0", "--no-open"]
             command += [word for patch in patches for word in ("--patch", str(patch))]
             command += ["--model", "compatible/x", "--base-url", model.url] if with_model else []
-            process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE))
+            process = stack.enter_context(forks.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE))
             stack.callback(process.terminate)
             url = process.stdout.readline().decode().strip()
             context = stack.enter_context(browser.new_context(base_url=url.partition("/?")[0]))
