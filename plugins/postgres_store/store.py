@@ -12,13 +12,11 @@ from snaffle.kernel import ungroup
 from snaffle.plugins.postgres_store.database import Database, explain
 from snaffle.plugins.postgres_store.presence import Presence
 from snaffle.plugins.postgres_store.schema import migrate
+from snaffle.services.following import follow_by_polling
 from snaffle.services.lines import summarise
 from snaffle.services.store import Lines, NoSession, SessionBusy, SessionInfo, check_id
 from snaffle.support.spool import Spool
 from snaffle.support.threads import in_thread
-
-POLL = 0.1
-"""Seconds between a follower's queries. NOTIFY would make all writers' commits queue for one lock."""
 
 _FREE = """
     CASE WHEN s.holder IS NULL OR s.fence = %(fence)s OR s.fence = ANY(%(unreleased)s::uuid[]) THEN true
@@ -146,16 +144,8 @@ class PostgresStore:
         return (await self._read(session, 0))[1]
 
     async def follow(self, session: str, after: int, deliver: Callable[[Lines], Awaitable[None]]) -> NoReturn:
-        """Deliver the lines past `after`, and look for more ten times a second."""
-        key, lines = await self._read(session, after)
-        first = key
-        while key == first:
-            if lines:
-                after += len(lines)
-                await deliver(lines)
-            await trio.sleep(POLL)
-            key, lines = await self._read(session, after)
-        raise NoSession(f"Session {session} was deleted.")
+        """Poll for new lines. NOTIFY would make all writers' commits queue for one lock."""
+        await follow_by_polling(self._read, session, after, deliver)
 
     async def list(self) -> Sequence[SessionInfo]:
         """List the sessions, newest first."""

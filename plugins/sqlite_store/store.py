@@ -5,6 +5,7 @@ import json
 import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
 from typing import NoReturn
@@ -15,6 +16,7 @@ from snaffle.kernel import ungroup
 from snaffle.plugins.sqlite_store import erasing, index
 from snaffle.plugins.sqlite_store.database import Database
 from snaffle.plugins.sqlite_store.indexer import Indexer
+from snaffle.services.following import follow_by_polling
 from snaffle.services.lines import summarise
 from snaffle.services.metadata import Metadata, entries
 from snaffle.services.search import Hit, find
@@ -24,7 +26,7 @@ from snaffle.support.spool import Spool
 from snaffle.support.threads import in_thread
 
 POLL = 0.1
-"""Seconds between a follower's queries, and between attempts to empty the write-ahead log."""
+"""Seconds between attempts to empty the write-ahead log."""
 
 ERASE_PATIENCE = 30.0
 """Seconds for which a delete waits for readers that can still see the session."""
@@ -121,16 +123,8 @@ class SqliteStore:
         return (await self._database.read(_read, check_id(session), 0))[1]
 
     async def follow(self, session: str, after: int, deliver: Callable[[Lines], Awaitable[None]]) -> NoReturn:
-        """Deliver the lines past `after`, and look for more ten times a second."""
-        key, lines = await self._database.read(_read, check_id(session), after)
-        first = key
-        while key == first:
-            if lines:
-                after += len(lines)
-                await deliver(lines)
-            await trio.sleep(POLL)
-            key, lines = await self._database.read(_read, session, after)
-        raise NoSession(f"Session {session} was deleted.")
+        """Poll for new lines."""
+        await follow_by_polling(partial(self._database.read, _read), check_id(session), after, deliver)
 
     async def list(self) -> Sequence[SessionInfo]:
         """List the sessions, newest first."""
