@@ -38,12 +38,19 @@ class LocalFs:
         self._listings: dict[tuple[Path, frozenset[str]], dict[str, _Listing]] = {}
 
     def resolve(self, path: str | Path, folder: Path) -> Path:
-        named = os.path.join(folder, os.path.expanduser(path))
-        place, links = _follow(named)
-        return Path(os.path.realpath(named) if len(links) == _MAX_LINKS else place)
+        return Path(os.path.realpath(os.path.join(folder, os.path.expanduser(path))))
 
     def links(self, path: str | Path, folder: Path) -> Sequence[Path]:
-        return [Path(link) for link in _follow(os.path.join(folder, os.path.expanduser(path)))[1]]
+        here, ahead = "/", [*(folder / os.path.expanduser(path)).parts]
+        links: Sequence[Path] = ()
+        while ahead and len(links) < _MAX_LINKS:
+            step = os.path.normpath(os.path.join(here, ahead.pop(0)))
+            try:
+                ahead[:0] = Path(os.readlink(step)).parts
+                links = (*links, Path(step))
+            except OSError:
+                here = step
+        return links
 
     async def find(self, folder: Path, names: Collection[str]) -> Sequence[Path]:
         key = folder, frozenset(names)
@@ -78,25 +85,6 @@ class LocalFs:
             mode = 0o666 if replacing is None else 0o600
             write_atomically(name, data, mode=mode, dir_fd=folder, before_replace=check)
         return detached
-
-
-def _follow(path: str) -> tuple[str, list[str]]:
-    """Return where a path leads, and the links on the way. A command has scores of paths to guard."""
-    here, links = "", list[str]()
-    ahead = (path if path.startswith("/") else f"{os.getcwd()}/{path}").split("/")[::-1]
-    while ahead and len(links) < _MAX_LINKS:
-        if (name := ahead.pop()) == "..":
-            here = here.rpartition("/")[0]
-        elif name not in ("", "."):
-            try:
-                target = os.readlink(step := f"{here}/{name}")
-            except OSError:
-                here = step
-                continue
-            links.append(step)
-            ahead += target.split("/")[::-1]
-            here = "" if target.startswith("/") else here
-    return here or "/", links
 
 
 def _take_over(new: int, folder: int, name: str, expected: bytes) -> os.stat_result:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from snaffle.plugins.workspace.undo.snapshots import folders_of
+from snaffle.plugins.workspace.undo.permissions import folders_of
 
 SLACK = 0.1
 """Seconds by which the date of a file may differ from the clock."""

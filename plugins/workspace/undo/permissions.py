@@ -4,10 +4,11 @@ import contextlib
 import json
 import os
 import stat
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-_SECOND = 10**9
+from snaffle.kernel.atomic import write_atomically
 
 
 def permissions_of(path: str, unusual: Mapping[str, int], usual: int, *, program: bool) -> int:
@@ -15,19 +16,23 @@ def permissions_of(path: str, unusual: Mapping[str, int], usual: int, *, program
     return unusual.get(path, usual | (usual & 0o444) >> 2 if program else usual)
 
 
-def find_unusual(
-    record: Path, workspace: Path, usual: int, paths: Iterable[str], started: int
-) -> dict[str, int]:
-    """Look at `paths` again, update the `record`, and return all the permissions that are not the usual.
+def folders_of(path: str) -> list[str]:
+    """Return the folders that lead to a relative path, from the top down."""
+    return [path[:index] for index, letter in enumerate(path) if letter == "/"]
 
-    Git's index has the dates of files in whole seconds, so it would miss a `chmod` of one that changed
-    just before the snapshot `started`. The record names those, to be looked at next time.
+
+def find_unusual(record: Path, workspace: Path, usual: int, changed: Collection[str]) -> dict[str, int]:
+    """Look at the `changed` files, update the `record`, and return all permissions that are not the usual.
+
+    The record also names what to look at again, as git would miss its `chmod`: the folders, and the files
+    that have only just changed, since the index has dates in whole seconds.
     """
     unusual: dict[str, int] = {}
-    recent, earlier = [], []
-    with contextlib.suppress(FileNotFoundError, ValueError):
+    again, earlier, settled = [], [], time.time() - 2
+    with contextlib.suppress(FileNotFoundError):
         unusual, earlier = json.loads(record.read_bytes())
-    for path in {*paths, *earlier}:
+    holders = {path[: path.rfind("/") + 1] for path in changed}
+    for path in {*changed, *earlier, *(folder for holder in holders for folder in folders_of(holder))}:
         unusual.pop(path, None)
         try:
             info = os.lstat(f"{workspace}/{path}")
@@ -37,7 +42,7 @@ def find_unusual(
         expected = permissions_of(path, {}, usual, program=is_folder or bool(now & stat.S_IXUSR))
         if now != expected and not stat.S_ISLNK(info.st_mode):
             unusual[path] = now
-        if not is_folder and info.st_ctime_ns > started - 2 * _SECOND:
-            recent.append(path)
-    record.write_text(json.dumps([unusual, recent]))
+        if is_folder or info.st_ctime > settled:
+            again.append(path)
+    write_atomically(record, json.dumps([unusual, again]).encode())
     return unusual

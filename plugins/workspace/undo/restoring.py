@@ -8,7 +8,8 @@ import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from snaffle.plugins.workspace.undo.snapshots import FILE, LINK, PROGRAM, Change, Version, folders_of
+from snaffle.plugins.workspace.undo.permissions import folders_of
+from snaffle.plugins.workspace.undo.snapshots import FILE, LINK, PROGRAM, Change, Version
 
 _OTHER = Version("", "")
 """Something that no snapshot holds, such as a folder."""

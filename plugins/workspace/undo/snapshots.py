@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import stat
-import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +13,7 @@ import attrs
 
 from snaffle.kernel import SnaffleError
 from snaffle.plugins.workspace.undo.packing import pack
-from snaffle.plugins.workspace.undo.permissions import find_unusual, permissions_of
+from snaffle.plugins.workspace.undo.permissions import find_unusual, folders_of, permissions_of
 from snaffle.support.snapshot_store import SnapshotStore, stores
 from snaffle.support.threads import in_thread
 
@@ -110,12 +109,16 @@ class Snapshots:
         states = dict(zip(fields[1::2], fields[::2], strict=True))
         await self._remove([path for path, state in states.items() if state != "M"])
         changed = [path for path, state in states.items() if state == "M"]
-        wanted = await in_thread(self._choose, [*changed, *await self._new_files(visible)], left)
+        new, bare = await self._untracked(visible)
+        new = await self._new_files(visible) if bare else new
+        wanted = await in_thread(self._choose, [*changed, *new], left)
         await self._remove([path for path in changed if path in left])
         await pack(self.store, self._workspace, wanted)
-        started = time.time_ns()
+        record, touched = self.store.permissions, [*states, *wanted]
+        unusual = await in_thread(find_unusual, record, self._workspace, self._usual, touched)
         if wanted:
             await self._git("update-index", "--add", "--remove", "-z", "--stdin", given=_join(wanted))
+            bare = bare and (await self._untracked(visible))[1]
         ignored = await self._list("--others", "--ignored", "--exclude-standard", "--directory", *visible)
         holders = {f"{parent}/" for path in ignored for parent in Path(path).parents}
         left |= {path.rstrip("/"): "ignored" for path in ignored if path not in holders}
@@ -124,12 +127,7 @@ class Snapshots:
             paths = _split(await self._git("diff-tree", "-r", "-z", "--name-only", closing.before, tree))
             others = await in_thread(list, closing.changed_by_others(paths))
             left |= dict.fromkeys(others, "changed by someone else during the turn")
-        folders = _split(await self._git("ls-tree", "-r", "-d", "-z", "--name-only", tree))
-        record, touched = self.store.permissions, [*states, *wanted, *folders]
-        unusual = await in_thread(find_unusual, record, self._workspace, self._usual, touched, started)
-        untracked = await self._list("--others", "--exclude-standard", "--directory", *visible)
-        notes = _Notes(left, unusual, [path[:-1] for path in untracked if path.endswith("/")])
-        commit = await self._git("commit-tree", tree, given=json.dumps(notes).encode())
+        commit = await self._git("commit-tree", tree, given=json.dumps(_Notes(left, unusual, bare)).encode())
         await self._git("update-ref", ref, commit.decode().strip())
 
     async def compare(self, before: str, after: str) -> tuple[list[Change], dict[str, str]]:
@@ -205,6 +203,11 @@ class Snapshots:
     async def _notes(self, ref: str) -> _Notes:
         return _Notes(*json.loads((await self._git("cat-file", "commit", ref)).partition(b"\n\n")[2]))
 
+    async def _untracked(self, visible: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Return the files that the index lacks, and the outermost folders in which it has nothing."""
+        paths = await self._list("--others", "--exclude-standard", "--directory", *visible)
+        return [path for path in paths if path[-1] != "/"], [path[:-1] for path in paths if path[-1] == "/"]
+
     async def _new_files(self, visible: Sequence[str]) -> list[str]:
         """Git lists a nested repository as one folder, unless the index has a file in it. So it gets one."""
         nested: list[str] = []
@@ -246,11 +249,6 @@ class Snapshots:
     async def _remove(self, paths: Sequence[str]) -> None:
         if paths:
             await self._git("update-index", "--force-remove", "-z", "--stdin", given=_join(paths))
-
-
-def folders_of(path: str) -> list[str]:
-    """Return the folders that lead to a relative path, from the top down."""
-    return [path[:index] for index, letter in enumerate(path) if letter == "/"]
 
 
 def _left_as(path: str, left: Container[str]) -> str | None:
