@@ -52,7 +52,7 @@ class Config:
     """For the schemas that searches add. Over it, earlier finds that were never called make room."""
 
 
-class _Split(msgspec.Struct, frozen=True):
+class _Split(msgspec.Struct, frozen=True, dict=True):
     """An agent's tools, divided into those that are always offered and those that are searched."""
 
     whole: Schemas
@@ -73,8 +73,8 @@ class _Offer(msgspec.Struct):
     tools: Schemas | None = None
     found: dict[str, None] = {}
     """The names that were found or called, with the most recent last."""
-    called: set[str] = attrs.Factory(set)
-    fresh: set[str] = attrs.Factory(set)
+    called: set[str] = set()
+    fresh: set[str] = set()
     """The names that the latest step found."""
     events_read: int = 0
 
