@@ -13,7 +13,7 @@ from snaffle.kernel.lifecycle import Lifecycle
 from snaffle.kernel.manifest import Manifest, Target, entry_point
 from snaffle.kernel.plugin import Plugin, StateChanged
 from snaffle.kernel.runtimes.sides import using_runtimes
-from snaffle.kernel.state import REMOVE, REMOVED, STARTING, Node, Scope
+from snaffle.kernel.state import REMOVE, REMOVED, Scope
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -45,7 +45,7 @@ async def open_kernel(
     """
     if not trio.lowlevel.in_trio_task():
         raise SnaffleError("This runs on trio. In an asyncio program, import it from snaffle.aio.")
-    life = Lifecycle(timeout, partial(_set_up, runner), _announce)
+    life = Lifecycle(timeout, Context, partial(_set_up, runner), StateChanged)
     root = life.root
     root.scope = scope = Scope(life, root)
     scope.context = kernel = Kernel(life, scope)
@@ -83,10 +83,3 @@ def _set_up(runner: Callable[[Setup], object], life: Lifecycle, scope: Scope) ->
     for index, provision in enumerate(scope.uses):
         arguments[manifest.needs[index].parameter] = view_for(ctx, provision.value) if provision else None
     return runner(Setup(ctx, node.target, manifest, arguments))
-
-
-def _announce(life: Lifecycle, node: Node) -> None:
-    if node.state is STARTING and node.scope:
-        node.scope.context = Context(life, node.scope)
-    if StateChanged in life.bus.listeners:
-        life.bus.emit(StateChanged(node.plugin, node.state))

@@ -13,12 +13,13 @@ import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import trio
 
 from snaffle.kernel.bus import Bus, Listener
 from snaffle.kernel.errors import PluginError, Stuck, Unloaded, as_exception, ungroup
-from snaffle.kernel.events import Failure, Gate
+from snaffle.kernel.events import Emit, Failure, Gate
 from snaffle.kernel.manifest import Manifest
 from snaffle.kernel.nursery import PluginNursery
 from snaffle.kernel.registry import Registry
@@ -46,14 +47,16 @@ from snaffle.kernel.tasks import Task
 class Lifecycle:
     """Starts and stops the plugins of one kernel.
 
-    `set_up` calls a plugin's `apply` for a new scope, and `on_move` is told of each change of state.
+    The objects that plugins see are built on this one, so it is given the ways to make them: `new_context`
+    for each new scope, `set_up` to call a plugin's `apply`, and `move_event`, the class of `StateChanged`.
     """
 
     def __init__(
         self,
         timeout: float,
+        new_context: Callable[["Lifecycle", Scope], object],
         set_up: Callable[["Lifecycle", Scope], object],
-        on_move: Callable[["Lifecycle", Node], None],
+        move_event: Callable[[Any, State], Emit],
     ) -> None:
         self.timeout = timeout
         self.bus, self.registry = Bus(), Registry()
@@ -83,7 +86,7 @@ class Lifecycle:
         """As given to `Kernel.mirror`."""
         self.host_scope = trio.CancelScope()
         self.host_error: BaseException | None = None
-        self._set_up, self._on_move = set_up, on_move
+        self._new_context, self._set_up, self._move_event = new_context, set_up, move_event
         self._stops: list[Node] = []
         self._starts: deque[Node] = deque()
         self._stepping = self._reporting = False
@@ -250,6 +253,7 @@ class Lifecycle:
 
     def _start(self, node: Node, uses: tuple[Provision | None, ...]) -> None:
         node.scope = scope = Scope(self, node, uses)
+        scope.context = self._new_context(self, scope)
         for provision in uses:
             if provision:
                 provision.scope.users = provision.scope.users or {}
@@ -285,7 +289,7 @@ class Lifecycle:
             node.gates = node.gates.intersection(entry.gate for entry in scope.registrations)
         self._move(node, ACTIVE)
         for entry in scope.registrations:
-            if isinstance(entry, Provision):
+            if type(entry) is Provision:
                 self.registry.announce(entry)
 
     def _outdated(self, scope: Scope) -> bool:
@@ -307,7 +311,7 @@ class Lifecycle:
             if scope.error is None:
                 scope.error = Unloaded(f"{scope.node.name} was unloaded during its setup.")
         for entry in [*scope.registrations]:
-            if isinstance(entry, Provision):
+            if type(entry) is Provision:
                 entry.undo()
         self._stops += scope.children
 
@@ -359,7 +363,7 @@ class Lifecycle:
                 if scope.stuck:
                     support.stuck = tuple(dict.fromkeys(support.stuck + scope.stuck))
                 self._stops.append(support.node)
-        node.scope, scope.uses = None, ()
+        node.scope, scope.uses, scope.context = None, (), None  # No cycle is left for the collector.
         if node.request is REMOVE:
             self._remove(node)
         else:
@@ -388,7 +392,8 @@ class Lifecycle:
         node.state = state
         if node.awaited is not None:
             node.notify()
-        self._on_move(self, node)
+        if self._move_event in self.bus.listeners:
+            self.bus.emit(self._move_event(node.plugin, state))
 
 
 def _check_setup(scope: Scope, returned: object) -> None:

@@ -71,6 +71,8 @@ class PluginNursery:
             async with trio.open_nursery() as self.nursery:
                 self.nursery.cancel_scope.shield = True
                 self._start_queued()
+                if self._closed.is_set():  # It was closed before it could open.
+                    self.close()
                 try:
                     await self._closed.wait()
                 except trio.Cancelled:
@@ -79,7 +81,6 @@ class PluginNursery:
                         with trio.CancelScope(shield=True):  # Its plugin's dependents may still start tasks.
                             await self._closed.wait()
                     raise
-                self.nursery.cancel_scope.cancel()
         except BaseException as raised:
             error = raised
         for guarded in ("start_soon", "start"):  # They refer back to it.
