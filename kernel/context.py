@@ -261,6 +261,10 @@ class Kernel(Context):
         """Return every mounted plugin, parents first."""
         return self.root.descendants()
 
+    def inactive(self) -> list[Plugin]:
+        """Return the mounted plugins that are not active, without looking at those that are."""
+        return [node.plugin for node in (*self._life.moving, *self._life.down)]
+
     async def load(
         self, target: Target, config: object = None, *, name: str | None = None, isolate: Iterable[Key] = ()
     ) -> Plugin:

@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-import attrs
+import msgspec
 import trio
 
 from snaffle.kernel import Kernel, NotReady, Plugin, State, Stuck
 from snaffle.kernel.tree.targets import PreparedRow, note_row
 
 
-@attrs.frozen
-class Mount:
+class Mount(msgspec.Struct, frozen=True):
     """A row that is running: what it was made from, and its plugin."""
 
     spec: PreparedRow
@@ -34,13 +33,13 @@ class Change:
     ) -> None:
         self._kernel, self._old, self._specs, self._timeout = kernel, old, specs, timeout
         self._were_active = {mount.plugin for mount in old.values() if mount.plugin.active}
-        self._had_failed = {plugin for plugin in kernel.plugins() if plugin.error}
+        self._had_failed = {plugin for plugin in kernel.inactive() if plugin.error}
         self._started: list[Plugin] = []
         self._kept: dict[str | None, Plugin] = {}
         for spec in specs:
             row, mount = spec.row, old.get(spec.row.id)
-            same = mount and mount.spec == spec and mount.spec.row.group == row.group and row.id != restart
-            if mount and same and (row.group is None or row.group in self._kept):
+            in_place = mount and mount.spec.row.group == row.group and (not row.group or row.group in self._kept)
+            if mount and in_place and row.id != restart and mount.spec.same_as(spec):
                 self._kept[row.id] = mount.plugin
         self._outgoing = [mount for id, mount in old.items() if id not in self._kept]
         self.mounts: dict[str, Mount] = {}
@@ -64,8 +63,12 @@ class Change:
         """Raise unless each new row, and each that was active, is active. At boot they may still wait."""
         with trio.move_on_after(self._timeout):
             await self._kernel.settle()
-        concerned = {*self._started, *self._were_active}
-        mounts = [mount for mount in self.mounts.values() if mount.plugin in concerned]
+        concerned, troubled = {*self._started, *self._were_active}, _with_ancestors(self._kernel.inactive())
+        mounts = [
+            mount
+            for mount in self.mounts.values()
+            if (mount.plugin in troubled or not mount.plugin.active) and mount.plugin in concerned
+        ]
         for mount in reversed(mounts):  # A row comes before the group that it is in.
             row = mount.spec.row
             for plugin in [mount.plugin, *mount.plugin.descendants()] if row.name else ():
@@ -116,6 +119,15 @@ class Change:
         for plugin in going:
             with suppress(Stuck):  # The kernel has reported it, and the plugin is gone all the same.
                 await plugin.unload()
+
+
+def _with_ancestors(plugins: list[Plugin]) -> set[Plugin]:
+    found = set(plugins)
+    for plugin in plugins:
+        if (parent := plugin.parent) and parent not in found:
+            found.add(parent)
+            plugins.append(parent)
+    return found
 
 
 async def wait_ready(mounts: Iterable[Mount]) -> None:

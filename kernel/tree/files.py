@@ -1,22 +1,36 @@
 """Remembers which files a tree has read, so that it can tell when one changes."""
 
+import os
+import time
 from pathlib import Path
 
 Stamp = tuple[int, int, int, int] | None
-"""Differs after any write. None if there is no such file."""
+"""A file's times, size and inode. None if there is no such file."""
 
 
 def stamp(path: Path) -> Stamp:
     """Return the state of a file now, without reading it."""
     try:
-        status = path.stat()
+        status = os.stat(path)
     except OSError:
         return None
-    return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+    return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
+
+
+def is_settled(stamp: Stamp) -> bool:
+    """Say whether any later write must change this stamp. One in the same tick of the clock need not."""
+    if stamp is None:
+        return False
+    tick = 10**8 if stamp[0] % 10**9 else 2 * 10**9  # Some file systems keep only whole seconds.
+    return stamp[0] + tick < time.time_ns()
 
 
 class Files(dict[Path, Stamp]):
     """The stamp that each file had when it was last read."""
+
+    def __init__(self) -> None:
+        self.latest: dict[Path, Stamp] = {}
+        """What `changed` last saw, so that one change looks at each file once."""
 
     def note(self, path: Path) -> None:
         """Start to track a file. Call this before reading, so that a write during the read is a change."""
@@ -24,4 +38,6 @@ class Files(dict[Path, Stamp]):
 
     def changed(self) -> dict[Path, Stamp]:
         """Return the files that differ from their stamps, each with its new stamp."""
-        return {path: now for path, then in self.items() if (now := stamp(path)) != then}
+        self.latest = {path: stamp(path) for path in self}
+        pairs = zip(self.latest.items(), self.values(), strict=True)
+        return {path: now for (path, now), then in pairs if now != then}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import msgspec
 
 from snaffle.kernel import ConfigError
 
@@ -65,9 +66,11 @@ class Row:
     """The id that a profile's row moves to if a patch inserts another plugin under its own."""
 
 
-@attrs.frozen
-class Patch:
+class Patch(msgspec.Struct, frozen=True):
     """A list of operations, as yet unchecked."""
 
-    operations: Any = attrs.field(repr=False)
+    operations: Any
     origin: Origin
+
+    def __repr__(self) -> str:  # Its values may be secrets.
+        return f"<Patch {self.origin}>"

@@ -19,24 +19,33 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import attrs
+import msgspec
 
-from snaffle.kernel.tree.files import Files
+from snaffle.kernel.tree.files import Files, Stamp, is_settled
 
 
-@attrs.define
-class _Loaded:
+class _Loaded(msgspec.Struct):
     module: ModuleType
+    unit: str
     path: Path | None
     """None for a folder with no `__init__.py`."""
     source: bytes | None = None
-    imports: set[str] = attrs.Factory(set)
+    imports: set[str] = set()
+    """The units that it has imported."""
+    stamp: Stamp = None
+    """A stamp under which the file is known to hold `source`."""
 
-    def differs(self) -> bool:
+    def differs(self, files: Files) -> bool:
+        if self.path is None or ((now := files.latest.get(self.path)) and now == self.stamp):
+            return False
+        settled = is_settled(now)
         try:
-            return self.path is not None and self.path.read_bytes() != self.source
+            if self.path.read_bytes() != self.source:
+                return True
         except OSError:
             return True
+        self.stamp = now if settled else None
+        return False
 
 
 class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -75,14 +84,14 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         """Forget the modules that have changed, but for `held`, and their importers. An error undoes it."""
         before = dict(self._loaded)
         stale = {
-            _unit(name)
-            for name, loaded in before.items()
-            if (loaded.path not in held and loaded.differs()) or loaded.module in also
+            loaded.unit
+            for loaded in before.values()
+            if (loaded.differs(self._files) and loaded.path not in held) or loaded.module in also
         }
         uses = self._uses()
         while more := {user for user, used in uses if used in stale} - stale:
             stale |= more
-        self._keep({name: loaded for name, loaded in before.items() if _unit(name) not in stale})
+        self._keep({name: loaded for name, loaded in before.items() if loaded.unit not in stale})
         try:
             yield
         except BaseException:
@@ -91,11 +100,12 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def keep_only(self, modules: Iterable[ModuleType]) -> None:
         """Drop every module that these do not use."""
-        used, uses = {_unit(module.__name__) for module in modules}, self._uses()
+        known = [self._loaded.get(module.__name__) for module in modules]
+        used, uses = {loaded.unit for loaded in known if loaded}, self._uses()
         while more := {other for user, other in uses if user in used} - used:
             used |= more
         used |= {unit.partition(".")[0] for unit in used}
-        self._keep({name: loaded for name, loaded in self._loaded.items() if _unit(name) in used})
+        self._keep({name: loaded for name, loaded in self._loaded.items() if loaded.unit in used})
 
     def close(self) -> None:
         """Drop every module, and remove the import hook."""
@@ -128,7 +138,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         """Run a module for `import`, and remember its source."""
         file = getattr(module, "__file__", None)
-        self._loaded[module.__name__] = loaded = _Loaded(module, Path(file) if file else None)
+        self._loaded[module.__name__] = loaded = _Loaded(module, _unit(module.__name__), Path(file) if file else None)
         if loaded.path:
             try:
                 self._files.note(loaded.path)
@@ -166,7 +176,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             missing = str(error.name).removeprefix(f"{package}.")
             raise ModuleNotFoundError(f"No module named {missing!r}", name=missing) from None
         if loaded := self._loaded.get(importer):
-            loaded.imports |= {full, *(f"{full}.{item}" for item in fromlist or ())}
+            loaded.imports |= {_unit(full), *(_unit(f"{full}.{item}") for item in fromlist or ())}
         return sys.modules[full if fromlist else f"{package}.{top}"]
 
     def _source_of(self, place: Path) -> Path | None:
@@ -174,9 +184,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return next((path for path in paths if path in self._pinned or os.path.isfile(path)), None)
 
     def _uses(self) -> set[tuple[str, str]]:
-        return {
-            (_unit(name), _unit(other)) for name, loaded in self._loaded.items() for other in loaded.imports
-        }
+        return {(loaded.unit, other) for loaded in self._loaded.values() for other in loaded.imports}
 
     def _keep(self, wanted: dict[str, _Loaded]) -> None:
         """Make `sys.modules`, and each package's attributes, hold these modules and no other of ours."""

@@ -1,7 +1,6 @@
 """Finds the code that a row names, and checks it with its config. No `apply` runs."""
 
 import importlib
-import importlib.util
 import os
 import re
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import attrs
+import msgspec
 
 from snaffle.kernel import (
     FieldError,
@@ -32,8 +31,7 @@ from snaffle.kernel.tree.variables import expand
 ENTRY_POINTS = "snaffle.plugins"
 
 
-@attrs.frozen
-class Found:
+class Found(msgspec.Struct, frozen=True):
     """The code that a row's name led to."""
 
     name: tuple[str, Path | str]
@@ -44,32 +42,41 @@ class Found:
     """As it was named. None for an installed module."""
     stamp: Stamp
 
-    def is_current(self) -> bool:
+    def is_current(self, files: Files) -> bool:
         """Say whether the name would lead to the same code now."""
         loaded = sys.modules.get(self.module.__name__) is self.module
-        return loaded and (self.file is None or stamp(self.file) == self.stamp)
+        return loaded and (self.file is None or files.latest.get(self.file) == self.stamp)
 
 
-@attrs.frozen
-class PreparedRow:
-    """A row that is ready to mount. Two are equal if there is no need to replace one with the other."""
+class PreparedRow(msgspec.Struct, frozen=True, eq=False):
+    """A row that is ready to mount."""
 
-    row: Row = attrs.field(eq=False)
+    row: Row
     module: ModuleType | None
     target: Target
-    fingerprint: object = attrs.field(repr=False)
-    config: object = attrs.field(eq=False, repr=False)
-    found: Found | None = attrs.field(default=None, eq=False, repr=False)
+    fingerprint: object
+    config: object
+    found: Found | None = None
     isolate: frozenset[Key] = frozenset()
-    program: Program | None = attrs.field(default=None, eq=False, repr=False)
+    program: Program | None = None
     """What `target` runs in a process of its own, if the row has `process`."""
+
+    def __repr__(self) -> str:  # Its config may hold a secret.
+        return f"<PreparedRow {self.row.id}>"
+
+    def same_as(self, other: "PreparedRow") -> bool:
+        """Say whether there is no need to replace one with the other."""
+        return self is other or (
+            (self.module, self.target, self.fingerprint, self.isolate)
+            == (other.module, other.target, other.fingerprint, other.isolate)
+        )
 
 
 def prepare(row: Row, sources: Sources, files: Files, known: PreparedRow | None) -> PreparedRow:
     """Import and check a row. `known` is what it came to last time, which saves checking it again."""
     if not row.name:
         return PreparedRow(row, None, _group, None, None)
-    if known and known.row is row and known.found and known.found.is_current():
+    if known and known.row is row and known.found and known.found.is_current(files):
         return known
     found = _find(row, sources, files, known.found if known else None)
     module, target = found.module, found.target
@@ -114,7 +121,7 @@ def prepare_process(
     config = expand(dict(row.config), row.origin.at("config"))
     fingerprint = source, attribute, process, _fingerprint(config)
     if known and known.program and known.fingerprint == fingerprint and known.program.is_current(held):
-        return attrs.evolve(known, row=row)
+        return msgspec.structs.replace(known, row=row, isolate=frozenset())
     program = Program(source, attribute, config or None, process, origin=row.origin, files=files)
     return PreparedRow(row, None, stand_in(program), fingerprint, None, program=program)
 
@@ -151,7 +158,7 @@ def _group() -> None:
 def _find(row: Row, sources: Sources, files: Files, known: Found | None) -> Found:
     origin = row.origin.at("name")
     name = expand(row.name, origin)
-    if known and known.name == (name, origin.source) and known.is_current():
+    if known and known.name == (name, origin.source) and known.is_current(files):
         return known
     place, attribute = _locate(row, files)
     file = place.absolute() if isinstance(place, Path) else None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import msgspec
 import trio
 
 from snaffle.kernel import ConfigError, Kernel, Plugin, Target, suggest
@@ -104,6 +105,7 @@ class Tree:
 
     def check(self) -> None:
         """Raise what `apply` would raise before it changed anything. Plugins are imported, but not run."""
+        self._files.changed()
         self._prepare(self.read())
 
     async def apply(self, *, held: Collection[Path] = ()) -> None:
@@ -207,6 +209,7 @@ class Tree:
         if (home := self.home_patch) is None:
             raise ConfigError("This tree has no home patch to save changes in.")
         edit = Edit(*fields)
+        self._files.changed()
 
         async def make(held: Collection[Path]) -> None:
             contents, before = self._contents(held), self._read(home)
@@ -266,44 +269,47 @@ class Tree:
     def _prepare(self, rows: Sequence[Row], held: Collection[Path] = ()) -> list[PreparedRow]:
         self.proposed = tuple(rows)
         specs: dict[str, PreparedRow] = {}
-        members: dict[str | None, list[PreparedRow]] = {}
         for row in enabled(rows):
-            known = self._mounts[row.id].spec if row.id in self._mounts else None
-            specs[row.id] = spec = (
+            known = mount.spec if (mount := self._mounts.get(row.id)) else None
+            specs[row.id] = (
                 prepare_process(row, self._stand_in, self._files, known, held)
                 if row.process
                 else prepare(row, self._sources, self._files, known)
             )
-            place: str | None = row.id
+        members: dict[str, list[PreparedRow]] = {id: [] for id, spec in specs.items() if spec.row.isolate}
+        for spec in specs.values() if members else ():
+            place: str | None = spec.row.id
             while place:
-                members.setdefault(place, []).append(spec)
+                members.get(place, []).append(spec)
                 place = specs[place].row.group
-        return [
-            attrs.evolve(spec, isolate=isolated_keys(spec.row, members[id])) if spec.row.isolate else spec
-            for id, spec in specs.items()
-        ]
+        for id, inside in members.items():
+            specs[id] = msgspec.structs.replace(specs[id], isolate=isolated_keys(specs[id].row, inside))
+        return list(specs.values())
 
     async def _check_programs(self, specs: Sequence[PreparedRow], restart: str | None) -> None:
         """Before any row stops, have a spare process check the code and config of each new program."""
-        new, running = {spec.row.id: spec for spec in specs}, self._mounts
-        if restart is None and all(new.get(id) == mount.spec for id, mount in running.items()):
+        if not (self._stand_in and any(spec.program for spec in specs)):
             return
-        for id, spec in new.items():
-            if self._stand_in and spec.program and not (id in running and running[id].spec == spec):
+        kept = {spec.row.id for spec in specs if (was := self._mounts.get(spec.row.id)) and was.spec.same_as(spec)}
+        if restart is None and len(kept) == len(self._mounts):  # No row is to stop.
+            return
+        for spec in specs:
+            if spec.program and spec.row.id not in kept:
                 spare = self._stand_in(attrs.evolve(spec.program, import_only=True))
                 try:
-                    await (await self._kernel.load(spare, name=id)).unload()
+                    await (await self._kernel.load(spare, name=spec.row.id)).unload()
                 except Exception as error:
                     raise note_row(spec.row, error) from error.__cause__
 
     def _reorder(self, earlier: list[Plugin], mounts: Mapping[str, Mount]) -> None:
         """Give listeners the order of a fresh boot, in which the host's later plugins follow the rows."""
-        siblings: dict[Plugin | None, list[Plugin]] = {}
-        rows = [mount.plugin for mount in mounts.values()]
-        for plugin in dict.fromkeys([*earlier, *rows, *self._kernel.plugins()]):
-            siblings.setdefault(plugin.parent, []).append(plugin)
-        for parent in {plugin.parent for plugin in rows}:
-            self._kernel.reorder(siblings[parent])
+        groups: dict[str | None, list[Plugin]] = {}
+        for mount in mounts.values():
+            groups.setdefault(mount.spec.row.group, []).append(mount.plugin)
+        for rows in groups.values():
+            parent = rows[0].parent or self._kernel.root
+            first = [plugin for plugin in earlier if plugin.parent is parent]
+            self._kernel.reorder(list(dict.fromkeys([*first, *rows, *parent.children])))
 
     def _contents(self, held: Collection[Path] = ()) -> dict[Path, bytes]:
         """Return what each patch says, in order. One that is named twice counts once, at its last place."""
