@@ -65,13 +65,14 @@ class Edit:
             for keys in self.unset:
                 _remove(entry, ("config", *keys))
         if self._changes():
-            if not entries:
+            # An entry that may be meant for another plugin is left as it is.
+            if not entries or (row and row.unsure and "for" not in entries[-1]):
                 # Optional, as other commands run without the profile or the patch that adds the row.
                 entries.append(CommentedMap(id=str(self.id), optional=True))
-                operations.append(entries[0])
+                operations.append(entries[-1])
                 # Another patch may give the same id to other code.
                 if row and row.name and row.origin.at("name").folder:
-                    entries[0]["for"] = _safe(plugin_of(row))
+                    entries[-1]["for"] = _safe(plugin_of(row))
             _update(entries[-1], self._changes())
         for entry, lines in below:
             _put_lines_below(entry, lines)

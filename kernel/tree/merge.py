@@ -28,8 +28,8 @@ _EXAMPLE = '"- id: ROW" to change a row, or "- insert:" to add some'
 Operation = tuple[dict[str, Any], Origin]
 
 
-def merge(profile: Iterable[Row], patches: Iterable[Patch]) -> tuple[Row, ...]:
-    """Return the rows in order, each group followed by the rows in it."""
+def merge(profile: Iterable[Row], patches: Iterable[Patch], home: Path | None = None) -> tuple[Row, ...]:
+    """Return the rows in order, each group followed by the rows in it. `home` names the home patch."""
     rows: dict[str, Row] = {}
     for row in profile:
         _add(rows, row)
@@ -46,6 +46,9 @@ def merge(profile: Iterable[Row], patches: Iterable[Patch]) -> tuple[Row, ...]:
             _operate(rows, _checked(raw, origin, _CHANGE), origin, waiting)
         for operation, origin in early:
             _operate(rows, operation, origin, waiting)
+            if origin.source == home and "for" not in operation and (row := rows.get(operation["id"])):
+                places = {origin.at("config", key) for key in operation.get("config", ())}
+                rows[row.id] = attrs.evolve(row, unsure=row.unsure | places)
     members: dict[str | None, list[Row]] = {}
     for row in rows.values():
         members.setdefault(row.group, []).append(row)

@@ -64,6 +64,8 @@ class Row:
     """Whether it runs in a process of its own, or the options of that process, as written."""
     spare_id: str | None = None
     """The id that a profile's row moves to if a patch inserts another plugin under its own."""
+    unsure: frozenset[Origin] = attrs.field(default=frozenset(), repr=False)
+    """Where the home patch set config keys without `for`, and so perhaps for another plugin with this id."""
 
 
 class Patch(msgspec.Struct, frozen=True):

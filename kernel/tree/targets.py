@@ -1,6 +1,7 @@
 """Finds the code that a row names, and checks it with its config. No `apply` runs."""
 
 import importlib
+import logging
 import os
 import re
 import sys
@@ -29,6 +30,11 @@ from snaffle.kernel.tree.sources import Sources
 from snaffle.kernel.tree.variables import expand
 
 ENTRY_POINTS = "snaffle.plugins"
+_FOREIGN_KEY = re.compile(r'this plugin takes no config.*|unknown key "[^"]*"\.( Expected .*)?')
+"""A key that is like none of the plugin's. One with a "Did you mean" may be a typo, and stays an error."""
+_SKIPPED = (
+    '%s: %s has no key "%s", so that is skipped. If it is for another plugin, add "for: PATH" to its entry.'
+)
 
 
 class Found(msgspec.Struct, frozen=True):
@@ -88,6 +94,11 @@ def prepare(row: Row, sources: Sources, files: Files, known: PreparedRow | None)
         config = structure_config(row.id, manifest_of(target).config_type, raw or None)
     except FieldError as error:
         place, named = row.origin.at("config", *error.keys), row.origin.at("name")
+        if place in row.unsure and len(error.keys) == 1 and _FOREIGN_KEY.fullmatch(error.problem):
+            if not known:
+                logging.getLogger("snaffle").warning(_SKIPPED, place, row.name, *error.keys)
+            rest = {key: value for key, value in row.config.items() if key not in error.keys}
+            return prepare(attrs.evolve(row, config=rest), sources, files, known)
         shared_id = (
             f" This row is {row.name} ({named}). If the config is meant for another plugin with the id"
             f' "{row.id}", add "for: PATH" to its entry, with that plugin\'s path.'

@@ -324,7 +324,7 @@ class Tree:
         inputs = list(contents.items()), dict(os.environ)  # A row's `disabled` may read a variable.
         if inputs != self._merged[0]:
             patches = [self._parse(path, content) for path, content in contents.items() if content]
-            self._merged = inputs, merge(self._profile, [*patches, self._overrides])
+            self._merged = inputs, merge(self._profile, [*patches, self._overrides], self.home_patch)
         return self._merged[1]
 
     def _parse(self, path: Path, content: bytes) -> Patch:

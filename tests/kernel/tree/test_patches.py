@@ -218,13 +218,3 @@ async def test_a_password_that_is_not_valid_yaml_is_not_repeated(project, form):
     project.write("patch.yml", f"- id: db\n  config:\n    password: {form.format('hunter2hunter2')}\n")
     message = await project.error()
     assert message.startswith("patch.yml:") and "hunter2" not in message
-
-
-async def test_config_that_was_saved_for_another_plugin_with_the_id_is_refused_with_the_fix(project):
-    project.plugin("greet.py")
-    project.rows("greet")
-    project.write("home/patch.yml", saved := "- id: greet\n  optional: true\n  config: {greeting: Hi}\n")
-    assert 'meant for another plugin with the id "greet", add "for: PATH"' in await project.error()
-    project.write("home/patch.yml", saved + "  for: /elsewhere/greet.py\n")
-    async with project.open() as tree:
-        assert tree.plugins["greet"].active
