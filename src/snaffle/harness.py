@@ -29,6 +29,7 @@ from snaffle.services.approval import ApprovalRequest, Approver, answering
 from snaffle.services.credentials import ErrorMasker
 from snaffle.services.host import Folders, Host, Notice
 from snaffle.services.processes import Processes
+from snaffle.services.roles import check_type
 from snaffle.services.sessions import Sessions
 from snaffle.services.tools import Tools
 from snaffle.support.folders import workspace_folder
@@ -199,6 +200,9 @@ async def open_harness(
     Secrets are masked in the notices, and in any error that leaves the block.
     """
     host = Folders(find_home(home), workspace_folder(workspace))
+    check_type("plugins", plugins, Iterable, "a list")
+    check_type("approve", approve, Callable | None, "a function, such as lambda request: True")
+    check_type("on_notice", on_notice, Callable, "a function")
 
     def on_failure(failure: Failure) -> None:
         text = f"{failure.plugin}, in its {failure.during}: {describe(failure.error)}"
