@@ -11,7 +11,7 @@ import attrs
 import msgspec
 import pytest
 
-from snaffle.kernel import ConfigText, FieldError, convert, converter, structure_config
+from snaffle.kernel import ConfigText, FieldError, structure_config
 
 
 class Colour(enum.StrEnum):
@@ -175,27 +175,3 @@ def test_a_class_checks_its_own_constraints():
 def test_a_plugin_without_config_refuses_one():
     assert "takes no config" in refusal(None, {"a": 1})
     assert structure_config("p", None, {}) is None
-
-
-@attrs.frozen
-class Flat:
-    name: str | None = None
-    _size: int = attrs.field(default=1, validator=attrs.validators.ge(0))
-    share: float = 0.5
-
-
-attrs.resolve_types(Flat)
-LEAVES = [None, True, -1, 3, 1.5, "a", ConfigText("b"), from_environment("7"), [], {}, Flat()]
-
-
-@pytest.mark.parametrize("kind", [Flat, Flat | None, dict[str, Flat], dict[str, int], dict[str, bool | None]])
-def test_the_shortcut_for_plain_values_agrees_with_the_converter(kind):
-    def outcome(convert, raw):
-        try:
-            return repr(convert(raw, kind))
-        except FieldError as error:
-            return str(error)
-
-    records = [{key: leaf} for key in ("name", "size", "_size", "share", 3) for leaf in LEAVES]
-    for raw in [*LEAVES, *records, *({"a": record} for record in records)]:
-        assert outcome(convert, raw) == outcome(converter.convert, raw)
