@@ -59,7 +59,6 @@ async def costs(size: int, folder: Path) -> dict[str, float]:
             "`tree.reload(id)`": await median(lambda _: tree.reload(id)),
             "Its file is saved": await median(lambda n: save(folder / f"{id}.py", PLUGIN.format(version=n))),
             "The patch is saved": await median(lambda n: save(patch, texts[n])),
-            "… with a line added above": await median(lambda n: save(patch, "#\n" * n + texts[n - 1])),
             "`tree.edit(id)`": await median(lambda n: tree.edit(id, config={"version": -n})),
         }
 

@@ -38,7 +38,9 @@ class Change:
         self._kept: dict[str | None, Plugin] = {}
         for spec in specs:
             row, mount = spec.row, old.get(spec.row.id)
-            in_place = mount and mount.spec.row.group == row.group and (not row.group or row.group in self._kept)
+            in_place = (
+                mount and mount.spec.row.group == row.group and (not row.group or row.group in self._kept)
+            )
             if mount and in_place and row.id != restart and mount.spec.same_as(spec):
                 self._kept[row.id] = mount.plugin
         self._outgoing = [mount for id, mount in old.items() if id not in self._kept]

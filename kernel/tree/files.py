@@ -8,7 +8,7 @@ Stamp = tuple[int, int, int, int] | None
 """A file's times, size and inode. None if there is no such file."""
 
 
-def stamp(path: Path) -> Stamp:
+def stamp(path: Path | str) -> Stamp:
     """Return the state of a file now, without reading it."""
     try:
         status = os.stat(path)
@@ -29,8 +29,11 @@ class Files(dict[Path, Stamp]):
     """The stamp that each file had when it was last read."""
 
     def __init__(self) -> None:
-        self.latest: dict[Path, Stamp] = {}
-        """What `changed` last saw, so that one change looks at each file once."""
+        self._latest: dict[str, Stamp] = {}
+
+    def latest(self, path: Path) -> Stamp:
+        """Return the stamp that `changed` last saw, so that one change looks at each file once."""
+        return self._latest.get(str(path))
 
     def note(self, path: Path) -> None:
         """Start to track a file. Call this before reading, so that a write during the read is a change."""
@@ -38,6 +41,6 @@ class Files(dict[Path, Stamp]):
 
     def changed(self) -> dict[Path, Stamp]:
         """Return the files that differ from their stamps, each with its new stamp."""
-        self.latest = {path: stamp(path) for path in self}
-        pairs = zip(self.latest.items(), self.values(), strict=True)
-        return {path: now for (path, now), then in pairs if now != then}
+        self._latest = {name: stamp(name) for name in map(str, self)}
+        pairs = zip(self.items(), self._latest.values(), strict=True)
+        return {path: now for (path, then), now in pairs if now != then}

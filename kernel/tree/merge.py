@@ -190,7 +190,7 @@ def _checked(raw: Any, origin: Origin, kinds: Mapping[str, Any]) -> dict[str, An
             raise origin.at(key).error(f'unknown key "{key}".{removal or suggest(key, kinds)}')
         if value is None and kind in (Mapping, list):  # Everything under it is commented out.
             value = [] if kind is list else {}
-        if kind == list[str] or not isinstance(value, kind):
+        if key == "isolate" or not isinstance(value, kind):
             from snaffle.kernel import convert
 
             try:

@@ -36,7 +36,7 @@ class _Loaded(msgspec.Struct):
     """A stamp under which the file is known to hold `source`."""
 
     def differs(self, files: Files) -> bool:
-        if self.path is None or ((now := files.latest.get(self.path)) and now == self.stamp):
+        if self.path is None or ((now := files.latest(self.path)) and now == self.stamp):
             return False
         settled = is_settled(now)
         try:
@@ -138,7 +138,9 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         """Run a module for `import`, and remember its source."""
         file = getattr(module, "__file__", None)
-        self._loaded[module.__name__] = loaded = _Loaded(module, _unit(module.__name__), Path(file) if file else None)
+        self._loaded[module.__name__] = loaded = _Loaded(
+            module, _unit(module.__name__), Path(file) if file else None
+        )
         if loaded.path:
             try:
                 self._files.note(loaded.path)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import attrs
 import msgspec
 
 from snaffle.kernel import (
@@ -51,7 +52,7 @@ class Found(msgspec.Struct, frozen=True):
     def is_current(self, files: Files) -> bool:
         """Say whether the name would lead to the same code now."""
         loaded = sys.modules.get(self.module.__name__) is self.module
-        return loaded and (self.file is None or files.latest.get(self.file) == self.stamp)
+        return loaded and (self.file is None or files.latest(self.file) == self.stamp)
 
 
 class PreparedRow(msgspec.Struct, frozen=True, eq=False):
@@ -168,7 +169,7 @@ def _group() -> None:
 
 def _find(row: Row, sources: Sources, files: Files, known: Found | None) -> Found:
     origin = row.origin.at("name")
-    name = expand(row.name, origin)
+    name = expand(row.name, origin) if "$" in row.name else row.name
     if known and known.name == (name, origin.source) and known.is_current(files):
         return known
     place, attribute = _locate(row, files)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable,
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import msgspec
@@ -21,6 +21,9 @@ from snaffle.kernel.tree.programs import Program
 from snaffle.kernel.tree.rows import Origin, Patch, Row
 from snaffle.kernel.tree.sources import Sources
 from snaffle.kernel.tree.targets import PreparedRow, isolated_keys, note_row, prepare, prepare_process
+
+if TYPE_CHECKING:  # It imports the YAML library, which a tree with no patch file does without.
+    from snaffle.kernel.tree.editing import Edit
 
 
 class Tree:
@@ -152,8 +155,10 @@ class Tree:
         such as `[("headers", "x-team")]`. With the `name` of a plugin, a missing row is inserted.
         A file whose last save failed does not hold the change back.
         """
-        ways = [tuple(keys) for keys in unset]
-        await self._submit(partial(self._edit, id, disabled, config or {}, ways, name))
+        from snaffle.kernel.tree.editing import Edit
+
+        edit = Edit(id, disabled, config or {}, [tuple(keys) for keys in unset], name)
+        await self._submit(partial(self._edit, edit))
 
     async def _submit(self, change: Callable[[], Any]) -> None:
         """Run a change in a task of the kernel's: the caller may be one of the plugins that it restarts."""
@@ -203,12 +208,9 @@ class Tree:
                 raise
         await change(self._files.keys() - {but})
 
-    async def _edit(self, *fields: Any) -> None:
-        from snaffle.kernel.tree.editing import Edit
-
+    async def _edit(self, edit: "Edit") -> None:
         if (home := self.home_patch) is None:
             raise ConfigError("This tree has no home patch to save changes in.")
-        edit = Edit(*fields)
         self._files.changed()
 
         async def make(held: Collection[Path]) -> None:
@@ -290,7 +292,9 @@ class Tree:
         """Before any row stops, have a spare process check the code and config of each new program."""
         if not (self._stand_in and any(spec.program for spec in specs)):
             return
-        kept = {spec.row.id for spec in specs if (was := self._mounts.get(spec.row.id)) and was.spec.same_as(spec)}
+        kept = {
+            spec.row.id for spec in specs if (was := self._mounts.get(spec.row.id)) and was.spec.same_as(spec)
+        }
         if restart is None and len(kept) == len(self._mounts):  # No row is to stop.
             return
         for spec in specs:

@@ -2,6 +2,7 @@
 
 import contextlib
 import cProfile
+import time
 
 import pytest
 import trio
@@ -234,13 +235,16 @@ async def test_law_21_a_policy_that_cannot_be_put_back_stays_shut(project, autoj
             await project.kernel.serial(Permit())
 
 
-async def test_a_reload_does_not_look_up_the_other_rows_again(project):
+async def test_a_reload_does_little_for_the_other_rows(project, monkeypatch):
+    monkeypatch.setattr("snaffle.kernel.tree.sources.is_settled", bool)
+
     async def calls_to_reload_among(count):
         ids = [f"p{number}" for number in range(count)]
         for id in ids:
             project.plugin(f"{id}.py")
         project.rows(*ids)
         async with project.open() as tree:
+            await tree.apply()
             project.news()
             with cProfile.Profile() as profile:
                 await tree.reload("p0")
@@ -248,7 +252,30 @@ async def test_a_reload_does_not_look_up_the_other_rows_again(project):
         return sum(entry.callcount for entry in profile.getstats())
 
     few = await calls_to_reload_among(10)
-    assert (await calls_to_reload_among(110) - few) / 100 < 120  # Finding a row's code takes over 300.
+    assert (await calls_to_reload_among(60) - few) / 50 < 35  # Finding a row's code takes over 300.
+
+
+async def test_a_second_save_within_one_tick_of_the_clock_is_seen(project, monkeypatch):
+    stopped_clock = time.time_ns() + 10**12
+    monkeypatch.setattr("snaffle.kernel.tree.files.stamp", lambda path: (stopped_clock,) * 4)
+    project.rows("a")
+    project.plugin("a.py")
+    async with project.open() as tree:
+        for version in "12":
+            project.plugin("a.py", f"probe.log.append({version})")
+            await tree.apply()
+            await tree.apply()
+            assert project.news()[-1] == int(version)
+
+
+async def test_a_variable_is_read_again_although_its_patch_is_as_it_was(project, monkeypatch):
+    project.plugin("a.py", "probe.log.append(config['n'])", "config")
+    project.write("patch.yml", "- insert: [{id: a, name: ./a.py, config: {n: '${N}'}}]")
+    monkeypatch.setenv("N", "1")
+    async with project.open() as tree:
+        monkeypatch.setenv("N", "2")
+        await tree.apply()
+        assert project.news() == ["+a", "1", "-a", "+a", "2"]
 
 
 async def test_reloading_revives_a_crashed_row(project):
