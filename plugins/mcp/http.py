@@ -14,6 +14,7 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 from snaffle.plugins.mcp.entry import Server, as_text
 from snaffle.plugins.mcp.pipes import MAX_MESSAGE, TOO_LONG, Broken
+from snaffle.support.threads import in_thread
 
 _refusals: contextvars.ContextVar[list[httpx2.Response]] = contextvars.ContextVar("refusals")
 
@@ -46,12 +47,14 @@ def explain_status(response: httpx2.Response) -> str:
 @contextlib.asynccontextmanager
 async def open_http(server: Server, auth: httpx2.Auth | None) -> AsyncIterator[Any]:
     """Connect to a server by its URL, and yield the SDK's pair of streams."""
+    tls = await in_thread(httpx2.create_ssl_context)  # Loading the certificates would hold up the event loop.
 
     def connect(*_: object, **__: object) -> httpx2.AsyncClient:
         own = {name: as_text(value).strip() for name, value in server.headers.items()}
         return httpx2.AsyncClient(
             headers={"Accept-Encoding": "identity"} | own,  # Or the limit on size would not hold.
             auth=auth,
+            verify=tls,
             timeout=httpx2.Timeout(server.startupTimeout, read=None),
             event_hooks={"request": [_hurry_goodbye], "response": [_inspect]},
         )

@@ -5,6 +5,7 @@ server reads in a thread that no signal can cancel.
 """
 
 import contextlib
+import itertools
 import json
 import math
 from collections.abc import AsyncIterator, Callable
@@ -39,7 +40,7 @@ async def open_pipes(
     noise: Callable[[bytes], object],
     ended: Callable[[], object] = lambda: None,
 ) -> AsyncIterator[Streams]:
-    """`noise` gets each line that is no message, and `ended` is called at the end of `source`."""
+    """`noise` gets the lines that are no messages, and `ended` is called at the end of `source`."""
     arrive, inbox = anyio.create_memory_object_stream[SessionMessage | Exception]()
     outbox, depart = anyio.create_memory_object_stream[SessionMessage](math.inf)
 
@@ -67,11 +68,13 @@ async def open_pipes(
                 if outbox.statistics().current_buffer_used > MAX_UNREAD:
                     raise Broken("It keeps sending, and does not read what it is sent.")
                 if others:
-                    for whole in (bytes(line), *others[:-1]):
-                        if b"{" in whole:
-                            await take(whole)
+                    lines = (bytes(line), *others[:-1])
+                    for may_be_json, run in itertools.groupby(lines, lambda whole: b"{" in whole):
+                        if may_be_json:
+                            for whole in run:
+                                await take(whole)
                         else:
-                            noise(whole)
+                            noise(b"\n".join(run))
                     line = bytearray(others[-1])
             noise(bytes(line))
         ended()

@@ -1,5 +1,6 @@
 """`snaffle plugins check`: property-tests a plugin's lifecycle."""
 
+import gc
 import json
 import os
 import sys
@@ -55,6 +56,7 @@ def command(plugin: str, calls: list[tuple[str, dict[str, Any]]], **options: Any
         options["profile"] = None
     # Or Hypothesis would leave its cache in the current folder.
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(find_home() / "hypothesis"))
+    gc.unfreeze()  # Hypothesis asks the collector who holds trio's generator, and warns if it finds nobody.
     try:
         from snaffle.testing import CheckFailed, check_plugin
     except Exception as error:
