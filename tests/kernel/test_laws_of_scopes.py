@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import sqlite3
+import sys
 from typing import Protocol
 
 import attrs
@@ -174,6 +175,58 @@ async def test_law_21_a_gate_waits_for_a_slow_setup_only_if_it_may_be_a_policy(k
     kernel.plugin(plugin)
     expected = ("denied", 9) if plugin.__name__.startswith("by_") else (None, 0)
     assert (await kernel.serial(MayRun()), trio.current_time()) == expected
+
+
+SETUPS = {
+    "ctx.on(events.Saved, print)": False,
+    "ctx.on(\n        Saved,\n        print,\n    )": False,
+    "ctx.provide(Db, Db()); ctx.defer(rules.add)": False,
+    "[ctx.on(Saved, print) for _ in 'ab']": False,
+    "ctx.on(events.MayRun, deny)": True,
+    "event = MayRun; ctx.on(event, deny)": True,
+    "ctx.on(Saved and MayRun, deny)": True,
+    "ctx.on(Saved if not ctx.name else MayRun, deny)": True,
+    "ctx.on(listener=deny, event=MayRun)": True,
+    "[ctx.on(event, deny) for event in [MayRun]]": True,
+    "on = ctx.on; on(MayRun, deny)": True,
+    "other = ctx; other.on(MayRun, deny)": True,
+    "getattr(ctx, 'on')(MayRun, deny)": True,
+    "locals()['ctx'].on(MayRun, deny)": True,
+    "ctx.kernel.on(MayRun, deny)": True,
+    "ctx.find(Rules).deny()": True,
+    "rules.owner.on(MayRun, deny)": True,
+    "rules.ctx.on(MayRun, deny)": True,
+    "type(rules).deny(rules)": True,
+    "class Inner:\n        ctx.on(MayRun, deny)": True,
+    "ctx.provide(Box[int], Box())": True,
+    "ctx.provide(value=Box(), key=Box[int])": True,
+}
+
+
+@pytest.mark.parametrize("line", SETUPS)
+async def test_law_21_no_way_of_writing_a_policy_goes_unforeseen(kernel, line):
+    class Box(list):
+        pass
+
+    def policy(box: Box[int], rules: Rules):
+        rules.deny()
+
+    names = globals() | {"events": sys.modules[__name__], "Box": Box, "deny": lambda event: "denied"}
+    exec(f"async def apply(ctx: Context, rules: Rules):\n    await trio.sleep(9)\n    {line}", names)
+    kernel.provide(Rules, Rules(kernel))
+    kernel.plugin(policy)
+    kernel.plugin(names["apply"])
+    expected = ("denied", 9) if SETUPS[line] else (None, 0)
+    assert (await kernel.serial(MayRun()), trio.current_time()) == expected
+
+
+async def test_a_setup_can_say_that_it_is_no_policy(kernel):
+    async def slow(ctx: Context):
+        await harmless(ctx, Rules(ctx))
+
+    slow.keeps_no_gate = True
+    kernel.plugin(slow)
+    assert (await kernel.serial(MayRun()), trio.current_time()) == (None, 0)
 
 
 async def test_law_21_a_gate_waits_for_the_slow_provider_of_a_new_policy(kernel):
