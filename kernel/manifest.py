@@ -96,6 +96,8 @@ def _read(target: Target) -> Manifest:
             f"{name}: cannot read the types of apply's parameters: {error}."
             " Import them at the top of the module, outside `if TYPE_CHECKING`."
         ) from None
+    except ValueError as error:
+        raise PluginError(f"{name} is not a plugin, as its parameters cannot be read: {error}.") from None
 
     needs, contexts, nurseries, config_type = [], [], [], None
     for parameter in parameters:

@@ -2,7 +2,6 @@
 
 import inspect
 import typing
-from collections.abc import Iterator
 from typing import Any, Protocol
 
 from snaffle.kernel.errors import PluginError
@@ -26,7 +25,7 @@ class Registry:
         if not callable(key):
             raise PluginError(f"{name}: a service's key is its class, as in ctx.provide(Database, db).")
         scope.admit("service", while_draining=False)
-        if missing := ", ".join(dict.fromkeys(_missing_members(key, value))):
+        if missing := missing_members(key, value):
             raise PluginError(
                 f"{name}: the {type(value).__name__} that it provides as {key_name(key)} lacks {missing}."
             )
@@ -84,11 +83,11 @@ class Registry:
                 self.watchers.pop(slot, None)
 
 
-def _missing_members(key: Any, value: object) -> Iterator[str]:
-    """Name each member that `value` lacks, if `key` is a protocol. No property is run to find out."""
-    key = typing.get_origin(key) or key
+def missing_members(key: Any, value: object) -> str:
+    """List for a message what `value` lacks, if `key` is a protocol. No property is run to find out."""
+    key, missing = typing.get_origin(key) or key, {}
     if Protocol not in getattr(key, "__bases__", ()):
-        return
+        return ""
     for base in (base for base in key.__mro__ if base not in (Protocol, typing.Generic, object)):
         for name, member in {**inspect.get_annotations(base), **vars(base)}.items():
             is_method = inspect.isfunction(member)
@@ -97,4 +96,5 @@ def _missing_members(key: Any, value: object) -> Iterator[str]:
             if isinstance(inspect.getattr_static(value, name, None), property):
                 continue
             if not hasattr(value, name) or (is_method and not callable(getattr(value, name))):
-                yield f"{name}()" if is_method else name
+                missing[name] = f"{name}()" if is_method else name
+    return ", ".join(missing.values())

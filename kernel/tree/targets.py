@@ -227,6 +227,8 @@ def load(
             public = [key for key in dir(target) if not key.startswith("_")]
             raise origin.error(f'"{name}": there is no "{part}" in it.{suggest(part, public)}')
         target = getattr(target, part)
+    if not (callable(target) or isinstance(target, ModuleType)):
+        raise origin.error(f'"{name}" is a {type(target).__name__}, and a plugin is a module or a function.')
     return module, target
 
 

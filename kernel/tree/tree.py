@@ -12,7 +12,7 @@ import attrs
 import msgspec
 import trio
 
-from snaffle.kernel import ConfigError, Kernel, Plugin, Target, suggest
+from snaffle.kernel import ConfigError, Kernel, NotReady, Plugin, Target, suggest
 from snaffle.kernel.tree.change import Change, Mount, wait_ready
 from snaffle.kernel.tree.events import Changed, ChangeFailed
 from snaffle.kernel.tree.files import Files, Stamp, stamp
@@ -120,7 +120,8 @@ class Tree:
 
     async def ready(self) -> None:
         """Raise `NotReady` if a row waits for a service that cannot come, or the error of one that failed."""
-        await wait_ready(list(self._mounts.values()))
+        with self._naming_swaps(self.rows):
+            await wait_ready(list(self._mounts.values()))
 
     async def settled(self) -> None:
         """Wait for the changes that are under way."""
@@ -197,6 +198,20 @@ class Tree:
             self._kernel.emit(self.failure)
             raise
 
+    @contextmanager
+    def _naming_swaps(self, rows: Sequence[Row]) -> Iterator[None]:
+        """A service that is missing has most likely gone with a plugin that a patch took out."""
+        try:
+            yield
+        except NotReady as error:
+            now = {row.id: row for row in rows}
+            for old in enabled(self._profile):
+                if (row := now.get(old.spare_id or "") or now[old.id]).disabled or row.name != old.name:
+                    verb, key = ("disables", "disabled") if row.disabled else ("replaces", "name")
+                    note = f'{row.origin.at(key)} {verb} {old.name}, on the row "{row.id}".'
+                    error.add_note(f"{note} If that provided the service, another plugin must now.")
+            raise
+
     async def _despite_failure(
         self, change: Callable[[Collection[Path]], Awaitable[None]], but: Path | None = None
     ) -> None:
@@ -248,7 +263,8 @@ class Tree:
                     try:
                         await change.make()
                         self._reorder(earlier, change.mounts)
-                        await change.verify(may_wait=booting)
+                        with self._naming_swaps(rows):
+                            await change.verify(may_wait=booting)
                         if save:
                             save()
                     except Exception:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 from collections.abc import (
     AsyncIterator,
     Callable,
@@ -20,7 +21,8 @@ from typing import Any, TypeVar, Unpack
 import trio
 from attrs import evolve
 
-from snaffle.kernel import ConfigError, Failure, Kernel, Target, open_kernel, suggest
+from snaffle.kernel import ConfigError, Failure, Kernel, PluginError, Target, open_kernel, suggest
+from snaffle.kernel.registry import missing_members
 from snaffle.kernel.tree import Tree
 from snaffle.process.local import LocalProcesses
 from snaffle.profiles import PROFILES
@@ -86,6 +88,8 @@ class Harness:
         self.tree = tree
         self._model = model
         self._mask = mask
+        self._checked = weakref.WeakSet[type]()
+        """The classes of agent that are known to be whole."""
 
     def mask(self, text: str) -> str:
         """Hide the secrets in an error's text before you show or store it. It needs no service to be up."""
@@ -107,7 +111,20 @@ class Harness:
         `async with` closes it after the block. If awaited, it lasts until `aclose()` or the harness's end.
         """
         options["model"] = options.get("model") or self._model
-        return OpeningAgent(lambda: self.kernel.get(Agents).open(**options))
+        return OpeningAgent(lambda: self._open(options))
+
+    async def _open(self, options: AgentOptions) -> Agent:
+        agent = await self.kernel.get(Agents).open(**options)
+        if type(agent) not in self._checked:
+            if missing := missing_members(Agent, agent):
+                provider = self.kernel.root.provider(Agents) or self.kernel
+                raise PluginError(
+                    f"{provider.name}: the {type(agent).__name__} that it opens as an Agent lacks {missing}."
+                    ' To change only how a turn goes, provide a Loop on the row "agent-loop" instead, as'
+                    " docs/swapping.md shows."
+                )
+            self._checked.add(type(agent))
+        return agent
 
 
 async def reopened(harness: Harness, agent: Agent, *, max_steps: int | None = None) -> Agent:
