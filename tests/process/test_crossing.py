@@ -207,7 +207,7 @@ async def test_a_service_crosses_either_way_and_between_two_processes(tmp_path, 
 
         def apply(tools: Tools, orders: Orders):
             @tool
-            async def look(id: int) -> str:
+            async def look(id: int | str) -> str:
                 try:
                     return str(await orders.find(id=id, data=b"x") == Order(id, b"x"))
                 except Missing as error:
@@ -218,6 +218,7 @@ async def test_a_service_crosses_either_way_and_between_two_processes(tmp_path, 
     )
     async with opened(tmp_path, row(desk, user), row(shop, provider)) as rig:
         assert [await rig.text("look", id=id) for id in (7, -1)] == ["True", "missing -1"]
+        assert 'The argument "id" of Orders.find is not' in await rig.text("look", id="seven")
         await rig.tree.plugins["shop"].unload()
         assert "no tool named" in await rig.text("look", id=7)
         with pytest.raises(NotReady, match="desk waits for Orders"):

@@ -81,12 +81,12 @@ def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kind, dec_hook=_build, ext_hook=_restore)
 
 
-def decode(data: Any, kind: Any) -> Any:
+def decode(data: Any, kind: Any, what: str = "What came from the other process") -> Any:
     """Return MessagePack as an instance of `kind`, or raise `PluginError`."""
     try:
         return _decoder(kind).decode(data)
     except (ValueError, RecursionError) as error:
-        raise PluginError(f"What came from the other process is not what was expected: {error}.") from None
+        raise PluginError(f"{what} is not what was expected: {error}.") from None
 
 
 class Link:

@@ -82,7 +82,10 @@ def functions_of(
 
     async def serve(call: tuple[str, Arguments]) -> Any:
         signature, hints = methods[name := call[0]]
-        values = {each: decode(raw, hints.get(each, Any)) for each, raw in call[1].items()}
+        values = {
+            each: decode(raw, hints.get(each, Any), f'The argument "{each}" of {key.__name__}.{name}')
+            for each, raw in call[1].items()
+        }
         parameters = [*signature.parameters.values()][1:]
         # An implementation may give other names to the parameters that come first.
         leading = []
@@ -109,7 +112,7 @@ def proxy(key: Any, id: str, ask: Ask) -> Any:
         async def call(*args: object, **kwargs: object) -> Any:
             _, *given = signature.bind(*args, **kwargs).arguments.items()
             arguments = {each: msgspec.Raw(encode(value)) for each, value in given}
-            return decode(await pass_on(name, arguments), returns)
+            return decode(await pass_on(name, arguments), returns, f"The result of {key.__name__}.{name}")
 
         return call
 
