@@ -12,6 +12,7 @@ from snaffle.services.agents import Agent
 from snaffle.services.credentials import Credentials
 from snaffle.services.fs import Fs
 from snaffle.services.host import Notice
+from snaffle.services.modes import lineage
 from snaffle.services.sandbox import Sandbox, covering
 
 MAX_BYTES = 128 * 1024
@@ -67,8 +68,7 @@ class Reader:
 
     def warn(self, agent: Agent, error: Unreadable) -> None:
         """Tell the user, once in a conversation."""
-        while agent.parent:
-            agent = agent.parent
+        *_, agent = lineage(agent)
         if str(error) not in (told := self._told.setdefault(agent, set())):
             told.add(str(error))
             self._ctx.emit(Notice(f"Left out: {error}", "warning"))

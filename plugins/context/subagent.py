@@ -9,6 +9,7 @@ from snaffle.kernel import suggest
 from snaffle.services.agents import Agent, Agents
 from snaffle.services.cards import GenericCard
 from snaffle.services.delegation import Report, delegate
+from snaffle.services.modes import lineage
 from snaffle.services.tools import Call, ToolError, Tools, tool
 
 
@@ -42,7 +43,7 @@ def apply(registry: Tools, agents: Agents, config: Config) -> None:
         """
         if not (parent := call.agent):
             raise ToolError("Only an agent can start a subagent.")
-        if _depth(parent) >= config.max_depth:
+        if len([*lineage(parent)]) > config.max_depth:
             raise ToolError(f"Subagents nest at most {config.max_depth} deep. Do this task yourself.")
         offered = [schema.name for schema in registry.schemas(parent)]
         for name in set(tools or ()).difference(offered):
@@ -61,7 +62,3 @@ def _card(arguments: dict[str, Any]) -> GenericCard:
     prompt = arguments["prompt"].strip()
     title = prompt[:80].partition("\n")[0]
     return GenericCard(title) if title == prompt else GenericCard(f"{title}…", prompt)
-
-
-def _depth(agent: Agent) -> int:
-    return 1 + _depth(agent.parent) if agent.parent else 0

@@ -1,16 +1,17 @@
 """Turns what a server sent into text for a model."""
 
+import contextlib
 import re
+from urllib.parse import urljoin
 
-import html_to_markdown
-from bs4 import UnicodeDammit
-
-from snaffle.services.content import well_formed
-from snaffle.services.tools import ToolError
+import turbohtml
+from turbohtml import Markdown
+from turbohtml.detect import detect
 
 _HTML = ("text/html", "application/xhtml+xml")
 _TEXT = re.compile(r"text/.*|.*[/+-](json|ndjson|xml|yaml|toml|javascript|sh)")
-_UNSEEN = ["script", "style", "template", "svg", "iframe"]
+_UNSEEN = "script, style, template, svg, iframe"
+_STYLE = Markdown(escaping=Markdown.Escaping(underscores=False), tables=Markdown.Tables(cell_blocks="text"))
 
 
 def to_text(body: bytes, kind: str, charset: str | None, url: str) -> str | None:
@@ -19,25 +20,26 @@ def to_text(body: bytes, kind: str, charset: str | None, url: str) -> str | None
     is_html = kind in _HTML or (unlabelled and bool(re.match(rb"(?i)\s*<(!doctype html|html)", body)))
     if not (is_html or unlabelled or _TEXT.fullmatch(kind)):
         return None
-    if not body:
-        return ""
-    known = [charset] if charset else []
-    decoded = UnicodeDammit(body, known, is_html=is_html, user_encodings=["utf-8"]).unicode_markup or ""
-    return _markdown(decoded, url) if is_html else decoded
+    text = _decoded(body, charset)
+    if not is_html:
+        return text
+    page = turbohtml.parse(text, positions=False, allow_declarative_shadow_roots=False).remove(_UNSEEN)
+    base = page.base_url(url)
+    page.rewrite_links(lambda link: _absolute(base, link))
+    return page.to_markdown(_STYLE)
 
 
-def _markdown(html: str, url: str) -> str:
-    options = html_to_markdown.ConversionOptions(
-        base_url=url,
-        bullets="-",
-        compact_tables=True,
-        exclude_selectors=_UNSEEN,
-        extract_metadata=False,
-        hidden_content="reachable",  # Such as the other tabs of an example.
-        inline_data_media="alt_text_only",
-        preprocessing=html_to_markdown.PreprocessingOptions(enabled=False),  # It would guess what matters.
-    )
-    try:
-        return (html_to_markdown.convert(well_formed(html), options).content or "").strip()
-    except html_to_markdown.ConversionError as error:
-        raise ToolError(f"{url} cannot be read as a page. {error}") from None
+def _decoded(body: bytes, charset: str | None) -> str:
+    """A byte order mark counts first, then the server's charset if it fits, and then the text itself."""
+    if not (found := detect(body)).bom:
+        with contextlib.suppress(LookupError, ValueError):
+            return body.decode(charset or "utf-8")
+    return body.decode(found.codec or "utf-8", "replace").removeprefix("\ufeff")
+
+
+def _absolute(base: str, link: str) -> str:
+    """Return a link that can be fetched as it stands. Inline data and scripts are dropped."""
+    with contextlib.suppress(ValueError):
+        if (joined := urljoin(base, link.strip())).startswith(("http:", "https:", "mailto:")):
+            return joined
+    return ""

@@ -397,7 +397,4 @@ def _outside(workspace: Path, path: Path, covers: str) -> Ask:
 
 def _tmp_name(call: Call) -> str:
     """A session shares its /tmp with its subagents."""
-    agent = call.agent
-    while agent and agent.parent:
-        agent = agent.parent
-    return agent.id if agent else ""
+    return [*lineage(call.agent)][-1].id if call.agent else ""

@@ -160,9 +160,9 @@ async def test_pages_come_as_markdown_and_other_text_as_it_is(site):
     site.pages = {
         "/d/a": (200, HTML | {"Content-Encoding": "gzip"}, gzip.compress(page.encode("gbk"))),
         "/json": (200, {"Content-Type": "application/json"}, '{"a": "<é>"}'.encode()),
-        "/deep": (200, HTML, b"<div>" * 3000 + b"bottom"),
+        "/deep": (200, HTML, b"<div>" * 100_000 + b"bottom"),
         "/table": (200, HTML, b"<table><tr><td>a<td>b<tr><td>1<td>2</table>"),
-        "/mislabelled": (200, HTML, b"%PDF-1.4\n"),
+        "/old": (200, {"Content-Type": "text/plain; charset=nonsense"}, "Grüße aus Köln".encode("cp1252")),
         "/zip": (200, {"Content-Type": "application/zip"}, b"PK\0"),
         "/gone": (404, HTML, b"<p>Moved away</p>"),
     }
@@ -171,7 +171,7 @@ async def test_pages_come_as_markdown_and_other_text_as_it_is(site):
         assert await fetch(site.url("/json")) == '{"a": "<é>"}'
         assert await fetch(site.url("/deep")) == "bottom"
         assert await fetch(site.url("/table")) == "| a | b |\n| --- | --- |\n| 1 | 2 |"
-        assert "cannot be read as a page" in await fetch(site.url("/mislabelled"))
+        assert await fetch(site.url("/old")) == "Grüße aus Köln"
         assert "is application/zip" in await fetch(site.url("/zip"))
         assert "404 Not Found.\nMoved away" in await fetch(site.url("/gone"))
         assert "not an http or https URL" in await fetch("file:///x")
