@@ -38,7 +38,7 @@ def test_a_call_runs_once_when_replicas_answer_together(snaffle, server, tmp_pat
     command = paused.stderr.rpartition("To go on: snaffle ")[2].split()
     assert not rig.traces(tmp_path)
     with contextlib.ExitStack() as stack:
-        racers = [rig.start(stack, tmp_path, *command, *options, stdin=subprocess.DEVNULL) for _ in range(2)]
+        racers = [rig.start(stack, tmp_path, *command, stdin=subprocess.DEVNULL) for _ in range(2)]
         assert sorted(racer.wait(100) for racer in racers) == [0, 2]
     assert set(rig.traces(tmp_path).values()) == {1} and len(server.requests) == 2
 
@@ -47,9 +47,9 @@ def test_a_call_is_not_run_again_after_its_process_is_killed(snaffle, server, tm
     options = rig.options(tmp_path, server, *LATER)
     command = snaffle("run", "held", *options).stderr.rpartition("To go on: snaffle ")[2].split()
     with contextlib.ExitStack() as stack:
-        rig.start(stack, tmp_path, *command, *options, stdin=subprocess.DEVNULL)
+        rig.start(stack, tmp_path, *command, stdin=subprocess.DEVNULL)
         until(lambda: rig.traces(tmp_path))
-    again = snaffle(*command, *options)
+    again = snaffle(*command)
     assert again.returncode == 2 and "may have had one already" in again.stderr
     shown = snaffle("sessions", "show").stdout
     assert "waits for an answer" in shown and "Its outcome is unknown" in shown

@@ -113,6 +113,21 @@ def show_ending(reply: Reply) -> bool:
     return reply.reason == "completed"
 
 
+def command_line(*words: str) -> str:
+    """Return a `snaffle` command with this one's plugins, policies and server, which no session keeps."""
+    given, line = click.get_current_context().params, ["snaffle", *words]
+    for patch in given["patches"]:
+        line += ["--patch", patch]
+    if given["profile"] != "default":
+        line += ["--profile", given["profile"]]
+    if given["sandbox"]:
+        line += ["--sandbox", given["sandbox"]]
+    if url := given["base_url"]:
+        line += ["--model", given["model"]] if given["model"] else []
+        line += ["--base-url", "URL" if "@" in url or "?" in url else url]  # Those parts may hold a key.
+    return shlex.join(line)
+
+
 def exit_status(reply: Reply, session: str) -> int:
     """Tell the user how a command's turn ended, and return the status to exit with."""
     if show_ending(reply):
@@ -121,7 +136,7 @@ def exit_status(reply: Reply, session: str) -> int:
         return FAILED
     first = reply.pending[0]
     how = ["--approve", first.call_id] if first.question is None else ["--answer", first.call_id, "TEXT"]
-    say(f"The turn is paused. To go on: {shlex.join(['snaffle', 'sessions', 'resume', session, *how])}")
+    say(f"The turn is paused. To go on: {command_line('sessions', 'resume', session, *how)}")
     return PAUSED
 
 

@@ -7,6 +7,7 @@ import click
 from snaffle.cli.chat.conversation import Conversation
 from snaffle.cli.chat.plain import Plain
 from snaffle.cli.options import Options, common_options
+from snaffle.cli.progress import command_line
 from snaffle.cli.runner import run_command
 from snaffle.cli.start import decode_text, open_agent, session_options
 from snaffle.cli.terminal import say
@@ -38,7 +39,7 @@ def command(
             await harness.kernel.load(chat.plugin)
             status = await view.converse(chat, first)
             if typed and chat.agent.session.history.turn:
-                say(f"To go on: snaffle chat --session {chat.agent.id}", dim=True)
+                say(f"To go on: {command_line('chat', '--session', chat.agent.id)}", dim=True)
             return status
 
     run_command(body, view.restore)
