@@ -113,7 +113,10 @@ class Script:
         if len(self._made) == self._limits.calls:
             raise CodeFailed(f"it may make {self._limits.calls} calls.")
         function, args, kwargs = stop.function_name, stop.args, stop.kwargs
-        await in_thread(_check_size, [args, kwargs])
+        if all(isinstance(each, str | int | float | None) for each in (*args, *kwargs.values())):
+            _check_size([args, kwargs])  # Quicker than the way to a thread.
+        else:
+            await in_thread(_check_size, [args, kwargs])
         entry = self._functions[function]
         arguments = dict(zip(entry.schema.parameters.get("properties", ()), args, strict=False)) | kwargs
         if len(arguments) != len(args) + len(kwargs):

@@ -46,7 +46,10 @@ async def keep(tree: Tree, host: Host, name: str, source: str, tools: list[str])
 
 
 def kept(ctx: Context, host: Host, processes: Processes, sandbox: Sandbox | None, config: Kept) -> None:
-    """Run a kept plugin for each agent, with that agent's rights. Where agents have no shell, do nothing."""
+    """Starts a plugin that was kept with `/keep`. Each session gets it in a sandboxed process of its own.
+
+    Where agents have no shell, it does nothing.
+    """
     ctx.on(ToolExpected, lambda event: event.name in config.tools or None)
     if not sandbox:
         return

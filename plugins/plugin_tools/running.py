@@ -12,7 +12,6 @@ from snaffle.kernel import Context, Parallel, Plugin, Stuck
 from snaffle.kernel.tree import Process, Program
 from snaffle.services.agents import Agent, AgentClosed, PreStep, Resuming
 from snaffle.services.host import Notice
-from snaffle.services.log import PluginEvent
 from snaffle.services.processes import Processes
 from snaffle.support.tracebacks import describe
 
@@ -36,9 +35,8 @@ class Loaded:
     def __call__(self, agent: Agent) -> dict[str, str]:
         """Return the source of each, by name."""
         seen, sources = self._read.get(agent, (0, {}))
-        for event in agent.session.events[seen:]:
-            if type(event) is PluginEvent and event.name == CHANGED:
-                sources[event.data["name"]] = event.data["source"]
+        for event in agent.session.events.named(CHANGED, after=seen):
+            sources[event.data["name"]] = event.data["source"]
         self._read[agent] = len(agent.session.events), sources
         return {name: source for name, source in sources.items() if source}
 
