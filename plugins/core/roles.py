@@ -80,7 +80,8 @@ class CastRoles:
             earlier = _latest(agent, MAIN) if stored.role in parts else stored
             parts[earlier.role] = self._kept(agent, parts.pop(MAIN), earlier)
         settings, budget = options.get("settings") or stored.settings, options.get("budget") or stored.budget
-        cast = self._casts[agent] = _Cast(parts, settings, budget)
+        handles = self._casts[agent].handles if agent in self._casts else []
+        cast = self._casts[agent] = _Cast(parts, settings, budget, handles)
         self._play(agent, cast, parts.get(stored.role) or parts[first.name])
 
     def _gives_way(self, name: str) -> bool:

@@ -13,6 +13,7 @@ from snaffle.kernel.tree import Row
 from snaffle.kernel.tree.merge import plugin_of
 from snaffle.services.tools import Execute, Guard, PostExecute, PreExecute
 
+HERE = "In Snaffle's process"
 _STAGES = {("listener", stage.event_name) for stage in (PreExecute, Guard, Execute, PostExecute)}
 
 
@@ -53,9 +54,11 @@ def place(plugin: Plugin | None, row: Row | None) -> str:
             "in the sandbox" if options.get("sandbox") else "",
         ]
         return ", ".join(["In its own process", *filter(None, details)])
+    if plugin and (apart := dict(plugin.holdings()).get("runs in")):
+        return f"In {apart}"
     if not plugin or (row and not row.name):
         return ""
-    return f"In Snaffle's process, on {manifest_of(plugin.target).runtime}"
+    return f"{HERE}, on {manifest_of(plugin.target).runtime}"
 
 
 def is_policy(plugin: Plugin, row: Row | None) -> bool:

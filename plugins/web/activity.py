@@ -62,6 +62,8 @@ class RunningTurn:
     draft: Draft | None = None
     outputs: dict[str, Tail] = attrs.Factory(dict)
     """Of its running calls, by call id."""
+    put_off: bool = False
+    """The user has answered `later`, and is asked nothing more that can wait."""
 
 
 class Activity:

@@ -16,9 +16,12 @@ from snaffle.plugins.web.site import Routes, Site
 from snaffle.services import trajectory
 from snaffle.services.agents import Reply
 from snaffle.services.approval import Answer
+from snaffle.services.budget import Budget
+from snaffle.services.commands import is_command
 from snaffle.services.history import History, request_at
 from snaffle.services.host import Host
 from snaffle.services.llm import Llm
+from snaffle.services.roles import Roles
 from snaffle.services.sessions import Sessions
 from snaffle.support.threads import in_thread
 
@@ -42,12 +45,21 @@ class ForkPoint(Body, frozen=True):
     at: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
+class Limits(Budget, frozen=True, forbid_unknown_fields=True):
+    """A budget in a body. A misspelt limit must not pass for none."""
+
+    def budget(self) -> Budget:
+        """Return the same as the services take it."""
+        return Budget(**msgspec.structs.asdict(self))
+
+
 class NewTurn(Body, frozen=True):
     """The body that sends a message."""
 
     text: str
     files: tuple[File, ...] = ()
     model: str | None = None
+    budget: Limits | None = None
     steer: bool = False
     wait: bool = False
 
@@ -72,7 +84,7 @@ class Resume(Body, frozen=True):
 
 
 class Words(Body, frozen=True):
-    """The body that answers a question."""
+    """The body that answers a question, or runs a slash command."""
 
     text: str
 
@@ -111,12 +123,22 @@ async def describe(site: Site, request: Request) -> Response:
     facts = {"id": log.id, "title": log.title, "workspace": log.header.workspace, "model": log.model or None}
     now = {"state": site.state(log.id), "seq": len(log.events), "problem": log.problem or None}
     await site.logs.price(log)
-    return json(facts | now | {"usage": msgspec.structs.asdict(log.usage), "cost": log.cost})
+    spent = {"usage": msgspec.structs.asdict(log.usage), "cost": log.cost, "budget": log.budget}
+    return json(facts | now | spent)
 
 
 async def rename(site: Site, request: Request) -> Response:
     """Set a session's title."""
     await site.kernel.get(Sessions).rename(request.path_params["session"], (await read(request, Title)).title)
+    return json({})
+
+
+async def set_budget(site: Site, request: Request) -> Response:
+    """Replace the limits on what a whole session may spend."""
+    budget = (await read(request, Limits)).budget()
+    async with site.conversations.use(request.path_params["session"]) as conversation:
+        await site.kernel.get(Roles).assign(conversation.agent, {"budget": budget})
+        await conversation.agent.session.flush(sync=True)
     return json({})
 
 
@@ -153,13 +175,24 @@ async def turn(site: Site, request: Request) -> Response:
     wanted = await read(request, NewTurn)
     if wanted.steer and wanted.wait:
         raise HTTPException(400, "Give steer or wait, not both: a steering message has no reply of its own.")
+    if wanted.steer and wanted.budget:
+        raise HTTPException(400, "Give steer or budget, not both: a running turn keeps its own.")
+    budget = wanted.budget.budget() if wanted.budget else None
     session, content = request.path_params["session"], content_of(wanted.text, wanted.files, site.mask)
-    queued = await site.conversations.send(session, content, wanted.model, steer=wanted.steer)
+    queued = await site.conversations.send(session, content, wanted.model, steer=wanted.steer, budget=budget)
     if not (queued and wanted.wait):
         return json({"queued": queued and str(queued.event.seq)}, 202)
     async with while_connected(request.receive):
         await queued.done.wait()
     return await _as_json(queued.reply)
+
+
+async def command(site: Site, request: Request) -> Response:
+    """Run a slash command, such as `/undo`, and give its answer."""
+    if not is_command(line := (await read(request, Words)).text):
+        raise HTTPException(400, "A command starts with a slash and its name. /help lists them.")
+    async with site.conversations.use(request.path_params["session"]) as conversation:
+        return json({"output": await site.conversations.command(conversation, line)})
 
 
 async def pending(site: Site, request: Request) -> Response:
@@ -246,6 +279,8 @@ ROUTES: Routes = {
     "POST /api/sessions/{session}/fork": fork,
     "GET /api/sessions/{session}/export": export,
     "POST /api/sessions/{session}/turns": turn,
+    "POST /api/sessions/{session}/commands": command,
+    "PUT /api/sessions/{session}/budget": set_budget,
     "GET /api/sessions/{session}/pending": pending,
     "POST /api/sessions/{session}/resume": resume,
     "DELETE /api/sessions/{session}/queue/{id}": unqueue,

@@ -2,13 +2,14 @@
 
 import contextvars
 import secrets
+from collections.abc import Sequence
 
 import attrs
 import trio
 from starlette.exceptions import HTTPException
 
 from snaffle.kernel import Context
-from snaffle.plugins.web.activity import Activity
+from snaffle.plugins.web.activity import Activity, RunningTurn
 from snaffle.services.approval import Answer, ApprovalRequest
 from snaffle.services.questions import Question
 
@@ -67,6 +68,7 @@ class Approvals:
         return [pending for pending in self.pending.values() if session in pending.sessions]
 
     def answer(self, id: str, answer: Answer | str) -> None:
+        """Give a call its answer. `later` pauses the turn, so it goes for the turn's other calls too."""
         pending = self.pending.get(id)
         later = isinstance(answer, Answer) and answer.choice == "later"
         if not pending or (not later and isinstance(answer, str) != isinstance(pending.request, Question)):
@@ -76,9 +78,17 @@ class Approvals:
         always = isinstance(answer, Answer) and answer.choice == "always"
         if always and isinstance(pending.request, ApprovalRequest) and not pending.request.rule:
             raise HTTPException(409, "No rule is on offer for this call. Allow it once or for the session.")
-        del self.pending[id]
-        pending.answer = answer
-        pending.answered.set()
+        settled = [pending]
+        if later and (turn := self._turn(pending.sessions)):
+            turn.put_off = True
+            settled = [each for each in self.of(pending.sessions[-1]) if each.request.can_wait]
+        for each in settled:
+            del self.pending[each.id]
+            each.answer = answer
+            each.answered.set()
+
+    def _turn(self, sessions: Sequence[str]) -> RunningTurn | None:
+        return self._activity.turns.get(sessions[-1]) if sessions else None
 
     async def _approve(self, request: ApprovalRequest) -> Answer | None:
         return answer if isinstance(answer := await self._ask(request), Answer) else None
@@ -93,6 +103,8 @@ class Approvals:
         while agent:
             sessions.append(agent.id)
             agent = agent.parent
+        if request.can_wait and (turn := self._turn(sessions)) and turn.put_off:
+            return Answer("later")
         pending = Pending(secrets.token_hex(8), request, tuple(sessions))
         self.pending[pending.id] = pending
         self._activity.touch()

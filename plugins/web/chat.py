@@ -1,6 +1,7 @@
 """The page that starts a session, and a session's chat."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,7 @@ from snaffle.plugins.web.jobs import end_of, exited_badly, output_of
 from snaffle.plugins.web.logs import Log, ToolUse
 from snaffle.plugins.web.messages import json, number, read
 from snaffle.plugins.web.site import Routes, Site
+from snaffle.plugins.web.timeline import has_failed
 from snaffle.services.commands import Commands
 from snaffle.services.content import text_of
 from snaffle.services.host import Host
@@ -28,8 +30,8 @@ PAGE = 120
 """Events that a chat shows at first, and then for each scroll to its top."""
 PAGE_MARKDOWN = 50_000
 """Characters of replies at which a page ends early, as rendering them holds up the event loop."""
-NESTED = 50
-"""The latest calls of a tool that its card shows."""
+NESTED = 10
+"""A tool's card shows this many of its latest calls, and as many earlier ones that failed."""
 
 _SEEN = {"user/message", "assistant/message", "history/compact", "history/rewind", "turn/end"}
 
@@ -63,7 +65,8 @@ def call(site: Site, log: Log, use: ToolUse) -> str:
     """Render a call with its result, or with its output so far."""
     now = standing(site, log, use)
     output = attrs.evolve(now.output, text=now.output.text and site.mask(now.output.text))
-    nested = [Markup(call(site, log, inner)) for inner in use.nested[-NESTED:]]
+    failed = itertools.islice(filter(has_failed, use.nested[:-NESTED]), NESTED)
+    nested = [Markup(call(site, log, inner)) for inner in [*failed, *use.nested[-NESTED:]]]
     raised = site.raised(log.id, use.call.call_id)
     return site.part("chat.tool", use, attrs.evolve(now, output=output), nested, raised, log.header.workspace)
 
@@ -76,6 +79,8 @@ def standing(site: Site, log: Log, use: ToolUse) -> Standing:
             return Standing("waiting")
         turn = site.activity.turns.get(log.id)
         return Standing("running", turn.outputs.get(id, Tail())) if turn else Standing("unfinished")
+    if use.was_cut_off:
+        return Standing("unfinished")
     if any(decision.verdict == "deny" for decision in result.decisions):
         return Standing("denied")
     if result.is_error or exited_badly(result.card):
@@ -129,7 +134,7 @@ def regions(site: Site, log: Log) -> dict[str, str]:
         "status": site.part("chat.status", log, busy, commands, site.kernel.find(Undo) is not None),
         "queue": site.part("chat.queue", waiting, busy),
         "jobs": site.part("chat.jobs", log.id, jobs),
-        "meter": site.part("chat.meter", log.usage, log.cost, log.context_used, window, _mode(site, log)),
+        "meter": site.part("chat.meter", log, window, _mode(site, log)),
     }
 
 

@@ -13,8 +13,11 @@ from snaffle.plugins.web.conversations import Duplicate
 from snaffle.plugins.web.messages import Body, json, read
 from snaffle.plugins.web.site import Routes, Site
 from snaffle.services.commands import is_command
-from snaffle.services.mentions import Mentions
+from snaffle.services.content import well_formed
+from snaffle.services.mentions import UNFINISHED, Mentions
 from snaffle.services.modes import PLAN, Modes
+
+MAX_OFFERS = 50
 
 
 class Said(Body, frozen=True):
@@ -30,6 +33,13 @@ class Said(Body, frozen=True):
     """Start the session in plan mode."""
     unless_after: Annotated[int, msgspec.Meta(ge=0)] | None = None
     """Given when the first try got no answer."""
+
+
+class Typing(Body, frozen=True):
+    """The body that asks for completions: what comes just before the cursor."""
+
+    text: Annotated[str, msgspec.Meta(max_length=1000)]
+    workspace: str
 
 
 async def say(site: Site, request: Request) -> Response:
@@ -88,4 +98,13 @@ async def _command(site: Site, session: str, said: Said) -> Response:
     return json({"session": None if dropped else session, "model": model, "output": html})
 
 
-ROUTES: Routes = {"POST /ui/sessions/{session}/say": say}
+async def complete(site: Site, request: Request) -> Response:
+    """Offer the files for the `@path` that a text ends in. `typed` is the part that an offer replaces."""
+    asked, mentions = await read(request, Typing), site.kernel.find(Mentions)
+    if not (mentions and (mention := UNFINISHED.search(asked.text))):
+        return json({"typed": "", "offers": []})
+    offers = await mentions.complete(folder(site, asked.workspace), mention[1])
+    return json({"typed": mention[0], "offers": [well_formed(each) for each in offers[:MAX_OFFERS]]})
+
+
+ROUTES: Routes = {"POST /ui/sessions/{session}/say": say, "POST /ui/mentions": complete}

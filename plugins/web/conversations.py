@@ -15,8 +15,9 @@ from snaffle.plugins.web.approvals import from_browser
 from snaffle.plugins.web.logs import Log
 from snaffle.services.agents import Agent, AgentClosed, Agents, Reply
 from snaffle.services.approval import Answers, NotPending
+from snaffle.services.budget import Budget
 from snaffle.services.commands import Commands
-from snaffle.services.content import Content
+from snaffle.services.content import Content, well_formed
 from snaffle.services.host import Notice
 from snaffle.services.jobs import Jobs
 from snaffle.services.llm import Llm, ModelError
@@ -38,6 +39,7 @@ class Queued:
 
     event: UserQueued
     model: str | None
+    budget: Budget | None = None
     can_be_held: bool = False
     """Its sender is at a page, and would sooner it waited than followed a turn that failed or paused."""
     reply: Reply = Reply("", "stopped", "The message was taken out of the queue.")
@@ -152,6 +154,7 @@ class Conversations:
         model: str | None,
         *,
         steer: bool,
+        budget: Budget | None = None,
         can_be_held: bool = False,
         unless_after: int | None = None,
     ) -> Queued | None:
@@ -175,7 +178,7 @@ class Conversations:
                 agent.model = model or agent.model
                 await agent.steer(content)
                 return None
-            queued = Queued(await agent.queue(content), model, can_be_held)
+            queued = Queued(await agent.queue(content), model, budget, can_be_held)
             if conversation.held:
                 agent.model = model or agent.model
             conversation.release()
@@ -183,13 +186,14 @@ class Conversations:
             return queued
 
     async def command(self, conversation: Conversation, line: str) -> str:
-        """Run a slash command, which every page shows and can stop, and return its answer."""
+        """Run a slash command, which every page shows and can stop, and return its answer, masked."""
         conversation.commands.append(running := RunningCommand(line))
         self._activity.touch()
         token = from_browser.set(True)
         try:
             with running.scope:
-                return await self._ctx.kernel.get(Commands).run(conversation.agent, line)
+                answer = await self._ctx.kernel.get(Commands).run(conversation.agent, line)
+                return self._activity.mask(well_formed(answer))
             return f"{line.split()[0]} was stopped."
         finally:
             from_browser.reset(token)
@@ -295,7 +299,7 @@ class Conversations:
         agent = conversation.agent
         agent.model = queued.model or agent.model
         async with self._running(conversation, queued):
-            queued.reply = await agent.run(queued.event)
+            queued.reply = await agent.run(queued.event, budget=queued.budget)
 
     async def _resume(self, conversation: Conversation, resuming: Resuming) -> None:
         from_browser.set(True)
@@ -333,7 +337,8 @@ class Conversations:
             so_far = agent.last_reply if agent.last_reply is not earlier else None
             detail = self._activity.mask(describe(error))
             work.reply = attrs.evolve(so_far or Reply(""), reason="error", detail=detail)
-            if not isinstance(error, ModelError):  # The log may be the very thing that failed.
+            # The log may be the very thing that failed. A turn whose agent was closed has only been stopped.
+            if not (isinstance(error, ModelError) or agent.ctx.closed):
                 self._ctx.emit(Notice(f"The turn failed: {detail}", "error"))
         finally:
             work.done.set()

@@ -119,6 +119,7 @@ class PageFeed:
             yield from tools.regions(site, self._item).items()
         if log:
             yield "title", site.part("frame.title", log)
+            yield "limits", site.part("frame.limits", log.budget)
         if log and self._view == "chat":
             yield from chat.regions(site, log).items()
 

@@ -1,6 +1,7 @@
 """Sessions' logs, indexed for showing. One is in memory only while a request or a stream has hold of it."""
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -11,9 +12,11 @@ import trio
 from snaffle.kernel import Context, SnaffleError
 from snaffle.plugins.web.activity import Activity
 from snaffle.plugins.web.jobs import JOB_END, JobEnd
+from snaffle.services.budget import Budget
 from snaffle.services.cost import Costs, Spend, spending
 from snaffle.services.lines import title_after
 from snaffle.services.log import (
+    AgentSetup,
     AssistantMessage,
     Compaction,
     Discarded,
@@ -65,6 +68,11 @@ class ToolUse:
         return self.outer.outermost if self.outer else self
 
     @property
+    def was_cut_off(self) -> bool:
+        """Whether its result is only the note that a crash, a fork or a new message left in place of one."""
+        return self.result is not None and self.result.source == "session"
+
+    @property
     def seconds(self) -> float | None:
         """How long the tool itself ran."""
         return self.result.timings.get("execute") if self.result else None
@@ -100,6 +108,7 @@ class Log:
         """In US dollars, as far as `Logs.price` has got. None if it is unknown."""
         self.unpriced: list[Spend] = []
         self.mode = ModeChosen()
+        self.budget = Budget()
         self.undone: dict[int, range] = {}
         """The seqs that the model no longer sees, under that of the rewind that took them back."""
         self.redoable = 0
@@ -133,6 +142,17 @@ class Log:
     def pending(self) -> list[Pending]:
         """What a paused turn waits for."""
         return [each for use in self.open_calls.values() if use.pause for each in use.pause.pending]
+
+    @property
+    def cut_by_fork(self) -> list[str]:
+        """The names of the calls that a fork has just cut off, which going on would make again."""
+        if not (self.ending and self.ending.reason == "interrupted" and self.ending.detail):
+            return []
+        closing = itertools.takewhile(
+            lambda event: event.source == "session" or type(event) is ToolCalled,
+            reversed(self.events[: self.ending.seq]),
+        )
+        return [event.name for event in closing if type(event) is ToolResult and not event.parent][::-1]
 
     @property
     def has_turn(self) -> bool:
@@ -192,6 +212,8 @@ class Log:
                 self.redoable += 1 if event.seq in self.undone else -1
             case ModeChosen():
                 self.mode = event
+            case AgentSetup():
+                self.budget = event.budget or Budget()
             case PromptSnapshot():
                 self.model = event.model
             case Compaction() | Discarded() | SubagentUsage():

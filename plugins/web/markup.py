@@ -3,6 +3,8 @@
 import base64
 import functools
 import html
+import itertools
+import operator
 import re
 import time
 from typing import TYPE_CHECKING, Any
@@ -138,9 +140,9 @@ def compact(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
 
 
-def diff_lines(diff: str) -> list[tuple[str, str]]:
-    """Give each line its kind. `--- a` names a file only before its first hunk: after it, it is a change."""
-    lines = diff.removesuffix("\n").split("\n")
+def diff_runs(diff: str) -> list[tuple[str, str]]:
+    """Return each run of lines of one kind. `--- a` names a file only before its first hunk."""
+    lines = [line.removesuffix("\r") for line in diff.removesuffix("\n").split("\n")]
     in_header = len(lines) > 1 and lines[0].startswith("--- ") and lines[1].startswith("+++ ")
     kinds = []
     for line in lines:
@@ -150,7 +152,8 @@ def diff_lines(diff: str) -> list[tuple[str, str]]:
         elif not (in_header and line.startswith(("--- ", "+++ ", "index "))):
             kinds.append((_DIFF_LINES.get(line[:1], "same"), line))
             in_header = in_header and not line.startswith(("@", "+", "-", " "))
-    return kinds
+    runs = itertools.groupby(kinds, operator.itemgetter(0))
+    return [(kind, "\n".join(line for _, line in run)) for kind, run in runs]
 
 
 def image_url(image: Image) -> str:
@@ -214,7 +217,7 @@ FILTERS = (
     highlight,
     pretty,
     compact,
-    diff_lines,
+    diff_runs,
     image_url,
     brief,
     duration,

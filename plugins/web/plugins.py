@@ -5,12 +5,13 @@ import re
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import attrs
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 
 from snaffle.kernel import ConfigError, Plugin
 from snaffle.kernel.manifest import key_name
@@ -61,7 +62,8 @@ class Node:
     def holdings(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for kind, label in dict.fromkeys(self.plugin.holdings() if self.plugin else ()):
-            found.setdefault(kind, []).append(label)
+            if kind != "runs in":  # `place` says that.
+                found.setdefault(kind, []).append(label)
         return found
 
 
@@ -85,6 +87,7 @@ def _nodes(site: Site) -> list[Node]:
         id: str, depth: int, plugin: Plugin | None, row: Row | None, process: str = ""
     ) -> Iterator[Node]:
         place = process or about.place(plugin, row)
+        apart = "" if place.startswith(about.HERE) else place  # Its children run where it does.
         missing = ", ".join(map(key_name, plugin.missing())) if plugin else ""
         problem = (
             describe(plugin.error) if plugin and plugin.error else missing and f"It waits for {missing}."
@@ -92,9 +95,7 @@ def _nodes(site: Site) -> list[Node]:
         yield Node(id, depth, plugin, row, problem and site.mask(problem), place)
         for child in plugin.children if plugin else ():
             if child not in of_rows and child.ctx not in agents:
-                yield from visit(
-                    f"{id}/{child.name}", depth + 1, child, None, place if row and row.process else process
-                )
+                yield from visit(f"{id}/{child.name}", depth + 1, child, None, apart)
 
     yours, built_in = list[Node](), list[Node]()
     for row in rows:
@@ -195,8 +196,12 @@ def _options(plugin: Plugin | None) -> list[tuple[str, str]]:
 async def page(site: Site, request: Request) -> Response:
     """Show the tree beside one plugin, or beside the dependency graph."""
     id, node = request.path_params.get("id", ""), None
-    if id and not (node := next((node for node in _nodes(site) if node.id == id), None)):
-        raise HTTPException(404, f'There is no plugin "{id}".')
+    nodes = {node.id: node for node in _nodes(site)}
+    if id and not (node := nodes.get(id)):
+        # A call names its plugin alone, which may be a row's child.
+        for inner in (each for each in nodes if each.endswith(f"/{id}")):
+            return RedirectResponse(f"/plugins/{quote(inner)}", 303)
+        raise HTTPException(404, f'No plugin "{id}" is loaded now.')
     takes_none = node and node.plugin and node.plugin.config is None
     config = _as_yaml(site, node.row.config) if node and node.row and not takes_none else None
     options = _options(node.plugin) if node else []

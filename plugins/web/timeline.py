@@ -10,6 +10,7 @@ from snaffle.plugins.web.logs import Log, ToolUse
 from snaffle.services.log import (
     AssistantMessage,
     SessionEvent,
+    SessionFormat,
     StepStart,
     ToolCalled,
     ToolStarted,
@@ -57,9 +58,8 @@ def draw(events: Sequence[SessionEvent], log: Log) -> Chart:
     now, last, asking = 0.0, None, None
     waiting: dict[str, Bar] = {}
     for event in events:
-        if last is not None:
-            # An interrupted turn gets its end when the session is next opened, perhaps days later.
-            now += max(event.time - last, 0) if event.source != "session" else 0
+        if last is not None and not _came_late(event, log):
+            now += max(event.time - last, 0)
         last = event.time if last is not None or type(event) is TurnStart else None
         match event:
             case TurnStart():
@@ -91,6 +91,13 @@ def draw(events: Sequence[SessionEvent], log: Log) -> Chart:
     lanes = {"input": [inputs], "model": [model], "tools": _tracks(tools, log, least)}
     thinned = {name: [_thinned(bars, least) for bars in tracks] for name, tracks in lanes.items()}
     return Chart(thinned, _thinned(turns, least * 6), total)
+
+
+def _came_late(event: SessionEvent, log: Log) -> bool:
+    """A turn that was cut short gets its last events when the session is next opened, perhaps days later."""
+    if use := log.uses.get(event.seq):
+        return use.was_cut_off
+    return event.source == "session" and type(event) is not SessionFormat
 
 
 def _tracks(bars: list[Bar], log: Log, least: float) -> list[list[Bar]]:

@@ -60,7 +60,8 @@ class _NoModel:
         return b"{}"
 
 
-def _schemas(site: Site) -> dict[str, ToolSchema]:
+def shared(site: Site) -> dict[str, ToolSchema]:
+    """Return the tools that have a form, by name. Those that belong to one session have none."""
     tools = site.kernel.find(Tools)
     return {schema.name: schema for schema in tools.schemas()} if tools else {}
 
@@ -100,7 +101,7 @@ def _control(tool: ToolSchema, arguments: str | None) -> forms.Control:
 
 def regions(site: Site, selected: str) -> dict[str, str]:
     """Render the parts of the view that change, by their ids."""
-    schemas = _schemas(site)
+    schemas = shared(site)
     waiting = [
         attrs.evolve(pending, sessions=())  # The session is over with the call, so nothing can last for it.
         for pending in site.approvals.pending.values()
@@ -119,7 +120,7 @@ async def page(site: Site, request: Request) -> Response:
     name, source = request.path_params.get("name", ""), await _source(site, request)
     control = _control(_find(site, name), source.arguments) if name else None
     values: dict[str, Any] = {"regions": regions(site, name), "control": control, "source": source}
-    return site.page("tools.html", item=name, any_tools=bool(_schemas(site)), **values)
+    return site.page("tools.html", item=name, any_tools=bool(shared(site)), **values)
 
 
 async def refill(site: Site, request: Request) -> Response:

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from snaffle.plugins.web import timeline
+from snaffle.plugins.web import timeline, tools
 from snaffle.plugins.web.logs import Log, ToolUse
 from snaffle.plugins.web.markup import pretty
 from snaffle.plugins.web.messages import json, number
@@ -242,15 +242,16 @@ async def inspect(site: Site, request: Request) -> Response:
     children = await _children(site, log, use) if (use := row.use) else []
     raised = site.raised(log.id, use.call.call_id) if use else ""
     nested = [(inner, timeline.has_failed(inner)) for inner in use.nested[:NESTED]] if use else []
-    html = site.part("inspector.event", row, step, children, nested, raised, use and _repeatable(use, log))
+    repeatable = use and use.call.name in tools.shared(site) and _was_read(use, log)
+    html = site.part("inspector.event", row, step, children, nested, raised, repeatable)
     return json({"html": html})
 
 
-def _repeatable(use: ToolUse, log: Log) -> bool:
+def _was_read(use: ToolUse, log: Log) -> bool:
     """A call whose arguments could not be read is logged without them, so it cannot be made again."""
     replies = (event for event in reversed(log.events[: use.call.seq]) if type(event) is AssistantMessage)
     calls = next(replies, AssistantMessage(())).calls
-    return bool(use.call.owner) and not any(call.fault and call.call_id == use.call.call_id for call in calls)
+    return not any(call.fault and call.call_id == use.call.call_id for call in calls)
 
 
 async def _children(site: Site, log: Log, use: ToolUse) -> list[str]:

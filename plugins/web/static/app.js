@@ -44,7 +44,9 @@ async function perform(element, body, form) {
 
 on("submit", "form[data-api]", (form, event) => {
   event.preventDefault();
-  perform(form, Object.fromEntries(new FormData(form, event.submitter)), form);
+  const body = Object.fromEntries(new FormData(form, event.submitter));
+  for (const { name, value } of $$("[type=number]", form)) body[name] = value ? Number(value) : null;
+  perform(form, body, form);
 });
 on("keydown", "form[data-api] :is(input, select, textarea)", ({ form }, event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.preventDefault(), form.requestSubmit();

@@ -2,6 +2,7 @@
 import { $, $$, api, complain, on, sync, toast } from "./dom.js";
 import { fill, recall, recallFiles, remember, rememberFiles } from "./drafts.js";
 import { cursor, live } from "./live.js";
+import { offer } from "./offers.js";
 
 const MAX_FILES = 5 * 2 ** 20;
 const form = $("#composer");
@@ -13,13 +14,7 @@ let acknowledged = 0;
 
 function setText(text) {
   fill(input, text);
-  hint();
-}
-
-function hint() {
-  const typed = /^\/\S*$/.test(input.value) ? input.value : null;
-  for (const command of $$("#commands button")) command.hidden = !command.value.startsWith(typed);
-  $("#commands").hidden = !$("#commands button:not([hidden])");
+  offer();
 }
 
 function setFiles(wanted) {
@@ -147,33 +142,18 @@ form.onsubmit = (event) => {
   send(true);
   input.focus();
 };
-input.oninput = hint;
 input.onkeydown = (event) => {
   // Safari ends the composition before the Enter that confirms it, and tells only by this key code.
   if (event.isComposing || event.keyCode === 229) return;
   if (event.key === "Enter" && !event.shiftKey && !matchMedia("(pointer: coarse)").matches) {
     event.preventDefault();
     send(!event.altKey);
-  } else if (event.key === "Tab" && !event.shiftKey && !$("#commands").hidden) {
-    event.preventDefault();
-    $("#commands button:not([hidden])").click();
   }
 };
-on("keydown", "#composer", (_, event) => {
-  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-  if (!step || event.isComposing || $("#commands").hidden) return;
-  event.preventDefault();
-  const stops = [...$$("#commands button:not([hidden])"), input];
-  stops.at((stops.indexOf(event.target) + step) % stops.length).focus();
-});
 on("keydown", "body", (_, event) => {
   if (event.key !== "Escape" || event.isComposing || !form.classList.contains("busy")) return;
   // Esc first closes or clears whatever is open.
   if (!$("dialog[open], :popover-open, .drawer, #search:focus:not(:placeholder-shown)")) stop();
-});
-on("click", "#commands button", (button) => {
-  setText(`${button.value} `);
-  input.focus();
 });
 on("click", "#later", () => {
   send(false);
@@ -197,15 +177,18 @@ on("answered", ".approval", () => input.focus());
 
 on("click", "#attach", () => $("#picker").click());
 on("change", "#picker", (picker) => attach(picker.files).then(() => (picker.value = "")));
-on("paste", "#message", (_, event) => {
-  // An office program offers a picture of the text that was copied, too.
-  if (!event.clipboardData.types.includes("text/plain")) attach(event.clipboardData.files);
+on("paste", "body", (_, event) => {
+  // A file manager offers the files' names as text too. An office program offers a picture of its rich text.
+  const { types, files } = event.clipboardData;
+  if (!files.length || (types.includes("text/plain") && types.some((type) => /html|rtf/.test(type)))) return;
+  event.preventDefault();
+  attach(files);
 });
 for (const type of ["dragover", "drop"]) {
   on(type, "body", (_, event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
-    attach(event.dataTransfer.files);
+    if (type === "drop") attach(event.dataTransfer.files);
   });
 }
 

@@ -44,6 +44,23 @@ async def test_an_open_question_can_be_put_off():
             await stream.until("turn/end", reason="completed")
 
 
+async def test_one_later_puts_off_all_the_calls_of_the_turn():
+    calls = [call("greet", name=name) for name in ("Ada", "Bo", "Cy")]
+    async with open_rig([calls, call("greet", name="Di")], [ask_first]) as rig:
+        path = f"/api/sessions/{(id := await rig.session())}"
+        async with rig.stream(f"{path}/stream") as stream:
+            await rig.say(id, "Go.")
+            asked = await stream.until("approval/request")
+            await rig.ok("POST", f"/api/approvals/{asked['id']}", choice="later")
+            await stream.until("turn/end", reason="paused")
+            while (await rig.ok("GET", path))["state"] != "idle":
+                await trio.sleep(0.01)
+            answers = {each["call_id"]: True for each in await rig.ok("GET", f"{path}/pending")}
+            assert len(answers) == 3
+            await rig.ok("POST", f"{path}/resume", answers=answers)
+            await stream.until("approval/request", arguments={"name": "Di"})
+
+
 async def test_a_failed_turn_goes_on_with_no_new_message_and_a_finished_one_does_not():
     def fail(request):
         raise ModelError("No credit.")

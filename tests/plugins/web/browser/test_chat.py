@@ -333,3 +333,96 @@ def test_the_calls_that_a_tool_makes_are_shown_inside_it(open_ui, model, tmp_pat
         expect(page.locator("#transcript > .tool")).to_have_class(["tool done"])
         expect(page.locator(".nested .tool")).to_have_class(["tool done", "tool failed"])
         page.reload()
+
+
+def test_files_are_pasted_and_dropped(open_ui, model):
+    model.script.append("Seen.")
+    page = open_ui()
+    ready(page)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.evaluate("""async () => {
+      const canvas = new OffscreenCanvas(2, 2);
+      canvas.getContext("2d");
+      await navigator.clipboard.write([new ClipboardItem({"image/png": await canvas.convertToBlob()})]);
+    }""")
+    page.locator("#message").press("ControlOrMeta+V")
+    expect(page.locator("#files button")).to_have_text(["image.png"])
+
+    def send(type, name, *texts):
+        """Return whether the browser would go on to do what it usually does."""
+        return page.evaluate(
+            """([type, name, texts]) => {
+              const data = new DataTransfer();
+              data.items.add(new File([`In ${name}.`], name));
+              for (const text of texts) data.setData(text, name);
+              const init = {bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data};
+              const event = new (type === "paste" ? ClipboardEvent : DragEvent)(type, init);
+              return document.querySelector("#message").dispatchEvent(event);
+            }""",
+            [type, name, texts],
+        )
+
+    assert send("paste", "of-an-office-program.txt", "text/plain", "text/html")
+    assert not send("paste", "copied.txt", "text/plain")
+    expect(page.locator("#files button")).to_have_count(2)
+    assert not send("dragover", "dropped.txt") and not send("drop", "dropped.txt")
+    expect(page.locator("#files button")).to_have_text(["image.png", "copied.txt", "dropped.txt"])
+    say(page, "Look.")
+    expect(page.locator(".reply")).to_have_text("Seen.")
+    assert all(
+        part in model.requests[0].raw for part in (b"image/png", b"In copied.txt.", b"In dropped.txt.")
+    )
+
+
+def test_a_path_is_completed_in_the_chosen_workspace(open_ui, model, tmp_path):
+    model.script.append(Reply(["Look", Hold()]))
+    (folder := tmp_path / "other/my src").mkdir(parents=True)
+    for name in "<b>.py", "calc.py", "cart.py":
+        (folder / name).write_text(f"In {name}.")
+    page = open_ui()
+    ready(page)
+    box, offers = page.locator("#message"), page.locator("#offers button")
+    page.locator("#workspace").fill("other")
+    box.fill("See  now.")
+    box.evaluate("(box) => box.setSelectionRange(4, 4)")
+    page.keyboard.type("@M")
+    expect(offers).to_have_text(['@"my src/'])
+    page.keyboard.press("Tab")
+    expect(offers).to_have_text([f'@"my src/{name}"' for name in ("<b>.py", "calc.py", "cart.py")])
+    page.keyboard.type("ca")
+    expect(offers).to_have_count(2)
+    for key in "ArrowDown", "ArrowDown", "Enter":
+        page.keyboard.press(key)
+    expect(box).to_have_value('See @"my src/cart.py"  now.')
+    say(page, box.input_value())
+    expect(page.locator("#draft")).to_contain_text("Look")
+    assert "In cart.py." in "".join(model.requests[0].user_texts)
+    box.fill("@")
+    expect(offers).to_have_count(1)
+    page.keyboard.press("Escape")  # It closes the menu, and does not stop the turn.
+    expect(offers).to_have_count(0)
+    box.fill("/he")
+    page.keyboard.press("Tab")
+    expect(box).to_have_value("/help ")
+    assert sessions(page)[0]["state"] == "running"
+
+
+def test_a_budget_is_set_shown_and_lifted(open_ui, model):
+    model.script.extend(["One.", "Two."])
+    page = open_ui()
+    say(page, "First.")
+    expect(page.locator(".reply")).to_have_text("One.")
+    press(page, "Session actions")
+    press(page, "Budget")
+    page.get_by_label("Tokens, in and out").fill("15")
+    press(page, "Save")
+    expect(page.locator("#meter button")).to_contain_text("15 tokens")
+    say(page, "Second.")
+    expect(page.locator(".note.budget")).to_contain_text("The budget of 15 tokens is spent")
+    press(page, "Change the budget")
+    expect(page.get_by_label("Tokens, in and out")).to_have_value("15")
+    page.get_by_label("Tokens, in and out").fill("")
+    press(page, "Save")
+    expect(page.locator("#meter button")).to_have_count(0)
+    say(page, "Go on.")
+    expect(page.locator(".reply").last).to_have_text("Two.")

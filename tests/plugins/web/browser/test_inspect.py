@@ -207,8 +207,11 @@ def test_failures_parallel_and_nested_calls_the_keys_and_a_fork(open_ui, model, 
     with page.expect_navigation():
         press(page, "Fork from here")
     ready(page)
+    expect(page.locator("#status")).to_contain_text("It runs bash again.")
     press(page, "Continue")
     expect(page.locator(".reply")).to_have_text("Went on.")
+    expect(page.locator(".tool.failed")).to_contain_text("exit status 3")
+    expect(page.locator("#transcript > .tool.unfinished")).to_have_count(1)
     assert model.requests[-1].user_texts == model.requests[0].user_texts
 
 
