@@ -15,6 +15,7 @@ from markupsafe import Markup, escape
 from snaffle.plugins.web.activity import Tail
 from snaffle.plugins.web.attachments import attached
 from snaffle.services.content import Image
+from snaffle.services.log import Message, UserQueued
 from snaffle.services.meter import Reading
 
 if TYPE_CHECKING:
@@ -156,10 +157,16 @@ def diff_runs(diff: str) -> list[tuple[str, str]]:
     return [(kind, "\n".join(line for _, line in run)) for kind, run in runs]
 
 
-def image_url(image: Image) -> str:
-    """Return a data URL for an image. Only types that cannot hold a script are named as images."""
-    kind = image.media_type if image.media_type in _IMAGE_TYPES else "application/octet-stream"
-    return f"data:{kind};base64,{base64.b64encode(image.data).decode()}"
+def image_type(image: Image) -> str:
+    """Return an image's media type. Only types that cannot hold a script are named as images."""
+    return image.media_type if image.media_type in _IMAGE_TYPES else "application/octet-stream"
+
+
+def image_url(image: Image, logged: Message | UserQueued | None) -> str:
+    """Return the address of an image in a `logged` event. Any other has to go into the page itself."""
+    if logged:
+        return f"/ui/sessions/{logged.session}/events/{logged.seq}/images/{logged.content.index(image)}"
+    return f"data:{image_type(image)};base64,{base64.b64encode(image.data).decode()}"
 
 
 def brief(text: str, width: int = 160) -> str:

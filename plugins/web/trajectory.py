@@ -11,14 +11,16 @@ from starlette.responses import Response
 
 from snaffle.plugins.web import timeline, tools
 from snaffle.plugins.web.logs import Log, ToolUse
-from snaffle.plugins.web.markup import pretty
+from snaffle.plugins.web.markup import image_type, pretty
 from snaffle.plugins.web.messages import json, number
 from snaffle.plugins.web.site import Routes, Site
 from snaffle.services import llm
+from snaffle.services.content import Image
 from snaffle.services.history import request_at
 from snaffle.services.lines import as_title
 from snaffle.services.log import (
     AssistantMessage,
+    Message,
     PluginEvent,
     PromptSnapshot,
     RequestRetry,
@@ -62,6 +64,11 @@ class Step:
     changes: Sequence[Change]
     kept: int
     """How many of its first messages the step before also sent."""
+    events: Sequence[SessionEvent]
+
+    def is_logged(self, message: Message) -> bool:
+        """Say whether a message was sent just as the log has it."""
+        return 0 < message.seq <= len(self.events) and self.events[message.seq - 1] is message
 
 
 @attrs.frozen
@@ -153,7 +160,7 @@ def _matching(events: Sequence[SessionEvent], log: Log, query: Mapping[str, str]
 def _step(events: Sequence[SessionEvent], step: int) -> Step:
     request, sections = _sent(events, step)
     if step == 1:
-        return Step(step, request, sections, (), 0)
+        return Step(step, request, sections, (), 0, events)
     last, last_sections = _sent(events, step - 1)
     pairs = enumerate(zip(last.messages, request.messages, strict=False))
     kept = next((i for i, (old, new) in pairs if old != new), min(len(last.messages), len(request.messages)))
@@ -168,7 +175,7 @@ def _step(events: Sequence[SessionEvent], step: int) -> Step:
         changes.append(Change("removed", f"{dropped} message{'s' * (dropped > 1)}, from number {kept + 1}"))
     if added := len(request.messages) - kept:
         changes.append(Change("added", f"{added} message{'s' * (added > 1)}"))
-    return Step(step, request, sections, changes, kept)
+    return Step(step, request, sections, changes, kept, events)
 
 
 def _sent(events: Sequence[SessionEvent], step: int) -> tuple[llm.Request, Sequence[Section]]:
@@ -233,10 +240,8 @@ async def overview(site: Site, request: Request) -> Response:
 
 async def inspect(site: Site, request: Request) -> Response:
     """Render one event in the inspector."""
-    log, seq = await site.log(request), number(request.path_params["seq"], "The event")
-    if not 1 <= seq <= len(log.events):
-        raise HTTPException(404, f"This session has no event {seq}.")
-    row, step = Row.of(log.events[seq - 1], log), None
+    log = await site.log(request)
+    row, step = Row.of(_event(log, request), log), None
     if row.place[1] and isinstance(row.event, StepStart | RequestRewrite | AssistantMessage):
         step = await in_thread(_step, log.events[:], row.place[1])
     children = await _children(site, log, use) if (use := row.use) else []
@@ -245,6 +250,21 @@ async def inspect(site: Site, request: Request) -> Response:
     repeatable = use and use.call.name in tools.shared(site) and _was_read(use, log)
     html = site.part("inspector.event", row, step, children, nested, raised, repeatable)
     return json({"html": html})
+
+
+async def image(site: Site, request: Request) -> Response:
+    """Serve one of an event's images."""
+    blocks = getattr(_event(await site.log(request), request), "content", ())
+    index = number(request.path_params["index"], "The image")
+    if index >= len(blocks) or not isinstance(block := blocks[index], Image):
+        raise HTTPException(404, "This event has no such image.")
+    return Response(block.data, media_type=image_type(block))
+
+
+def _event(log: Log, request: Request) -> SessionEvent:
+    if not 1 <= (seq := number(request.path_params["seq"], "The event")) <= len(log.events):
+        raise HTTPException(404, f"This session has no event {seq}.")
+    return log.events[seq - 1]
 
 
 def _was_read(use: ToolUse, log: Log) -> bool:
@@ -269,4 +289,5 @@ ROUTES: Routes = {
     "GET /ui/sessions/{session}/rows": rows,
     "GET /ui/sessions/{session}/timeline": overview,
     "GET /ui/sessions/{session}/events/{seq}": inspect,
+    "GET /ui/sessions/{session}/events/{seq}/images/{index}": image,
 }

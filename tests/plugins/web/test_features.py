@@ -1,5 +1,6 @@
 """Budgets, commands, code mode and the agent's own plugins, by way of the HTTP API and the pages."""
 
+import base64
 import re
 
 from snaffle.plugins.web import timeline
@@ -101,3 +102,20 @@ async def test_a_plugin_is_approved_shown_as_confined_and_kept(tmp_path):
         assert "Every session" in (await rig.ok("POST", f"{path}/commands", text="/keep double"))["output"]
         [result] = await rig.events(await rig.session("Again."), "tool/result")
         assert result["content"][0]["text"] == "42"
+
+
+async def test_a_page_names_its_images_and_does_not_hold_them():
+    data = b"\x89PNG\r\n\x1a\n" + bytes(300_000)
+    async with open_rig(["Seen."]) as rig:
+        id = await rig.session()
+        await rig.say(id, "Look.", wait=True, files=[{"name": "a", "data": base64.b64encode(data).decode()}])
+        [step] = await rig.events(id, "step/start")
+        inspector = (await rig.ok("GET", f"/ui/sessions/{id}/events/{step['seq']}"))["html"]
+        for page in await rig.html(f"/sessions/{id}"), inspector:
+            [address] = re.findall(r'class="picture" src="(.*?)"', page)
+            served = await rig.http.get(address)
+            assert len(page) < len(data) and (served.content, served.headers["content-type"]) == (
+                data,
+                "image/png",
+            )
+        await rig.refused("GET", f"{address[:-1]}0", 404)

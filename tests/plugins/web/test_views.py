@@ -127,7 +127,7 @@ def test_only_paths_in_the_workspace_are_shortened(text, short):
 
 
 def test_a_removed_line_that_looks_like_a_header_is_shown():
-    lines = markup.diff_lines("--- a\n+++ b\n@@ -1 +1 @@\n--- comment\n+++ other\n")
+    lines = markup.diff_runs("--- a\n+++ b\n@@ -1 +1 @@\n--- comment\n+++ other\n")
     assert [kind for kind, _ in lines] == ["hunk", "removed", "added"]
 
 
