@@ -164,7 +164,7 @@ def test_long_output_says_that_it_is_cut_and_keeps_its_readers_place(open_ui, mo
     say(page, "Count.")
     expect(tail := page.locator(".tail")).to_contain_text("6000")
     expect(page.locator(".tool .cut")).to_contain_text("characters of the output are not shown")
-    tail.evaluate("(it) => (it.scrollTop = -500)")
+    page.evaluate("document.querySelector('.tail').scrollTop = -500")  # In one step, as the card is redrawn.
     (tmp_path / "go").touch()
     expect(page.locator(".tool.done")).to_be_visible()
     assert tail.evaluate("(it) => it.scrollTop") == -500 and "9000" not in tail.inner_text()
