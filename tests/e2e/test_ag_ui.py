@@ -162,3 +162,12 @@ def test_a_retry_voids_the_message_so_far():
     chunks = [TextDelta("Wro"), Retrying(1, 0, "secret"), TextDelta("Right")]
     first, _, _, void, second, _ = [each for chunk in chunks for each in encoder.encode(chunk)]
     assert void.value == {"messageId": first.message_id} and second.message_id != first.message_id
+
+
+@in_asyncio
+async def test_an_agent_that_is_open_already_or_a_plain_dict_is_refused_with_the_fix():
+    async with harness_with([]) as harness, harness.agent() as opened:
+        with pytest.raises(ConfigError, match="with no await"):
+            ag_ui.respond(opened, {})
+        with pytest.raises(ConfigError, match=r"RunAgentInput\(\*\*body\)"):
+            ag_ui.respond(harness.agent(), {})

@@ -9,7 +9,7 @@ import base64
 import logging
 import uuid
 from collections.abc import AsyncGenerator, Collection, Iterator
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any, Literal, Unpack, get_args
 
 import msgspec
@@ -23,6 +23,7 @@ from snaffle.services.approval import Answer, Answers, NotPending
 from snaffle.services.content import Text
 from snaffle.services.llm import ReasoningDelta, Retrying, TextDelta
 from snaffle.services.log import AssistantMessage, Pending, ToolCalled, ToolResult
+from snaffle.services.roles import check_type
 from snaffle.services.streams import StreamEvent, ToolProgress
 from snaffle.support.extras import require
 
@@ -160,6 +161,8 @@ def respond(
     and tools, is ignored, as the session has the true history. An input may answer the questions of a paused
     turn and, only with `approvals`, approve its calls. A client that goes away stops the turn.
     """
+    check_type("respond()", agent, AbstractAsyncContextManager, "harness.agent(...) with no await")
+    check_type("respond()", input, ui.RunAgentInput, "a RunAgentInput, such as RunAgentInput(**body)")
     encoder = Encoder(input.thread_id, input.run_id, show=show)
 
     async def batches() -> AsyncGenerator[Iterator[ui.BaseEvent]]:
