@@ -25,9 +25,13 @@ def model_files(context=256, reply="", template=ECHO):
     tokens = [chr(code) for code in (*printable, *range(256, 512 - len(printable)))]
     others = [code for code in range(256) if code not in printable]
     spelling = dict(zip(printable + others, tokens, strict=True))
-    tokens += ["</s>", "".join(spelling[byte] for byte in reply.encode()) or "unused"]
-    end = {"id": 256, "content": "</s>", "special": True}
-    end |= dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [{"id": _END, "content": "</s>", "special": True}]
+    if reply.startswith("<tool_call>"):  # Qwen's and Granite's tokenizers have this tag as an added token.
+        added += [{"id": _REPLY, "content": reply, "special": False}]
+        tokens += ["</s>", reply]
+    else:
+        tokens += ["</s>", "".join(spelling[byte] for byte in reply.encode()) or "unused"]
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     documents = {
         "config.json": {
@@ -45,7 +49,7 @@ def model_files(context=256, reply="", template=ECHO):
             "vocab_size": _VOCABULARY,
         },
         "tokenizer.json": {
-            "added_tokens": [end],
+            "added_tokens": [token | flags for token in added],
             "pre_tokenizer": byte_level,
             "decoder": byte_level,
             "model": {"type": "BPE", "vocab": {token: i for i, token in enumerate(tokens)}, "merges": []},

@@ -20,7 +20,9 @@ def load(path: Path, quantization: str, template: str, report: Callable[[Report]
     os.environ |= {"HF_HUB_OFFLINE": "1", "RUST_LOG": "error", "NO_COLOR": "1"}
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".jinja") as verbatim:
         # The real template stays as a comment, since mistral.rs learns a model's markup from its text.
-        verbatim.write("{#" + template.replace("#}", "") + " #}{{ messages[0]['content'] }}")
+        # It drops a <tool_call> token from replies, unless that text makes the model seem one that thinks.
+        markup = template.replace("#}", "").replace("<tool_call>", "<tool_call><think></think>")
+        verbatim.write("{#" + markup + " #}{{ messages[0]['content'] }}")
         verbatim.flush()
 
         def run(which: Any, quantization: str | None = None) -> mistralrs.Runner:
@@ -60,20 +62,20 @@ def _kept(
     with stamp.open("a+") as made:
         fcntl.flock(made, fcntl.LOCK_EX)  # Another process may be writing these weights.
         made.seek(0)
-        if made.read() == _state(source, folder):
-            return run(mistralrs.Which.Plain(str(folder), from_uqff=sorted(map(str, folder.glob("*.uqff")))))
-        shutil.rmtree(folder, ignore_errors=True)
-        # Only the source's size is known beforehand, and the quantised weights are smaller.
-        if shutil.disk_usage(folder.parent).free < sum(
-            f.stat().st_size for f in source.glob("*.safetensors")
-        ):
-            raise OSError(f"{folder.parent} has too little room.")
-        folder.mkdir()
-        report(Status(f"Quantising it to {quantization}, once. The result is kept in {folder}."))
-        runner = run(mistralrs.Which.Plain(str(source), write_uqff=str(folder / "model.uqff")), quantization)
-        made.truncate(0)
-        made.write(_state(source, folder))
-        return runner
+        if made.read() != _state(source, folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            # Only the source's size is known beforehand, and the quantised weights are smaller.
+            needed = sum(file.stat().st_size for file in source.glob("*.safetensors"))
+            if shutil.disk_usage(folder.parent).free < needed:
+                raise OSError(f"{folder.parent} has too little room.")
+            folder.mkdir()
+            report(Status(f"Quantising it to {quantization}, once. The result is kept in {folder}."))
+            # All the weights wait in memory for their turn. A CPU's default type would take twice the room.
+            half, target = mistralrs.ModelDType.BF16, str(folder / "model.uqff")
+            run(mistralrs.Which.Plain(str(source), write_uqff=target, dtype=half), quantization)
+            made.truncate(0)
+            made.write(_state(source, folder))
+        return run(mistralrs.Which.Plain(str(folder), from_uqff=sorted(map(str, folder.glob("*.uqff")))))
 
 
 def _state(*folders: Path) -> str:
