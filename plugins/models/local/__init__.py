@@ -28,7 +28,7 @@ class Config:
 
     model: str = DEFAULT_MODEL
     """What a bare `local` stands for."""
-    quantization: str | None = "Q8_0"
+    quantization: str | None = "Q4K"
     """What safetensors weights are reduced to, once. GGUF files load as they are."""
     max_tokens: int = attrs.field(default=1024, validator=attrs.validators.gt(0))
     temperature: float = attrs.field(default=0.0, validator=attrs.validators.ge(0))

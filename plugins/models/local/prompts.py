@@ -16,17 +16,15 @@ from snaffle.plugins.models.local.protocol import Ask
 from snaffle.plugins.models.local.template import Template
 
 # SmolLM2's format. It is sensitive to this wording: run the slow tests after any change. Without the
-# Chinese value in the example, it writes such text as \u escapes, and gets them wrong.
+# example's mix of English and Chinese, it writes such text as \u escapes, and gets them wrong.
 _OFFER = """\
-You are an expert in composing functions. Call a function only if it fits the question. \
-If none of the functions can be used, answer the question in plain text.
+You are an expert in composing functions. Call a function only if it fits the question.
 
 You have access to the following tools:
 <tools>{tools}</tools>
 
 A call MUST have this format, and NO other text:
-<tool_call>[{{"name": "func_name1", "arguments": {{"argument1": "value1", "argument2": "值"}}}}]\
-</tool_call>
+<tool_call>[{{"name": "func_name", "arguments": {{"argument": "value 值"}}}}]</tool_call>
 If no function fits, answer from your own knowledge."""
 # Given a bare result, it makes the same call again.
 _AFTER_RESULTS = "Answer with this result, in plain text, unless the question needs another function."
