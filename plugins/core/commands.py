@@ -7,6 +7,7 @@ from typing import NamedTuple
 from snaffle.kernel import Context, Handle, PluginError, Service, SnaffleError, suggest
 from snaffle.services.agents import Agent
 from snaffle.services.commands import Commands, RunCommand, SlashCommand, parse_command
+from snaffle.services.credentials import Credentials
 
 
 class _Entry(NamedTuple):
@@ -22,6 +23,7 @@ class CommandRegistry(Service):
 
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
+        self._own = ctx
         self._ordinary: dict[str, _Entry] = {}
         self._fallbacks: dict[str, _Entry] = {}
         self._entries = ChainMap(self._ordinary, self._fallbacks)
@@ -44,7 +46,10 @@ class CommandRegistry(Service):
         return [SlashCommand(name, self._entries[name].help) for name in sorted(self._entries)]
 
     async def run(self, agent: Agent, line: str) -> str:
-        """Run the line as a call into the command's plugin, so that unloading the plugin cancels it."""
+        """Run the line as a call into the command's plugin, so that unloading the plugin cancels it.
+
+        The answer is masked, since it may quote files, as that of `/diff` does.
+        """
         name, argument = parse_command(line) or ("", "")
         if not (entry := self._entries.get(name)):
             word = line.partition(" ")[0]
@@ -53,7 +58,9 @@ class CommandRegistry(Service):
                 " To send it as a message, start it with a space."
             )
         with entry.owner.call(f"command /{name}"):
-            return await entry.run(agent, argument)
+            answer = await entry.run(agent, argument)
+        credentials = self._own.find(Credentials)
+        return credentials.mask(answer) if credentials and answer else answer
 
 
 def apply(ctx: Context) -> None:

@@ -515,3 +515,10 @@ def test_a_users_command_that_floods_the_screen_shows_its_start_and_its_end(chat
         tty.until(lambda: b"the end" in tty.raw[-5000:])
     assert b"only the end will be shown" in tty.raw
     assert len(tty.raw) < 4_000_000
+
+
+def test_clear_keeps_the_mode(chat):
+    with ModelServer([call("write", file_path="x", content=""), "Refused."]) as server, chat(server) as tty:
+        tty.send("/plan", "Plan mode is on")
+        tty.send("/clear", "/clear\nsession: ")
+        tty.send("Write.", "In plan mode you may only read.*Refused")

@@ -324,7 +324,9 @@ def _listed(title: str, items: Sequence[str]) -> str:
 
 
 def _with_reasons(left: dict[str, str]) -> tuple[str, ...]:
-    return tuple(f"{_shown(path)} ({why})" for path, why in left.items())
+    """The ignored paths come last, as they are many and would push the others out of a short list."""
+    ordered = sorted(left.items(), key=lambda item: item[1] == "ignored")
+    return tuple(f"{_shown(path)} ({why})" for path, why in ordered)
 
 
 def _shown(path: str) -> str:

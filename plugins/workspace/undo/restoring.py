@@ -48,6 +48,10 @@ def _version_of(file: Path) -> Version | None:
     if stat.S_ISLNK(info.st_mode):
         digest.update(os.fsencode(os.readlink(file)))
         return Version(LINK, digest.hexdigest())
+    if stat.S_ISDIR(info.st_mode) and all(
+        each.is_dir() and not each.is_symlink() for each in file.rglob("*")
+    ):
+        return None  # To git, empty folders are nothing.
     if not stat.S_ISREG(info.st_mode):
         return _OTHER
     with file.open("rb") as opened:
@@ -81,6 +85,8 @@ def _write(file: Path, mode: str, permissions: int, content: bytes) -> None:
                     os.fchown(opened.fileno(), (old := file.lstat()).st_uid, old.st_gid)
                 os.fchmod(opened.fileno(), permissions)
                 opened.write(content)
+        for folder, _, _ in () if file.is_symlink() else os.walk(file, topdown=False):
+            os.rmdir(folder)  # Empty ones may have taken the file's place.
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)

@@ -219,6 +219,9 @@ async def test_permissions_that_the_user_sets_between_turns_or_after_them_are_ke
 async def test_what_the_user_changes_while_the_model_thinks_is_not_the_turns(work):
     for name in ("both", "mine"):
         (work / name).write_text("old\n")
+    (work / ".gitignore").write_text("*.log\n")
+    for number in range(30):  # These must not crowd out the names that matter.
+        (work / f"{number}.log").touch()
     (work.parent / "data").mkdir()
     (work.parent / "data/only copy").write_text("mine")
 
@@ -236,7 +239,7 @@ async def test_what_the_user_changes_while_the_model_thinks_is_not_the_turns(wor
         await chat.agent.run("Go.")
         said = await chat.types("/undo")
     kept = {"both": b"mine, edited\n", "mine": b"mine\n", "new": b"mine\n", "data/only copy": b"mine"}
-    assert {name: content for name, (content, _) in files(work).items()} == kept | {"a": b"old\n"}
+    assert {name: (work / name).read_bytes() for name in (*kept, "a")} == kept | {"a": b"old\n"}
     for name in kept:
         assert f"{name} (changed by someone else during the turn)" in said
 
@@ -276,7 +279,7 @@ async def test_many_files_are_packed_and_still_come_back_and_go_with_their_sessi
 async def test_a_folder_that_was_empty_stays_and_the_shell_goes_back_with_the_turn(work):
     (work / "empty/inner").mkdir(parents=True)
     async with chat_in(work) as chat:
-        await chat.runs("mkdir new; touch new/a empty/inner/b; cd empty")
+        await chat.runs("rm a; mkdir -p a/b new; touch new/a empty/inner/b; cd empty")
         await chat.types("/undo")
         assert sorted(str(path.relative_to(work)) for path in work.rglob("*")) == [
             "a",
@@ -285,3 +288,11 @@ async def test_a_folder_that_was_empty_stays_and_the_shell_goes_back_with_the_tu
         ]
         await chat.runs("touch here")
     assert (work / "here").exists()
+    assert (work / "a").read_text() == "old\n"
+
+
+async def test_a_diff_shows_no_secret(work, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "not-a-real-key-123456")
+    (work / "a").write_text("key = not-a-real-key-123456\n")
+    async with chat_in(work) as chat:
+        assert " key = [secret]\n+new" in await chat.runs("echo new >> a")

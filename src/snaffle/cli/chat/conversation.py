@@ -83,6 +83,8 @@ class Conversation:
 
         async def new(agent: Agent, argument: str) -> str:
             await self._switch(await self.harness.agent(model=agent.model, max_steps=self._max_steps))
+            if (mode := agent.session.history.mode).seq:  # Or /clear would end plan mode unnoticed.
+                self.agent.session.append(mode, "user")
             return f"session: {self.agent.id}"
 
         async def resume(agent: Agent, argument: str) -> str:

@@ -48,14 +48,14 @@ async def run_own_command(kernel: Kernel, agent: Agent, command: str) -> None:
         wanted = Command(["bash", "-c", "--", command], agent.workspace)
         status = await shell.run(wanted, lambda data: show(masker.feed(codes.feed(decoder.decode(data)))))
         show(masker.feed(decoder.decode(b"", final=True)) + masker.flush(), last=True)
-        for lines in unshown:
-            say(lines)
-        if status:
-            say(f"exit status {status}", fg="red")
         ending = f"Exit status {status}."
     finally:
+        for lines in unshown:
+            say(lines)
         cut = "[The start of the output is left out.]\n" if len(told) > MAX_TOLD else ""
         if not agent.ctx.closed:
             agent.inject(
                 f"The user ran a command:\n$ {credentials.mask(command)}\n{cut}{told}[{ending}]", "chat"
             )
+    if status:
+        say(f"exit status {status}", fg="red")
