@@ -18,7 +18,7 @@ from snaffle.services.agents import Reply
 from snaffle.services.approval import Answer
 from snaffle.services.budget import Budget
 from snaffle.services.commands import is_command
-from snaffle.services.history import History, request_at
+from snaffle.services.history import request_at
 from snaffle.services.host import Host
 from snaffle.services.llm import Llm
 from snaffle.services.roles import Roles
@@ -197,8 +197,8 @@ async def command(site: Site, request: Request) -> Response:
 
 async def pending(site: Site, request: Request) -> Response:
     """List the calls that a paused turn waits for."""
-    history = History((await site.log(request)).events)
-    return json([] if history.in_turn else [msgspec.structs.asdict(call) for call in history.pending])
+    log = await site.log(request)
+    return json([] if log.in_turn else [msgspec.structs.asdict(call) for call in log.pending])
 
 
 async def resume(site: Site, request: Request) -> Response:

@@ -195,11 +195,10 @@ def _options(plugin: Plugin | None) -> list[tuple[str, str]]:
 
 async def page(site: Site, request: Request) -> Response:
     """Show the tree beside one plugin, or beside the dependency graph."""
-    id, node = request.path_params.get("id", ""), None
-    nodes = {node.id: node for node in _nodes(site)}
-    if id and not (node := nodes.get(id)):
+    id, nodes = request.path_params.get("id", ""), {node.id: node for node in _nodes(site)}
+    if not (node := nodes.get(id)) and id:
         # A call names its plugin alone, which may be a row's child.
-        for inner in (each for each in nodes if each.endswith(f"/{id}")):
+        if inner := next((each for each in nodes if each.endswith(f"/{id}")), None):
             return RedirectResponse(f"/plugins/{quote(inner)}", 303)
         raise HTTPException(404, f'No plugin "{id}" is loaded now.')
     takes_none = node and node.plugin and node.plugin.config is None

@@ -3,17 +3,20 @@
 export const $ = (selector, root = document) => root.querySelector(selector);
 export const $$ = (selector, root = document) => [...root.querySelectorAll(selector)];
 
-export async function api(method, path, body) {
-  const headers = { authorization: `Bearer ${localStorage.token}`, "content-type": "application/json" };
-  const wellFormed = (key, value) => (typeof value === "string" ? value.toWellFormed() : value);
-  const unanswered = () => {
-    throw new Error("Snaffle does not answer. Is snaffle web still running?");
-  };
-  const response = await fetch(path, { method, headers, body: JSON.stringify(body, wellFormed) }).catch(unanswered);
-  const answer = await response.json().catch(unanswered);
-  if (!response.ok) throw Object.assign(new Error(answer.error), { status: response.status });
-  return answer;
+export function unanswered() {
+  throw new Error("Snaffle does not answer. Is snaffle web still running?");
 }
+
+// Returns a response that is not an error. The error that it throws has a `status` if the server answered.
+export async function request(method, path, body, signal) {
+  const headers = { authorization: `Bearer ${localStorage.token}`, "content-type": "application/json" };
+  const text = JSON.stringify(body, (key, value) => (typeof value === "string" ? value.toWellFormed() : value));
+  const response = await fetch(path, { method, headers, body: text, signal }).catch(unanswered);
+  if (response.ok) return response;
+  throw Object.assign(new Error((await response.json().catch(unanswered)).error), { status: response.status });
+}
+
+export const api = async (method, path, body) => (await request(method, path, body)).json().catch(unanswered);
 
 export function on(type, selector, handler) {
   document.addEventListener(type, (event) => {

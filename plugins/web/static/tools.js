@@ -1,5 +1,5 @@
 // A tool's form: reads its controls as JSON, runs the call, and follows the tool's schema.
-import { $, $$, api, coalesced, on, parse, sync } from "./dom.js";
+import { $, $$, api, coalesced, on, parse, request, sync, unanswered } from "./dom.js";
 import { live } from "./live.js";
 
 const form = $("#call");
@@ -50,11 +50,9 @@ function say(text, level = "") {
 }
 
 async function* updates(body, signal) {
-  const headers = { authorization: `Bearer ${localStorage.token}`, "content-type": "application/json" };
-  const response = await fetch(address(), { method: "POST", headers, body: JSON.stringify(body), signal });
-  if (!response.ok) throw new Error((await response.json()).error);
+  const response = await request("POST", address(), body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", piece; !(piece = await reader.read()).done; ) {
+  for (let rest = "", piece; !(piece = await reader.read().catch(unanswered)).done; ) {
     const frames = (rest + piece.value).split("\n\n");
     rest = frames.pop();
     for (const frame of frames) yield JSON.parse(frame.slice("data: ".length));
@@ -83,8 +81,7 @@ async function run() {
     say("");
     if (!$("#result [data-job]")) sync($("#progress"), "");
   } catch (error) {
-    const lost = error instanceof TypeError && "Snaffle does not answer. Is snaffle web still running?";
-    say(running.signal.aborted ? "Stopped." : lost || error.message, "error");
+    say(running.signal.aborted ? "Stopped." : error.message, "error");
   } finally {
     clearInterval(clock);
     if (document.activeElement === $("#halt")) $("#run").focus();
