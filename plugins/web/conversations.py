@@ -186,14 +186,13 @@ class Conversations:
             return queued
 
     async def command(self, conversation: Conversation, line: str) -> str:
-        """Run a slash command, which every page shows and can stop, and return its answer, masked."""
+        """Run a slash command, which every page shows and can stop, and return its answer."""
         conversation.commands.append(running := RunningCommand(line))
         self._activity.touch()
         token = from_browser.set(True)
         try:
             with running.scope:
-                answer = await self._ctx.kernel.get(Commands).run(conversation.agent, line)
-                return self._activity.mask(well_formed(answer))
+                return well_formed(await self._ctx.kernel.get(Commands).run(conversation.agent, line))
             return f"{line.split()[0]} was stopped."
         finally:
             from_browser.reset(token)
