@@ -20,7 +20,7 @@ from benchmarks.report import figure, table
 from benchmarks.runs import open_server
 from benchmarks.workloads import MAX_STEPS, SCRIPTS, TOOL_RESULT, TOOLS, prompt
 from snaffle import Harness, NotReady, Tools, Unloaded, open_harness, tool
-from snaffle.services.llm import NoModel, TextDelta
+from snaffle.services.llm import ModelError, NoModel, TextDelta
 
 MINUTES, SAMPLES = 10, 5
 SESSIONS, PAUSE, RELOAD_EVERY = 20, 1.0, 0.2
@@ -65,6 +65,12 @@ async def level(url: str, minutes: float) -> str:
                 await turn(harness, "soak")
                 counts["done"] += 1
             except (Unloaded, NotReady, NoModel):
+                counts["cut"] += 1
+            except ModelError as error:
+                if f"offer {TOOLS} tools" not in str(
+                    error
+                ):  # The step came while the tools' plugin was away.
+                    raise
                 counts["cut"] += 1
 
     async def reload() -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.agents import calls, make_tool, on_asyncio, on_trio
-from benchmarks.workloads import MAX_STEPS, SCRIPTS, TOOL_RESULT, prompt
+from benchmarks.workloads import MAX_STEPS, SCRIPTS, TOOL_RESULT, TOOLS, prompt
 from snaffle import Context, Tools, tool
 from snaffle.services.agents import PreStep
 
@@ -19,7 +19,8 @@ def apply(ctx: Context, tools: Tools, config: dict[str, str]) -> None:
     filler = f"{script.word} is a line of a file that the tool has read.\n"
     result = TOOL_RESULT + filler * (script.result // len(filler))
     for table in range(script.tools):
-        tools.register(tool(make_tool(table, result)))
+        # The script calls the first few, so tool search must leave those on offer.
+        tools.register(tool(pinned=table < TOOLS)(make_tool(table, result)))
     for _ in range(script.plugins):
         ctx.plugin(bystander)
 
