@@ -19,7 +19,7 @@ import trio
 
 from snaffle.kernel.bus import Bus, Listener
 from snaffle.kernel.errors import PluginError, Stuck, Unloaded, as_exception, ungroup
-from snaffle.kernel.events import Emit, Failure, Gate
+from snaffle.kernel.events import Failure, Gate
 from snaffle.kernel.manifest import Manifest
 from snaffle.kernel.nursery import PluginNursery
 from snaffle.kernel.registry import Registry
@@ -56,7 +56,7 @@ class Lifecycle:
         timeout: float,
         new_context: Callable[["Lifecycle", Scope], object],
         set_up: Callable[["Lifecycle", Scope], object],
-        move_event: Callable[[Any, State], Emit],
+        move_event: Any,
     ) -> None:
         self.timeout = timeout
         self.bus, self.registry = Bus(), Registry()
@@ -78,6 +78,8 @@ class Lifecycle:
         self.changed = Signal()
         self.ready_waits: dict[object, tuple[Node, set[Node]]] = {}
         """For each `ready()` that holds up transitions: whom it waits for, and whose those are."""
+        self.gate_waits: dict[object, tuple[Gate, set[Node]]] = {}
+        """The same for each wait at a gate."""
         self.deadlines: dict[Scope, float] = {}
         """When to give up on the work that each stopping scope is waiting for."""
         self.holds: dict[object, set[Gate] | None] = {}

@@ -132,27 +132,42 @@ def _likely_provider(life: Lifecycle, node: Node, key: Key) -> Node | None:
 
 async def wait_at_gate(life: Lifecycle, gate: Gate) -> None:
     """Return when every plugin that keeps `gate` is active, and none that may come to is still starting."""
-    deadline = trio.current_time() + GATE_TIMEOUT
-    while True:
-        moving = moving_elsewhere(life)
-        absent = [node for node in (*life.down, *life.moving) if gate in node.gates]
-        starting = (node for node in moving if node.state is STARTING)
-        arriving = next((node for node in starting if may_bring_keeper(life.registry, node, gate)), None)
-        held = any(gates is None or gate in gates or absent for gates in life.holds.values())
-        if not (absent or arriving or held):
-            return
-        if not (arriving or held or any(node.state is not STARTING for node in moving)):
-            keeper = absent[0]
-            why = f"is {keeper.state}" if keeper.error is None else f"has failed ({message_of(keeper.error)})"
-            raise NotReady(f"The policy plugin {keeper.name} {why}. Reload it, or remove it.")
-        if life.holds and (callers := [scope.node for scope in _own_scopes(life) if scope.in_setup()]):
-            raise NotReady(
-                f"{callers[0].name} cannot do this in its setup, as policies are still being loaded."
-                " Do it in a task, with ctx.spawn()."
-            )
-        if trio.current_time() >= deadline:
-            late = ", ".join(node.name for node in dict.fromkeys([*absent, arriving]) if node)
-            late = late or "a config change"
-            raise NotReady(f"Still waiting after {GATE_TIMEOUT:g} s for {late}, which may set policy.")
-        with trio.move_on_at(deadline):
-            await life.changed.wait()
+    deadline, token = trio.current_time() + GATE_TIMEOUT, object()
+    try:
+        while awaited := _awaited_at(life, gate, token):
+            if life.holds and (callers := [scope.node for scope in _own_scopes(life) if scope.in_setup()]):
+                raise NotReady(
+                    f"{callers[0].name} cannot do this in its setup, as policies are still being loaded."
+                    " Do it in a task, with ctx.spawn()."
+                )
+            if trio.current_time() >= deadline:
+                raise NotReady(f"Still waiting after {GATE_TIMEOUT:g} s for {awaited}, which may set policy.")
+            with trio.move_on_at(deadline):
+                await life.changed.wait()
+    finally:
+        life.gate_waits.pop(token, None)
+
+
+def _awaited_at(life: Lifecycle, gate: Gate, token: object) -> str | None:
+    """Name what keeps a gate shut, if anything does. Raise if waiting cannot open it."""
+    moving = moving_elsewhere(life)
+    absent = [node for node in (*life.down, *life.moving) if gate in node.gates]
+    starting = (node for node in moving if node.state is STARTING)
+    arriving = next((node for node in starting if may_bring_keeper(life.registry, node, gate)), None)
+    held = any(gates is None or gate in gates or absent for gates in life.holds.values())
+    if not (absent or arriving or held):
+        return None
+    held_up = life.moving.keys() - moving
+    if held and (going := [node.name for node in held_up if node.state is not STARTING]):
+        raise NotReady(
+            f"{min(going)} is being unloaded, and cannot wait for policies that are being changed."
+        )
+    # A plugin that is stopping may make way for a keeper, but not while it waits at this gate itself.
+    if held_up:  # Most waits hold up nothing, and are not worth the others' looking at.
+        life.gate_waits[token] = gate, held_up
+    blocked = {node for other, nodes in life.gate_waits.values() if other == gate for node in nodes}
+    if not (arriving or held or any(node.state is not STARTING and node not in blocked for node in moving)):
+        keeper = absent[0]
+        why = f"is {keeper.state}" if keeper.error is None else f"has failed ({message_of(keeper.error)})"
+        raise NotReady(f"The policy plugin {keeper.name} {why}. Reload it, or remove it.")
+    return ", ".join(node.name for node in dict.fromkeys([*absent, arriving]) if node) or "a config change"

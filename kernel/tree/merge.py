@@ -46,9 +46,9 @@ def merge(profile: Iterable[Row], patches: Iterable[Patch], home: Path | None = 
             _operate(rows, _checked(raw, origin, _CHANGE), origin, waiting)
         for operation, origin in early:
             _operate(rows, operation, origin, waiting)
-            if origin.source == home and "for" not in operation and (row := rows.get(operation["id"])):
+            if origin.source == home and "for" not in operation and (changed := rows.get(operation["id"])):
                 places = {origin.at("config", key) for key in operation.get("config", ())}
-                rows[row.id] = attrs.evolve(row, unsure=row.unsure | places)
+                rows[changed.id] = attrs.evolve(changed, unsure=changed.unsure | places)
     members: dict[str | None, list[Row]] = {}
     for row in rows.values():
         members.setdefault(row.group, []).append(row)

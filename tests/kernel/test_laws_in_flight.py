@@ -1,5 +1,7 @@
 """Laws 13 to 15, and the gate behind law 21: unloading while something is going on."""
 
+import contextlib
+
 import attrs
 import pytest
 import trio
@@ -217,6 +219,34 @@ async def test_law_21_a_hold_covers_the_gap_between_two_policies(kernel):
         await trio.sleep(1)
         await kernel.load(policy)
     assert await asking.result() == "denied"
+
+
+@pytest.mark.parametrize("in_a_change", [False, True])
+@pytest.mark.parametrize("callers", [1, 3])
+async def test_law_21_a_gate_does_not_wait_for_a_reload_that_waits_for_it(kernel, callers, in_a_change):
+    refused = []
+
+    def rules(ctx: Context, db: Db):
+        ctx.on(MayRun, lambda event: "denied")
+
+    async def last_words(ctx):
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True), pytest.raises(NotReady):
+                await ctx.serial(MayRun())
+            refused.append(ctx.name)
+
+    def caller(ctx: Context, db: Db):
+        ctx.spawn(last_words, ctx)
+
+    provider = await kernel.load(db)
+    for plugin in [rules, *[caller] * callers]:
+        await kernel.load(plugin)
+    await trio.sleep(1)
+    with kernel.hold(only_lost=True) if in_a_change else contextlib.nullcontext():
+        await provider.reload()
+    assert (len(refused), trio.current_time(), kernel.errors) == (callers, 1, ())
 
 
 async def test_law_21_a_setup_that_never_ends_is_named(kernel):
