@@ -4,6 +4,7 @@ Each message on its stdin, a socket, carries a link and three streams. The link 
 back the program's process id and then its exit status.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -34,13 +35,21 @@ MODULES = [
 
 def preload():
     gc.disable()
+    atexit.register(spare, shared := {})
     from snaffle.profiles import PROFILES
 
     for name in [*MODULES, *(row.name for row in PROFILES["default"] if not row.disabled), *sys.argv[1:]]:
         with contextlib.suppress(ImportError):  # A program that needs a missing extra will say so.
             importlib.import_module(name)
+    shared.update(sys.modules, cycle=shared)  # A frozen cycle is never freed.
     gc.freeze()  # A collection would write to every page, and so copy it.
     gc.enable()
+
+
+def spare(shared):
+    """Hide these modules from the interpreter's exit, which would copy every page to take them apart."""
+    for name in shared.keys() - {"__main__", "builtins", "sys"}:
+        sys.modules.pop(name, None)
 
 
 def reap(*_):
