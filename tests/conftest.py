@@ -45,6 +45,12 @@ def snaffle(tmp_path):
     return run
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Many tests wait for a server or a deadline, and meanwhile another can use the core."""
+    return (os.cpu_count() or 1) + 2
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """What is imported stays, so neither the collector nor a test's count of objects need go through it."""

@@ -23,6 +23,7 @@ MODULES = [
     "snaffle.cli.run",
     "snaffle.cli.sessions",
     "snaffle.kernel.converter",
+    "snaffle.kernel.tree.reading",
     "snaffle.plugins.models.wire.chat",
     "snaffle.plugins.models.wire.toolset",
     "docstring_parser",

@@ -20,12 +20,15 @@ import threading
 from pathlib import Path
 from subprocess import Popen as _Afresh
 
+_CHECKER = ("pytest", "snaffle.testing.checker", "snaffle.testing.harness_stage")
+_INTERACTIVE = ("genai_prices.data", "markdown_it", "pygments.lexers", "snaffle.plugins.workspace.undo")
 PRELOADS = {
     "--temporal": ("snaffle.cli.worker", "snaffle.cluster.temporal"),
-    "chat": ("snaffle.cli.chat.screen",),
-    "mcp": ("snaffle.plugins.mcp", "snaffle.plugins.mcp.serving"),
-    "pytest": ("pytest", "snaffle.testing.checker"),
-    "web": ("snaffle.plugins.web",),
+    "chat": (*_INTERACTIVE, "snaffle.cli.chat.screen"),
+    "check": _CHECKER,
+    "mcp": ("snaffle.plugins.mcp.serving", "snaffle.plugins.mcp.transports"),
+    "pytest": _CHECKER,
+    "web": (*_INTERACTIVE, "jinja2", "snaffle.plugins.web"),
 }
 """More to import before forking, for a command line that has this word."""
 

@@ -328,12 +328,13 @@ def test_usage_counts_cache_hits(usage, expected):
         (b"data: ", b"x" * 2**16, "event of the stream went past the limit of 32 MB"),
         (b"", b"data: " + b"x" * 2**16 + b"\n", "event of the stream went past the limit of 32 MB"),
         (b"{", b" " * 2**16, "limit of 32 MB"),
-        (b"", b":" + b"x" * 2**20 + b"\n", "stream went past the limit of 512 MB"),
+        (b"", b":" + b"x" * 2**20 + b"\n", "stream went past the limit of 64 MB"),
         (b"", b":\n" * 2**15, "limit of 4,000,000 lines"),
     ],
     ids=range(9),
 )
-def test_an_endless_stream_is_refused_at_a_stated_limit(start, endless, limit):
+def test_an_endless_stream_is_refused_at_a_stated_limit(start, endless, limit, monkeypatch):
+    monkeypatch.setattr(splitting, "MAX_STREAM", splitting.MAX_STREAM // 8)  # It is the slowest to reach.
     splitter = splitting.Splitter(chat_reader.Reader(lambda chunk: None).feed)
     splitter.feed(start)
     with pytest.raises(ModelError, match=limit) as caught:
