@@ -1,6 +1,6 @@
 """The config tree: rows, changed by YAML patches, and kept mounted as plugins. It needs only the kernel.
 
-Read it in this order: `rows`, `merge`, `tree`, `change`, `watching`.
+Read it in this order: `rows`, `merge`, `layers`, `tree`, `change`, `watching`.
 """
 
 from snaffle.kernel.tree.events import Changed, ChangeFailed

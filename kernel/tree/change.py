@@ -7,6 +7,7 @@ import msgspec
 import trio
 
 from snaffle.kernel import Kernel, NotReady, Plugin, State, Stuck
+from snaffle.kernel.tree.events import Changed
 from snaffle.kernel.tree.targets import PreparedRow, note_row
 
 
@@ -28,10 +29,13 @@ class Change:
         kernel: Kernel,
         old: Mapping[str, Mount],
         specs: Sequence[PreparedRow],
+        earlier: Sequence[Plugin],
         restart: str | None,
         timeout: float,
     ) -> None:
         self._kernel, self._old, self._specs, self._timeout = kernel, old, specs, timeout
+        self._earlier = earlier
+        """The host's plugins that were there before any row."""
         self._were_active = {mount.plugin for mount in old.values() if mount.plugin.active}
         self._had_failed = {plugin for plugin in kernel.inactive() if plugin.error}
         self._started: list[Plugin] = []
@@ -60,6 +64,7 @@ class Change:
             for spec in self._specs:
                 plugin = self._kept.get(spec.row.id) or await self._start(spec)
                 self.mounts[spec.row.id] = Mount(spec, plugin)
+        self._reorder(self.mounts)
 
     async def verify(self, *, may_wait: bool) -> None:
         """Raise unless each new row, and each that was active, is active. At boot they may still wait."""
@@ -103,6 +108,26 @@ class Change:
                     await plugin.reload()
         with trio.move_on_after(self._timeout):
             await self._kernel.settle()
+        self._reorder(self._old)
+
+    def difference(self) -> Changed:
+        """Say which rows the change has added, reloaded and removed."""
+        fresh = [id for id in self.mounts if id not in self._kept]
+        return Changed(
+            added=tuple(id for id in fresh if id not in self._old),
+            reloaded=tuple(id for id in fresh if id in self._old),
+            removed=tuple(id for id in self._old if id not in self.mounts),
+        )
+
+    def _reorder(self, mounts: Mapping[str, Mount]) -> None:
+        """Give listeners the order of a fresh boot, in which the host's later plugins follow the rows."""
+        groups: dict[str | None, list[Plugin]] = {}
+        for mount in mounts.values():
+            groups.setdefault(mount.spec.row.group, []).append(mount.plugin)
+        for rows in groups.values():
+            parent = rows[0].parent or self._kernel.root
+            first = [plugin for plugin in self._earlier if plugin.parent is parent]
+            self._kernel.reorder(list(dict.fromkeys([*first, *rows, *parent.children])))
 
     async def _start(self, spec: PreparedRow) -> Plugin:
         parent = self.mounts[spec.row.group].plugin.ctx if spec.row.group else self._kernel

@@ -138,7 +138,20 @@ def prepare_process(
     return PreparedRow(row, None, stand_in(program), fingerprint, None, program=program)
 
 
-def isolated_keys(row: Row, members: Iterable[PreparedRow]) -> frozenset[Key]:
+def with_isolation(specs: dict[str, PreparedRow]) -> list[PreparedRow]:
+    """Give each row that has `isolate` the keys that it names. `specs` has all enabled rows, by id."""
+    members: dict[str, list[PreparedRow]] = {id: [] for id, spec in specs.items() if spec.row.isolate}
+    for spec in specs.values() if members else ():
+        place: str | None = spec.row.id
+        while place:
+            members.get(place, []).append(spec)
+            place = specs[place].row.group
+    for id, inside in members.items():
+        specs[id] = msgspec.structs.replace(specs[id], isolate=_isolated_keys(specs[id].row, inside))
+    return list(specs.values())
+
+
+def _isolated_keys(row: Row, members: Iterable[PreparedRow]) -> frozenset[Key]:
     """Find the services that `row.isolate` names, among the types that its members need or import."""
     types: dict[str, set[Key]] = {}
     for spec in members:

@@ -1,7 +1,6 @@
 """Keeps a kernel's plugins equal to what the profile and the patch files say."""
 
 import inspect
-import os
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,18 +8,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
-import msgspec
 import trio
 
 from snaffle.kernel import ConfigError, Kernel, NotReady, Plugin, Target, suggest
 from snaffle.kernel.tree.change import Change, Mount, wait_ready
 from snaffle.kernel.tree.events import Changed, ChangeFailed
 from snaffle.kernel.tree.files import Files, Stamp, stamp
-from snaffle.kernel.tree.merge import enabled, merge
+from snaffle.kernel.tree.layers import Contents, Layers
+from snaffle.kernel.tree.merge import enabled
 from snaffle.kernel.tree.programs import Program
-from snaffle.kernel.tree.rows import Origin, Patch, Row
+from snaffle.kernel.tree.rows import Row
 from snaffle.kernel.tree.sources import Sources
-from snaffle.kernel.tree.targets import PreparedRow, isolated_keys, note_row, prepare, prepare_process
+from snaffle.kernel.tree.targets import PreparedRow, note_row, prepare, prepare_process, with_isolation
 
 if TYPE_CHECKING:  # It imports the YAML library, which a tree with no patch file does without.
     from snaffle.kernel.tree.editing import Edit
@@ -56,16 +55,9 @@ class Tree:
         """The rows of the latest change or `check`, whether it is under way, was applied or failed."""
         self.failure: ChangeFailed | None = None
         """Set while the files say something other than what is in force."""
-        self._kernel, self._profile, self._timeout = kernel, tuple(profile), setup_timeout
-        self._patches = [Path(os.path.expanduser(path)).absolute() for path in patches]
-        self._overrides = Patch(list(overrides), Origin("options"))
-        self._parsed: dict[Path, tuple[bytes, Patch]] = {}
-        self._merged: tuple[object, tuple[Row, ...]] = None, ()
-        """The inputs and the rows of the last merge, which saving a plugin's file need not repeat."""
-        self._in_force: dict[Path, bytes] = {}
-        """What each patch said when the rows last changed."""
-        self._stand_in = stand_in
+        self._kernel, self._timeout, self._stand_in = kernel, setup_timeout, stand_in
         self._files = Files()
+        self._layers = Layers(profile, self.home_patch, patches, overrides, self._files)
         self._sources = Sources(self._files)
         self._mounts: dict[str, Mount] = {}
         self._earlier: list[Plugin] | None = None
@@ -104,7 +96,7 @@ class Tree:
 
     def read(self) -> tuple[Row, ...]:
         """Return the rows that the files give now. Nothing is imported."""
-        return self._merge(self._contents())
+        return self._layers.rows(self._layers.contents())
 
     def check(self) -> None:
         """Raise what `apply` would raise before it changed anything. Plugins are imported, but not run."""
@@ -177,11 +169,11 @@ class Tree:
 
     async def _apply(self, held: Collection[Path]) -> None:
         with self._following_files():
-            await self._change(self._contents(held), held=held)
+            await self._change(self._layers.contents(held), held=held)
 
     async def _reload(self, id: str) -> None:
         async def restart(held: Collection[Path]) -> None:
-            await self._change(self._contents(held), id, held=held)
+            await self._change(self._layers.contents(held), id, held=held)
 
         if id not in self._mounts:
             raise ConfigError(f'No enabled row has the id "{id}".{suggest(id, self._mounts)}')
@@ -204,12 +196,8 @@ class Tree:
         try:
             yield
         except NotReady as error:
-            now = {row.id: row for row in rows}
-            for old in enabled(self._profile):
-                if (row := now.get(old.spare_id or "") or now[old.id]).disabled or row.name != old.name:
-                    verb, key = ("disables", "disabled") if row.disabled else ("replaces", "name")
-                    note = f'{row.origin.at(key)} {verb} {old.name}, on the row "{row.id}".'
-                    error.add_note(f"{note} If that provided the service, another plugin must now.")
+            for news in self._layers.taken_out(rows):
+                error.add_note(f"{news} If that provided the service, another plugin must now.")
             raise
 
     async def _despite_failure(
@@ -224,17 +212,25 @@ class Tree:
         await change(self._files.keys() - {but})
 
     async def _edit(self, edit: "Edit") -> None:
-        if (home := self.home_patch) is None:
+        from snaffle.kernel.tree.editing import replace_file
+
+        layers, home = self._layers, self.home_patch
+        if home is None:
             raise ConfigError("This tree has no home patch to save changes in.")
         self._files.changed()
 
         async def make(held: Collection[Path]) -> None:
-            contents, before = self._contents(held), self._read(home)
-            after = edit.rewrite(home, before, self._merge(contents | {home: before}))
-            current = self._merge(contents)
+            contents, before = layers.contents(held), layers.read(home)
+            after = edit.rewrite(home, before, layers.rows(contents | {home: before}))
+            current = layers.rows(contents)
             contents[home] = edit.rewrite(home, contents[home], current) if held else after
-            edit.check_effect(current, self._merge(contents))
-            await self._change(contents, save=partial(self._save_home, before, after), held=held)
+            edit.check_effect(current, layers.rows(contents))
+
+            def save() -> None:
+                replace_file(home, before, after)
+                self._files[home] = stamp(home)
+
+            await self._change(contents, save=save, held=held)
 
         try:
             await self._despite_failure(make)
@@ -244,12 +240,12 @@ class Tree:
 
     async def _change(
         self,
-        contents: dict[Path, bytes],
+        contents: Contents,
         restart: str | None = None,
         save: Callable[[], None] | None = None,
         held: Collection[Path] = (),
     ) -> None:
-        rows, old, booting = self._merge(contents), self._mounts, self._earlier is None
+        rows, old, booting = self._layers.rows(contents), self._mounts, self._earlier is None
         earlier = self._kernel.plugins() if self._earlier is None else self._earlier
         forced = [module] if restart in old and (module := old[restart].spec.module) else []
         with self._kernel.hold(only_lost=not booting):
@@ -257,12 +253,11 @@ class Tree:
             try:
                 with self._sources.refreshed(forced, held):
                     await self._check_programs(specs := self._prepare(rows, held), restart)
-                    change = Change(self._kernel, old, specs, restart, self._timeout)
+                    change = Change(self._kernel, old, specs, earlier, restart, self._timeout)
                     if change.withdraws_anything():
                         self._replacing = trio.Event()
                     try:
                         await change.make()
-                        self._reorder(earlier, change.mounts)
                         with self._naming_swaps(rows):
                             await change.verify(may_wait=booting)
                         if save:
@@ -273,15 +268,15 @@ class Tree:
             except Exception:
                 if change:
                     await change.restore_old()
-                    self._reorder(earlier, old)
                 raise
-            self.rows, self._mounts, self._earlier, self._in_force = rows, change.mounts, earlier, contents
+            self.rows, self._mounts, self._earlier = rows, change.mounts, earlier
+            self._layers.in_force = contents
             await change.commit()
         self._sources.keep_only(mount.spec.module for mount in self._mounts.values() if mount.spec.module)
         mended = self.failure and not held
         if mended:
             self.failure = None
-        if not booting and ((changed := _difference(old, self._mounts)) != Changed() or mended):
+        if not booting and ((changed := change.difference()) != Changed() or mended):
             self._kernel.emit(changed)
 
     def _prepare(self, rows: Sequence[Row], held: Collection[Path] = ()) -> list[PreparedRow]:
@@ -294,15 +289,7 @@ class Tree:
                 if row.process
                 else prepare(row, self._sources, self._files, known)
             )
-        members: dict[str, list[PreparedRow]] = {id: [] for id, spec in specs.items() if spec.row.isolate}
-        for spec in specs.values() if members else ():
-            place: str | None = spec.row.id
-            while place:
-                members.get(place, []).append(spec)
-                place = specs[place].row.group
-        for id, inside in members.items():
-            specs[id] = msgspec.structs.replace(specs[id], isolate=isolated_keys(specs[id].row, inside))
-        return list(specs.values())
+        return with_isolation(specs)
 
     async def _check_programs(self, specs: Sequence[PreparedRow], restart: str | None) -> None:
         """Before any row stops, have a spare process check the code and config of each new program."""
@@ -320,71 +307,3 @@ class Tree:
                     await (await self._kernel.load(spare, name=spec.row.id)).unload()
                 except Exception as error:
                     raise note_row(spec.row, error) from error.__cause__
-
-    def _reorder(self, earlier: list[Plugin], mounts: Mapping[str, Mount]) -> None:
-        """Give listeners the order of a fresh boot, in which the host's later plugins follow the rows."""
-        groups: dict[str | None, list[Plugin]] = {}
-        for mount in mounts.values():
-            groups.setdefault(mount.spec.row.group, []).append(mount.plugin)
-        for rows in groups.values():
-            parent = rows[0].parent or self._kernel.root
-            first = [plugin for plugin in earlier if plugin.parent is parent]
-            self._kernel.reorder(list(dict.fromkeys([*first, *rows, *parent.children])))
-
-    def _contents(self, held: Collection[Path] = ()) -> dict[Path, bytes]:
-        """Return what each patch says, in order. One that is named twice counts once, at its last place."""
-        paths = [*([self.home_patch] if self.home_patch else []), *self._patches]
-        return {
-            path: self._in_force[path] if path in held and self._in_force else self._read(path)
-            for index, path in enumerate(paths, 1)
-            if path not in paths[index:]
-        }
-
-    def _merge(self, contents: Mapping[Path, bytes]) -> tuple[Row, ...]:
-        inputs = list(contents.items()), dict(os.environ)  # A row's `disabled` may read a variable.
-        if inputs != self._merged[0]:
-            patches = [self._parse(path, content) for path, content in contents.items() if content]
-            self._merged = inputs, merge(self._profile, [*patches, self._overrides], self.home_patch)
-        return self._merged[1]
-
-    def _parse(self, path: Path, content: bytes) -> Patch:
-        from snaffle.kernel.tree.reading import parse
-
-        if path not in self._parsed or self._parsed[path][0] != content:
-            self._parsed[path] = content, parse(path, content)
-        return self._parsed[path][1]
-
-    def _read(self, path: Path) -> bytes:
-        if path.suffix == ".py":
-            raise ConfigError(
-                f"{path} is a plugin, and a patch is the YAML file that loads one. Write beside it:"
-                f"\n- insert:\n    - id: {path.stem}\n      name: ./{path.name}"
-            )
-        if path in self._parsed and path.is_fifo():  # As from `--patch <(...)`, which can be read only once.
-            return self._parsed[path][0]
-        self._files.note(path)
-        try:
-            with path.open("rb") as file:
-                return file.read(1 << 20)  # Past the limit, so that an endless file is refused too.
-        except FileNotFoundError:
-            if path not in self._patches:  # The home patch.
-                return b""
-            nearby = sorted(other.name for other in path.parent.glob("*.y*ml"))
-            raise ConfigError(f"{path}: there is no such patch file.{suggest(path.name, nearby)}") from None
-        except OSError as error:
-            raise ConfigError(f"{path}: cannot read this patch file: {error.strerror}.") from None
-
-    def _save_home(self, before: bytes, after: bytes) -> None:
-        from snaffle.kernel.tree.editing import replace_file
-
-        assert self.home_patch
-        replace_file(self.home_patch, before, after)
-        self._files[self.home_patch] = stamp(self.home_patch)
-
-
-def _difference(old: Mapping[str, Mount], new: Mapping[str, Mount]) -> Changed:
-    return Changed(
-        added=tuple(id for id in new if id not in old),
-        reloaded=tuple(id for id in new if id in old and new[id].plugin is not old[id].plugin),
-        removed=tuple(id for id in old if id not in new),
-    )

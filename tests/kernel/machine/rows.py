@@ -30,11 +30,11 @@ class Rows(Tree):
 
     def __init__(self, world):
         super().__init__(world.kernel, (), setup_timeout=10)
-        self.world = world
+        self.world, self._layers.rows = world, self.merge
         self.written, self.in_force, self.running = {}, {}, {}
         self.changing, self.stops = [], 0
 
-    def _merge(self, contents):
+    def merge(self, contents):
         self.changing.append((self.written, self.stops))
         self.world.check(len(self.changing) == 1, 18, "two changes at once")
         rows = [Row(id, f"{__name__}:{id}", {"setup": how}, group="rows") for id, how in self.written.items()]
