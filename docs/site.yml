@@ -44,7 +44,7 @@ nav:
   - Reference:
       - Front ends: [cli.md, web.md, http-api.md, acp.md, undo-and-plans.md]
       - Models: [providers.md, requests.md, local-model.md]
-      - Tools: [tools.md, policy.md, workspace.md, web-fetch.md, mcp.md, mcp-reference.md, tool-search.md, code-mode.md]
+      - Tools: [tools.md, policy.md, workspace.md, sandbox.md, web-fetch.md, mcp.md, mcp-reference.md, tool-search.md, code-mode.md]
       - Conversations: [agents.md, context.md, sessions.md]
       - Plugins: [kernel.md, config.md, asyncio-plugins.md, runtimes.md]
       - At scale: [batch.md, evaluations.md, cluster.md, telemetry.md]

@@ -32,7 +32,7 @@ _BLOCKED = re.compile("Operation not permitted|Permission denied|[Nn]o permissio
 _REMEDY = (
     ". On Ubuntu 24.04 and later, AppArmor blocks it until /usr/bin/bwrap has a profile that allows `userns`."
     " Docker blocks it unless the container has `--security-opt seccomp=unconfined --security-opt"
-    " apparmor=unconfined --security-opt systempaths=unconfined`. docs/workspace.md has the steps"
+    " apparmor=unconfined --security-opt systempaths=unconfined`. docs/sandbox.md has the steps"
 )
 
 
