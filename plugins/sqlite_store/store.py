@@ -5,7 +5,6 @@ import json
 import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
 from typing import NoReturn
@@ -124,7 +123,8 @@ class SqliteStore:
 
     async def follow(self, session: str, after: int, deliver: Callable[[Lines], Awaitable[None]]) -> NoReturn:
         """Poll for new lines."""
-        await follow_by_polling(partial(self._database.read, _read), check_id(session), after, deliver)
+        read = self._database.read
+        await follow_by_polling(lambda id, seq: read(_read, id, seq), check_id(session), after, deliver)
 
     async def list(self) -> Sequence[SessionInfo]:
         """List the sessions, newest first."""
