@@ -7,9 +7,11 @@ const bare = (mention) => mention.replace('"', "").toLowerCase();
 let replaced = "";
 
 function show(buttons, typed = "") {
+  const chosen = $(":focus", menu)?.value; // The server may answer after an arrow key was pressed.
   replaced = typed;
   menu.replaceChildren(...buttons);
   menu.hidden = !buttons.length;
+  if (chosen) (buttons.find(({ value }) => value === chosen) ?? input).focus();
 }
 
 function button(value) {

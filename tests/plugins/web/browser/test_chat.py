@@ -389,10 +389,18 @@ def test_a_path_is_completed_in_the_chosen_workspace(open_ui, model, tmp_path):
     expect(offers).to_have_text(['@"my src/'])
     page.keyboard.press("Tab")
     expect(offers).to_have_text([f'@"my src/{name}"' for name in ("<b>.py", "calc.py", "cart.py")])
-    page.keyboard.type("ca")
+    late = []
+    page.route("**/ui/mentions", lambda route: late.append(route), times=1)
+    page.keyboard.type("c")
     expect(offers).to_have_count(2)
-    for key in "ArrowDown", "ArrowDown", "Enter":
+    for key in "ArrowDown", "ArrowDown":
         page.keyboard.press(key)
+    before = offers.last.element_handle()
+    while not late:
+        page.wait_for_timeout(10)
+    late[0].continue_()  # The server's answer replaces the offers, and the choice stays.
+    page.wait_for_function("(button) => !button.isConnected", arg=before)
+    page.keyboard.press("Enter")
     expect(box).to_have_value('See @"my src/cart.py"  now.')
     say(page, box.input_value())
     expect(page.locator("#draft")).to_contain_text("Look")
