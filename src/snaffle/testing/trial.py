@@ -139,6 +139,9 @@ class _Trial:
                 await self._take_row(row)
             without_it = leaks.in_kernel(kernel)
             await self._load_first(row)
+            if len(steps) > 1 and steps[0] == Load():  # Done just now. Alone, it checks a second load.
+                steps = steps[1:]
+                await kernel.settle()
             for step in [*steps, Unload()]:
                 try:
                     await self._take(step)
