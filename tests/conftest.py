@@ -29,6 +29,12 @@ def no_public_certificates(request, monkeypatch, home):
 
 
 @pytest.fixture
+def no_forks(monkeypatch):
+    """Every program of this test starts afresh. Each command has a test that starts it so."""
+    monkeypatch.setenv("SNAFFLE_NO_FORKS", "1")
+
+
+@pytest.fixture
 def snaffle(tmp_path):
     """Run the command as a process in tmp_path. `server=` points it at a scripted model server.
 

@@ -105,6 +105,7 @@ def test_a_worker_that_is_told_to_stop_hands_its_turn_on(cluster, tmp_path):
     assert traces(tmp_path) == {"held": 1, "cancelled held": 1}
 
 
+@pytest.mark.usefixtures("no_forks")
 def test_a_program_holds_a_conversation(cluster, temporal, tmp_path):
     from snaffle.cluster.temporal import connect, run_turn
 

@@ -121,6 +121,7 @@ def test_lines_pastes_and_history_that_outlives_the_program(chat, home):
     assert (home / "chat-history").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.usefixtures("no_forks")
 def test_markdown_shows_as_it_streams_and_ends_up_on_screen_once(chat):
     code = [f"line_{number} = {number}\n" for number in range(3 * ROWS)]
     pieces = [

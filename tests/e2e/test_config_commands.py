@@ -42,7 +42,7 @@ def test_config_shows_where_each_value_came_from_and_no_secret(snaffle, tmp_path
     monkeypatch.setenv("ZONE", "Atlantis")
     write(tmp_path, clock_py=CLOCK, user_py=USER, patch_yml=PATCH)
     write(home, patch_yml="- id: retry\n  disabled: true")
-    done = snaffle("config", "--patch", "patch.yml", "--model", "compatible/x")
+    done = snaffle("config", "--patch", "patch.yml", "--model", "compatible/x", fresh=True)
     assert done.returncode == 0, done.stderr
     lines = {" ".join(line.split()) for line in done.stdout.splitlines()}
     assert {

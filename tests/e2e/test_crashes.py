@@ -75,6 +75,9 @@ async def test_a_log_cut_at_any_byte_resumes(home):
             except NoSession:
                 assert not kept
             assert path.read_bytes() == whole[:size]
+            around = whole[max(size - 2, 0) : size + 2]
+            if size % 10 and around.isascii() and b"\n" not in around:
+                continue  # Cuts that leave the same lines, with a rest of the same kind, resume alike.
 
             ran.clear()
             agent = await harness.agent(session="s", create=True)

@@ -27,6 +27,7 @@ def sound(request):
 
 
 @pytest.mark.skipif(not (shutil.which("bwrap") and shutil.which("rg")), reason="needs bubblewrap and ripgrep")
+@pytest.mark.usefixtures("no_forks")
 def test_a_sound_set_up_passes_and_no_model_is_asked(snaffle):
     with ModelServer([]) as server:
         done = snaffle("doctor", env=os.environ | {"DEEPSEEK_API_KEY": KEY, "DEEPSEEK_BASE_URL": server.url})

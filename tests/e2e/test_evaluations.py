@@ -98,7 +98,7 @@ def test_a_timeout_is_final_and_new_criteria_ask_no_model(batch, snaffle, tmp_pa
     assert table[1][:5] == ["before", "compatible/x", "1/2", "0/2", "(0%)"]
     assert table[2][2:5] == ["2/3", "2/3", "(67%)"]
     assert table[5:] == [["city", "0/1", "(0%)", "2/2", "(100%)"]]
-    assert "tasks.jsonl:1: this is not a result" in snaffle("compare", "tasks.jsonl").stderr
+    assert "tasks.jsonl:1: this is not a result" in snaffle("compare", "tasks.jsonl", fresh=True).stderr
 
 
 def test_a_check_that_is_refused_is_no_failure_of_the_model(batch, tmp_path, server, home):

@@ -57,7 +57,7 @@ def kit(tmp_path):
 
 
 def test_list_shows_owner_schema_and_why_hidden(snaffle):
-    shown = snaffle("tools", *KIT).stdout
+    shown = snaffle("tools", *KIT, fresh=True).stdout
     assert 'shell  from kit\n  Pretend to run a command.\n  {"type": "object"' in shown
     assert "job_list  from job-tools\n  Hidden. " in shown
     listed = map(json.loads, snaffle("tools", "list", "--json", *KIT).stdout.splitlines())

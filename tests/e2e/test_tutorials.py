@@ -64,7 +64,7 @@ def test_weather_and_its_trajectory(tutorial, snaffle):
     assert json.loads(result) == SUNNY
     assert "北京" in result
 
-    shown = snaffle("sessions", "show", events(done, "turn/end")[0]["session"]).stdout
+    shown = snaffle("sessions", "show", events(done, "turn/end")[0]["session"], fresh=True).stdout
     assert re.search(r"查询指定城市的当前天气.*城市名称.*get_city_weather.*北京.*sunny", shown, re.DOTALL)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from snaffle.profiles import PROFILES
+from snaffle.services.tools import hints
 from snaffle.testing import check_plugin
 
 
@@ -30,6 +31,24 @@ def built_in():
 
 def test_the_search_finds_every_plugin_that_a_profile_names():
     assert {row.name for rows in PROFILES.values() for row in rows if row.name} <= set(built_in())
+
+
+@pytest.fixture(autouse=True)
+def each_tool_is_read_once(monkeypatch):
+    """Every sequence opens a harness, and describing the same tools again would be a third of the work."""
+
+    def once(describe):
+        known = {}
+
+        def remembered(*given):
+            if (key := repr(given)) not in known:
+                known[key] = describe(*given)
+            return known[key]
+
+        return remembered
+
+    for name in ("arguments_shape", "_returns"):
+        monkeypatch.setattr(hints, name, once(getattr(hints, name)))
 
 
 @pytest.mark.parametrize("name", list(built_in()))

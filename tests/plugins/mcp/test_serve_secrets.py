@@ -47,7 +47,7 @@ CALLS = [
 ]
 
 
-def test_no_secret_reaches_the_client_or_stderr(tmp_path, monkeypatch, snaffle):
+def test_no_secret_reaches_the_client_or_stderr(tmp_path, monkeypatch, snaffle, no_forks):
     monkeypatch.setenv("MY_API_KEY", IN_ENVIRONMENT)
     assert snaffle("auth", "set", "openai", input=STORED).returncode == 0
     (tmp_path / "kit.py").write_text(KIT)

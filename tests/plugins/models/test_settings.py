@@ -76,7 +76,8 @@ def test_settings_a_schema_and_pdfs_fit_the_sdks_types(model, choice):
 @pytest.mark.parametrize("model", SDKS)
 def test_a_requests_settings_go_over_the_config_and_extra_body_over_both(model):
     configured = {"temperature": 1, "top_p": 1, "user": "u", "reasoning": {"summary": "auto"}}
-    adapter = attrs.evolve(ADAPTERS[model], extra=configured)
+    replace = msgspec.structs.replace if isinstance(ADAPTERS[model], msgspec.Struct) else attrs.evolve
+    adapter = replace(ADAPTERS[model], extra=configured)
     options = {"temperature": 0, "top_p": 0.5, "extra_body": {"top_p": 0.1, "user": None}}
     body = json.loads(adapter.body(asking(model, reasoning_effort="low", **options)))
     assert (body["temperature"], body["top_p"], "user" in body) == (0, 0.1, False)
