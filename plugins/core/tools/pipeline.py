@@ -92,10 +92,8 @@ class Pipeline(msgspec.Struct, frozen=True):
                 if output := trace.output.so_far():
                     await self._review_stopped(call, Outcome.error(_STOPPED + output))
                 raise
-            if outcome.cause and call.owner:
-                warn_of(
-                    self._ctx, f"The tool {call.name} of {call.owner.name}", outcome.cause, call.trace.mask
-                )
+            if outcome.cause:
+                warn_of(self._ctx, f"The tool {call.name}", outcome.cause, call.trace.mask)
             if trace.runs and not trace.cancelled:
                 trace.outcome = _UNREVIEWED
             try:
