@@ -42,6 +42,9 @@ def preload():
     for name in [*MODULES, *(row.name for row in PROFILES["default"] if not row.disabled), *sys.argv[1:]]:
         with contextlib.suppress(ImportError):  # A program that needs a missing extra will say so.
             importlib.import_module(name)
+    if site := sys.modules.get("snaffle.plugins.web.site"):
+        for name in site._templates().list_templates():
+            site._templates().get_template(name)
     shared.update(sys.modules, cycle=shared)  # A frozen cycle is never freed.
     gc.freeze()  # A collection would write to every page, and so copy it.
     gc.enable()

@@ -28,7 +28,7 @@ PRELOADS = {
     "check": _CHECKER,
     "mcp": ("snaffle.plugins.mcp.serving", "snaffle.plugins.mcp.transports"),
     "pytest": _CHECKER,
-    "web": (*_INTERACTIVE, "jinja2", "snaffle.plugins.web"),
+    "web": (*_INTERACTIVE, "snaffle.plugins.web"),
 }
 """More to import before forking, for a command line that has this word."""
 
