@@ -10,11 +10,12 @@ from pathlib import Path
 
 from snaffle.plugins.workspace.shell import seccomp, stand_ins
 from snaffle.plugins.workspace.shell.temps import TMP, toolchains, top_folder
-from snaffle.plugins.workspace.shell.warden import landlock, sockets
+from snaffle.plugins.workspace.shell.warden import landlock, linux, sockets
 from snaffle.services.shell import Confinement, Protected
 from snaffle.support.descriptors import opened
 
 _ISOLATION = ("--unshare-all", "--die-with-parent", "--cap-drop", "ALL")
+_MFD_CLOEXEC = 1
 _WARDEN = Path("/dev/.snaffle/warden")
 _START_WARDEN = f"import sys; sys.path.append('{_WARDEN.parent}'); import warden; warden.main()"
 
@@ -153,7 +154,9 @@ class Plan:
         self._mounts.append((path, [*how, str(path)]))
 
     def _data(self, data: bytes) -> str:
-        self._stack.callback(os.close, descriptor := os.memfd_create("sandbox"))
+        # Some builds of Python, such as conda's, have no `os.memfd_create`.
+        descriptor = linux.check(linux.libc.memfd_create(b"sandbox", _MFD_CLOEXEC))
+        self._stack.callback(os.close, descriptor)
         os.pwrite(descriptor, data, 0)
         return self._passed(descriptor)
 

@@ -321,3 +321,9 @@ async def test_a_refusal_tells_the_model_what_to_try_instead(bench, outside):
     assert "again without unsandboxed" in await bench.bash("true", unsandboxed=True)
     for said in (await bench.read(outside / "a.ini"), await bench.write(str(outside / "a.ini"), "")):
         assert said.endswith('a relative path, such as "a.ini".')
+
+
+async def test_a_python_that_was_built_without_memfd_create_can_confine(bench, outside, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert await bench.bash("echo hello") == "hello\n"
+    assert "unsandboxed=true" in await bench.bash(f"touch {outside}/a")
