@@ -52,7 +52,8 @@ def each_tool_is_read_once(monkeypatch):
 
 
 @pytest.mark.parametrize("name", list(built_in()))
-def test_a_built_in_plugin_leaks_nothing(name, request):
+def test_a_built_in_plugin_leaks_nothing(name, request, monkeypatch):
+    monkeypatch.setattr("snaffle.testing.checker.MOST_WAITS", 25)
     module = f"tests.testing.builtin.{name.rpartition('.')[2]}"
     own = importlib.util.find_spec(module) and importlib.import_module(module).check_options
     profile = "minimal" if any(row.name == name for row in PROFILES["minimal"]) else "default"

@@ -248,7 +248,8 @@ async def test_calls_get_through_a_flood(tmp_path, kind, capfd):
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("line", "over 64 MiB"), ("pings", "does not read")])
-async def test_a_flood_that_would_fill_memory_ends_the_connection(tmp_path, kind, expected):
+async def test_a_flood_that_would_fill_memory_ends_the_connection(tmp_path, kind, expected, monkeypatch):
+    monkeypatch.setattr("snaffle.plugins.mcp.pipes.MAX_UNREAD", 1000)
     async with connected({"s": unruly(tmp_path)}) as rig:
         assert expected in await rig.says("mcp__s__flood", kind=kind)
         assert await rig.says("mcp__s__echo") == "{}"

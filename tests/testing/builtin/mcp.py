@@ -6,8 +6,6 @@ from tests.plugins.mcp.rig import unruly
 
 def check_options(request):
     pytest.importorskip("mcp", reason='needs the "mcp" extra')
-    # Each wait costs several starts of the server.
-    request.getfixturevalue("monkeypatch").setattr("snaffle.testing.checker.MOST_WAITS", 25)
     server = unruly(request.getfixturevalue("tmp_path"), autoApprove=["spawn"])
     yield {
         "config": {"mcpServers": {"s": server}},
