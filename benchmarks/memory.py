@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -68,9 +69,10 @@ async def commands() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as workspace:
         async with open_harness(workspace=workspace, **options) as harness:
             agent, sizes = await harness.agent(), []
+            tracemalloc.start()  # Resident memory moves by more than these commands hold.
             for _ in range(COMMANDS + 5):
                 await agent.run("Count.")
-                sizes.append(resident())
+                sizes.append(tracemalloc.get_traced_memory()[0] / 2**20)
             assert sum(len(event.data["text"]) for event in agent.session.events.named("result/kept")) > 1e8
     return {"each": (sizes[-1] - sizes[4]) / COMMANDS}
 
@@ -97,7 +99,9 @@ def main() -> None:
             print(f"| {EVENTS:,} events on {store}, {how} | {memory} | 150 MB |", flush=True)
     with tempfile.TemporaryDirectory() as home:
         each = fresh(home, "commands")["each"]
-    print(f"| Each command whose output is cut | {each:.2f} MB | | only what the model sees |")
+    print(
+        f"| Each cut output of a command, on the heap | {each:.2f} MB | | only what the model sees |"
+    )
 
 
 if __name__ == "__main__":
