@@ -103,13 +103,14 @@ class FileWriter:
                 return
             self._synced = False
             if (sync and title is not None) or sum(map(len, lines)) > _LARGE:
-                await in_bare_thread(lambda: self._write(lines, sync, title))
+                end = await in_bare_thread(lambda: self._write(lines, sync, title))
             else:
-                self._write(lines, sync, title)
+                end = self._write(lines, sync, title)
             if sync:
                 await in_bare_thread(self._sync)
         except OSError as error:
             raise StoreError(f"Cannot write {self._path}: {error.strerror}.") from None
+        self._size, self._mend = end, None  # Only now, as the lines of an append that raises come again.
         if (woken := self._store.followed.pop(self._session, None)) is not None:
             woken.set()
 
@@ -117,7 +118,7 @@ class FileWriter:
         """Free the lock."""
         self._file.close()
 
-    def _write(self, lines: Lines, sync: bool, title: str | None) -> None:
+    def _write(self, lines: Lines, sync: bool, title: str | None) -> int:
         data, end = b"\n".join([*lines, b""]), self._size
         if self._mend is not None:
             # Not done on opening: a log that turns out to be damaged must stay as it is.
@@ -129,7 +130,7 @@ class FileWriter:
             rest, end = rest[written:], end + written
         if title is not None:
             self._keep_title(title, sync)
-        self._size, self._mend = end, None
+        return end
 
     def _sync(self) -> None:
         try:

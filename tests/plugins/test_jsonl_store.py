@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import trio
 
 from snaffle import tool
 from snaffle.plugins import jsonl_store
@@ -224,6 +225,19 @@ async def test_a_failed_sync_is_not_papered_over_by_the_next(store, monkeypatch)
     with pytest.raises(StoreError, match="Open the session again"):
         await writer.append([b"{}"], sync=True)
     await writer.aclose()
+
+
+async def test_lines_are_stored_once_although_the_syncs_thread_could_not_start(store, monkeypatch):
+    def refuse(fn, deliver):
+        raise RuntimeError("can't start new thread")
+
+    writer = await store.create("a")
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(trio.lowlevel, "start_thread_soon", refuse)
+        await writer.append([b"[1]"], sync=True)
+    await writer.append([b"[1]", b"[2]"], sync=True)
+    await writer.aclose()
+    assert await store.read("a") == [b"[1]", b"[2]"]
 
 
 async def test_a_sync_is_skipped_only_if_nothing_was_written_since_the_last(store, monkeypatch):
