@@ -29,6 +29,7 @@ async def in_thread(fn: Callable[[*Args], T], *args: *Args, abandon_on_cancel: b
     return await trio.to_thread.run_sync(fn, *args, abandon_on_cancel=abandon_on_cancel, limiter=_NO_LIMIT)
 
 
+@trio.lowlevel.enable_ki_protection  # Or the thread could wake a task that Ctrl-C has sent elsewhere.
 async def in_bare_thread(fn: Callable[[], T]) -> T:
     """Like `in_thread`, for a system call on the path of every step. It cannot be cancelled.
 
