@@ -22,7 +22,7 @@ PATIENCE = 60
 """Seconds for which a write waits for another process's."""
 
 
-@attrs.define
+@attrs.define(eq=False)
 class _Write:
     work: Callable[[sqlite3.Connection], object]
     sync: bool
@@ -77,12 +77,11 @@ class Database:
         try:
             async with self._writing:
                 if not write.result:
-                    group, self._waiting = self._waiting, []
+                    group = [each for each in self._waiting if not each.result]
                     with trio.CancelScope(shield=True):
                         await in_thread(self._commit, group)
-        except trio.Cancelled:
-            self._waiting = [each for each in self._waiting if each is not write]
-            raise
+        finally:
+            self._waiting.remove(write)
         assert write.result
         with self.explained():
             return write.result.unwrap()  # type: ignore[no-any-return]

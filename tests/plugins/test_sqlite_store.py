@@ -168,6 +168,30 @@ async def test_appends_that_wait_together_share_a_commit_but_not_a_failure(file,
             await writer.aclose()
 
 
+async def test_a_commit_whose_thread_cannot_start_fails_only_the_append_that_led_it(file, monkeypatch):
+    failed = []
+
+    async def refuse_once(*args):
+        monkeypatch.undo()
+        raise RuntimeError("can't start new thread")
+
+    async def append(name):
+        try:
+            await writers[name].append([b"{}"], sync=True)
+        except RuntimeError:
+            failed.append(name)
+        await writers[name].aclose()
+
+    async with open_store(file) as store:
+        writers = {name: await store.create(name) for name in "abc"}
+        monkeypatch.setattr("snaffle.plugins.sqlite_store.database.in_thread", refuse_once)
+        async with trio.open_nursery() as nursery:
+            for name in writers:
+                nursery.start_soon(append, name)
+        assert len(failed) == 1
+        assert {info.id for info in await store.list()} == writers.keys() - failed
+
+
 async def test_a_sync_is_a_full_commit_even_with_no_new_line(file, statements):
     async with open_store(file) as store:
         writer = await store.create("a")
