@@ -34,6 +34,9 @@ class LoopSide(Side):
         except RuntimeError:
             raise Unloaded("The asyncio loop has been closed.") from None
 
+    def has_ended(self) -> bool:
+        return self.loop.is_closed()
+
     def flag(self) -> Flag:
         return asyncio.Event()
 

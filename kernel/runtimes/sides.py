@@ -69,10 +69,14 @@ class Side(abc.ABC):
         """Say whether the caller is in this side's thread."""
         return self.thread == threading.get_ident()
 
+    def has_ended(self) -> bool:
+        """Say whether it is known, without waking this side, that it takes no more jobs."""
+        return False
+
     def post(self, job: Job) -> None:
         """Have `job`, which must not raise, called in this thread, in order. A burst costs one wake-up."""
         self._mail.append(job)
-        if self.courier and self.courier.thread == threading.get_ident():
+        if self.courier and self.courier.thread == threading.get_ident() and not self.has_ended():
             self.courier.wanted = True
         else:
             self.send_mail()
@@ -220,10 +224,8 @@ class Courier(trio.abc.Instrument):
 
     def _send(self) -> None:
         self._due, self.wanted = math.inf, False
-        try:
+        with contextlib.suppress(Unloaded):
             self._to.send_mail()
-        except Unloaded:
-            self._to.courier = None  # So that those who post are told.
 
 
 def _closed() -> Unloaded:
