@@ -99,9 +99,7 @@ def main() -> None:
             print(f"| {EVENTS:,} events on {store}, {how} | {memory} | 150 MB |", flush=True)
     with tempfile.TemporaryDirectory() as home:
         each = fresh(home, "commands")["each"]
-    print(
-        f"| Each cut output of a command, on the heap | {each:.2f} MB | | only what the model sees |"
-    )
+    print(f"| Each cut output of a command, on the heap | {each:.2f} MB | | only what the model sees |")
 
 
 if __name__ == "__main__":
