@@ -110,7 +110,8 @@ async def test_pdb_takes_input_and_is_killed_with_its_job(bench, work):
 
 
 async def test_a_terminals_job_ends_with_its_command(bench):
-    await bench.bash("nohup sleep 919 & echo bye >/dev/tty; exit 4", run_in_background=True, terminal=True)
+    command = "nohup sleep 919 2>/dev/null & echo bye >/dev/tty; exit 4"
+    await bench.bash(command, run_in_background=True, terminal=True)
     assert "bye\n[Exit status 4.]" in await bench.says("job_output", job_id="job-1", wait=60)
 
 
