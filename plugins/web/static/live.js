@@ -44,6 +44,8 @@ async function recover() {
   try {
     const { session } = document.body.dataset;
     await api("GET", session ? `/api/sessions/${session}` : "/api/approvals");
+    // A page that is left while it pairs can cost the browser its credentials. `pair` is in boot.js.
+    await pair(false);
     connect();
   } catch (error) {
     if (error.status === 404) return location.assign("/");

@@ -49,7 +49,8 @@ def open_ui(browser, model, tmp_path, home):
             context.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
             page = context.new_page()
             page.sign_in_url, page.server = url, process
-            page.goto(url)
+            with page.expect_response(lambda each: each.url.endswith("/pair") and each.status == 204):
+                page.goto(url)
             return page
 
         yield start

@@ -93,6 +93,14 @@ def content(page):
     return page.locator("#result .beside pre").last
 
 
+def test_a_page_whose_stream_is_refused_pairs_again(open_ui):
+    page = open_ui(with_model=False)
+    page.route("**/ui/live?*", lambda route: route.fulfill(status=401))
+    visit(page, "/tools")
+    with page.expect_response(lambda each: each.url.endswith("/pair") and each.status == 204):
+        pass
+
+
 def test_a_form_with_no_model_set_up(open_ui, bank, tmp_path):
     page, source = open_ui(bank, with_model=False), tmp_path / "bank.py"
     visit(page, "/tools/transfer")
