@@ -8,7 +8,7 @@ import attrs
 import msgspec
 import trio
 
-from snaffle.kernel import Context, Emit, Handle, Service, SnaffleError, Unloaded
+from snaffle.kernel import Context, Emit, Handle, Next, Service, SnaffleError, Unloaded
 from snaffle.kernel.tree import Tree
 from snaffle.services.llm import (
     Completion,
@@ -23,7 +23,7 @@ from snaffle.services.llm import (
 )
 
 T = TypeVar("T")
-_Send = Callable[[Stream], Awaitable[Completion]]
+_Send = Next[Stream, Completion]
 
 _RELOADS = 5
 """How many reloads one request outlasts."""
